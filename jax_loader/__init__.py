@@ -1,0 +1,1 @@
+"""A JAX-first functional data loader."""

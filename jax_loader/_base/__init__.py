@@ -1,0 +1,1 @@
+"""What every layer shares: errors, limits, columns, progress bars and optional imports."""

@@ -1,0 +1,110 @@
+"""Rows in flight are held by field, so that most work needs no Python for each record."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices: TypeAlias = NDArray[np.int64]
+Record: TypeAlias = dict[str, Any]
+# An array whose first axis is the rows, or a list with a value for each row: a number, an array, `str`, `bytes`,
+# a `memoryview` of bytes, `None` for a null, or `MISSING`.
+Column: TypeAlias = Any
+Columns: TypeAlias = dict[str, Column]
+# The fields to read. `None` means all of them.
+Wanted: TypeAlias = tuple[str, ...] | None
+Kind: TypeAlias = Literal["number", "bytes", "text", "object"]
+
+
+class _Missing(enum.Enum):
+    MISSING = enum.auto()
+
+
+MISSING = _Missing.MISSING  # Stands for a field that this record lacks.
+
+
+def kind_of(value: Any) -> Kind:
+    """What one value is. Arrays and lists of numbers count as numbers."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return "bytes"
+    if isinstance(value, str):
+        return "text"
+    if isinstance(value, list | tuple):
+        return "number" if not value or kind_of(value[0]) == "number" else "object"
+    if isinstance(value, np.ndarray | np.generic):
+        return "number" if is_numeric(value.dtype) else "text" if value.dtype.kind in "UT" else "object"
+    return (
+        "number"
+        if isinstance(value, int | float | complex)
+        or hasattr(value, "__array_interface__")
+        or hasattr(value, "__array__")
+        else "object"
+    )
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    # bfloat16 and its kin report the kind "V", as records do.
+    return dtype.kind in "biufc" or (dtype.kind == "V" and dtype.type.__module__ == "ml_dtypes")
+
+
+def to_records(columns: Columns, count: int) -> list[Record]:
+    """Rows as users see them: `bytes` for views, and no entry for a missing field."""
+    records: list[Record] = [{} for _ in range(count)]
+    for name, column in columns.items():
+        for record, value in zip(records, column, strict=True):
+            if value is not MISSING:
+                record[name] = bytes(value) if type(value) is memoryview else value
+    return records
+
+
+def to_columns(records: Sequence[Mapping[str, Any]], wanted: Wanted = None) -> Columns:
+    names = dict.fromkeys(name for record in records for name in record) if wanted is None else wanted
+    return {name: [record.get(name, MISSING) for record in records] for name in names}
+
+
+def pick(column: Column, rows: Indices | slice) -> Column:
+    if isinstance(column, list) and not isinstance(rows, slice):
+        return [column[row] for row in rows.tolist()]
+    return column[rows]
+
+
+def interleave(parts: Sequence[tuple[Indices, Columns]], count: int) -> Columns:
+    """Joins parts that each hold some of `count` rows, in rising order."""
+    if len(parts) == 1:
+        return parts[0][1]
+    names = dict.fromkeys(name for _, columns in parts for name in columns)
+    return {name: _scatter([(rows, columns.get(name)) for rows, columns in parts], count) for name in names}
+
+
+def _scatter(parts: Sequence[tuple[Indices, Column]], count: int) -> Column:
+    first = parts[0][1]
+    if all(
+        isinstance(column, np.ndarray) and column.dtype == first.dtype and column.shape[1:] == first.shape[1:]
+        for _, column in parts
+    ):
+        dense = empty_aligned((count, *first.shape[1:]), first.dtype)
+        for rows, column in parts:
+            dense[rows] = column
+        return dense
+    values: list[Any] = [MISSING] * count
+    for rows, column in parts:
+        if column is not None:
+            for row, value in zip(rows.tolist(), column, strict=True):
+                values[row] = value
+    return values
+
+
+def empty_aligned(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """A fresh array on a 64-byte boundary, which JAX on the CPU adopts without a copy."""
+    dtype = np.dtype(dtype)
+    size = dtype.itemsize
+    for extent in shape:
+        size *= extent
+    if size < 4096 or dtype.hasobject:
+        return np.empty(shape, dtype)
+    raw = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)

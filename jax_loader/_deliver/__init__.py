@@ -1,0 +1,1 @@
+"""The deliver layer: this host's rows become sharded `jax.Array`s."""

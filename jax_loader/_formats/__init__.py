@@ -1,0 +1,1 @@
+"""One file for each format: a `Reader` and the public function that opens it."""

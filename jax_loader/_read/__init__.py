@@ -1,0 +1,1 @@
+"""The read layer: fetches the planned records and runs users' Python on them."""

@@ -1,0 +1,1 @@
+"""The state layer: the pytree, its stored form, and key derivation."""

@@ -1,0 +1,1 @@
+"""The transform layer: traces a DALI function, keys its random operators and runs it."""

@@ -1,0 +1,129 @@
+"""Indexes: what one scan of a dataset found, kept in the cache folder and memory-mapped."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.columns import Indices
+from jax_loader._base.cores import usable_cores
+from jax_loader._base.progress import progress_bar
+from jax_loader._storage.cache_folder import cache_folder, sole_writer
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.index_file import map_arrays, write_arrays
+from jax_loader._storage.parallel import run_all
+from jax_loader._storage.strings import Strings, bounds_of, encode
+
+# Each value is a `Strings`, or an array of numbers with at least one axis.
+Found: TypeAlias = Mapping[str, Any]
+
+
+class Index(Mapping[str, Any]):
+    """Read-only arrays and `Strings` by name. It pickles as the way to find or build it again, so keep it whole."""
+
+    def __init__(self, kind: str, version: int, files: FileSet, build: Callable[[FileSet], Sequence[Found]]) -> None:
+        self._recipe = kind, version, files, build
+        path, stamp = _address(kind, version, files)
+        arrays = map_arrays(path, stamp)
+        if arrays is None:
+            with sole_writer(path):
+                arrays = map_arrays(path, stamp) or _store(path, stamp, _flatten(build(files)))
+        self._arrays = arrays
+        self._values: dict[str, Any] = {}
+        for key, array in arrays.items():
+            role, _, name = key.partition(":")
+            if role == "array":
+                self._values[name] = array
+            elif role == "text":
+                self._values[name] = Strings(array, arrays[f"ends:{name}"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, self._recipe
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def bounds(self, name: str) -> Indices:
+        """File `i` gave rows `bounds[i]` up to `bounds[i + 1]` of this value."""
+        return self._arrays[f"bounds:{name}"]
+
+
+def dataset_index(kind: str, version: int, files: FileSet, build: Callable[[FileSet], Found]) -> Index:
+    """The result of `build(files)`, computed only if the cache lacks it for these very files.
+
+    `kind` must hold every setting that changes the result, and `version` rise when the code does. `build` must pickle:
+    pass a module's function or a `functools.partial` of one.
+    """
+    return Index(kind, version, files, functools.partial(_whole, build))
+
+
+def shard_index(kind: str, version: int, files: FileSet, scan: Callable[[FileSet, int], Found]) -> Index:
+    """As `dataset_index`, from `scan(files, number)` of each file, in parallel and with progress, joined end to end."""
+    return Index(kind, version, files, functools.partial(scan_each, scan))
+
+
+def scan_each(scan: Callable[[FileSet, int], Found], files: FileSet) -> list[Found]:
+    with progress_bar(f"Indexing {files.location}", int(files.sizes.sum()), unit="B") as bar:
+
+        def one(number: int) -> Found:
+            found = scan(files, number)
+            bar.update(files.size(number))
+            return found
+
+        return run_all(one, range(len(files)), min(usable_cores(), 8) if files.local else 8)
+
+
+def fingerprint(*parts: Any) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(hashlib.sha256(part if isinstance(part, np.ndarray) else encode(str(part))).digest())
+    return hasher.hexdigest()[:32]
+
+
+def _whole(build: Callable[[FileSet], Found], files: FileSet) -> list[Found]:
+    return [build(files)]
+
+
+def _address(kind: str, version: int, files: FileSet) -> tuple[Path, str]:
+    """Data that changes in place keeps its path in the cache, so its old index is replaced."""
+    name = fingerprint(kind, version, files.store.shown(files.root), files.names.data, files.names.bounds)
+    return cache_folder("indexes") / f"{name}.index", fingerprint(files.sizes, files.stamps)
+
+
+def _flatten(shards: Sequence[Found]) -> dict[str, list[NDArray[Any]]]:
+    arrays = {}
+    for name in shards[0]:
+        parts = [shard[name] for shard in shards]
+        arrays[f"bounds:{name}"] = [bounds_of(map(len, parts))]
+        if isinstance(parts[0], Strings):
+            shifts = bounds_of(len(part.data) for part in parts)
+            arrays[f"text:{name}"] = [part.data for part in parts]
+            arrays[f"ends:{name}"] = [shifts[:1], *(p.bounds[1:] + s for p, s in zip(parts, shifts, strict=False))]
+        else:
+            arrays[f"array:{name}"] = parts
+    return arrays
+
+
+def _store(path: Path, stamp: str, arrays: Mapping[str, Sequence[NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+    try:
+        write_arrays(path, stamp, arrays)
+    except OSError as error:
+        warnings.warn(
+            f"Cannot keep an index in {path.parent} ({error.strerror}), so it will be built again next time. "
+            "Free some space, or set JAX_LOADER_CACHE to another folder",
+            stacklevel=2,
+        )
+    return map_arrays(path, stamp) or {name: np.concatenate(parts) for name, parts in arrays.items()}

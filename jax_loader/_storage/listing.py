@@ -1,0 +1,174 @@
+"""From what a user passes as `paths` to a `FileSet`."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jax_loader._base.progress import progress_bar
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.local import LocalStore
+from jax_loader._storage.patterns import expand_braces, glob_matches, has_wildcard
+from jax_loader._storage.secrets import redact
+from jax_loader._storage.store import ABSENT, FOLDER, File, Store
+from jax_loader._storage.strings import Strings, decode, encode
+
+Path: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = Path | Iterable[Path]
+Options: TypeAlias = Mapping[str, Any] | None
+
+_URL = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
+_MOST_EXPANSIONS = 2_000_000
+
+
+def find_files(
+    paths: Paths, storage_options: Options = None, *, keep: Callable[[str], bool] | None = None, what: str = "files"
+) -> FileSet:
+    """Lists a file, a folder (at any depth), a glob, a brace pattern or several of these, sorted by name.
+
+    `keep` is given the relative name of each file met in a folder or through a glob; files named outright are always
+    kept. Hidden files and system clutter never are. Finding nothing is a `FileNotFoundError` that mentions `what`.
+    """
+    texts = _texts(paths)
+    location = redact(texts[0]) + (f" and {len(texts) - 1} more" if len(texts) > 1 else "")
+    store, to_path = _store_for(texts, storage_options)
+    passed_over: list[str] = []
+
+    def wanted(name: bytes) -> bool:
+        if keep is None or keep(decode(name)):
+            return True
+        if len(passed_over) < 3:
+            passed_over.append(decode(name))
+        return False
+
+    targets = list(_targets(store, [to_path(text) for text in texts]))
+    root = _common_folder([base for base, _ in targets])
+    found: dict[bytes, tuple[int, int]] = {}
+    with progress_bar(f"Listing {location}", None, unit="file") as bar:
+        for base, target in targets:
+            prefix = posixpath.join(base[len(root) :].lstrip(b"/"), b"")
+            for name, size, stamp in [target] if isinstance(target, File) else _matches(store, base, target, wanted):
+                if size < 0:
+                    path = store.shown(posixpath.join(base, name))
+                    raise FileNotFoundError(f"{path} is a broken link, or not a regular file. Mend or remove it")
+                found[prefix + name] = size, stamp
+                bar.update()
+    if not found:
+        others = f" It has only other files, such as {', '.join(sorted(passed_over))}." if passed_over else ""
+        raise FileNotFoundError(f"Found no {what} in {location}.{others or ' It is empty, or nothing matches.'}")
+    names = sorted(found, key=_order)
+    sizes, stamps = np.array([found[name] for name in names], np.int64).T.copy()
+    return FileSet(store, root, Strings.of(names), sizes, stamps, location)
+
+
+def named_files(root: Path, names: Sequence[str], storage_options: Options = None) -> FileSet:
+    """These files in this order, for lists kept in a manifest. No name is a pattern. A missing file's size is -1.
+
+    Names are relative to `root`. They may instead be absolute paths, or all be URLs of one kind.
+    """
+    (top,) = _texts(root)
+    urls = len(names) > 0 and is_url(names[0])
+    store, to_path = _store_for(list(names) if urls else [top], storage_options)
+    base = b"" if urls else to_path(top)
+    relative = [to_path(name) if urls else encode(name if store.local else posixpath.normpath(name)) for name in names]
+    if not store.local and not urls and len(relative) > 2000:  # One request lists a thousand.
+        listed = {file.path: file for file in store.walk(base, lambda _: True, set(relative).__contains__)}
+    else:
+        listed = {}
+    unknown = [name for name in dict.fromkeys(relative) if name not in listed]
+    listed.update(zip(unknown, store.look([posixpath.join(base, name) for name in unknown]), strict=True))
+    sizes = np.array([max(listed[name].size, ABSENT) for name in relative], np.int64)
+    stamps = np.array([listed[name].stamp for name in relative], np.int64)
+    return FileSet(store, base, Strings.of(relative), sizes, stamps, redact(top))
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None and not text.startswith("file://")
+
+
+def _texts(paths: Paths) -> list[str]:
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike | Mapping)
+    texts = []
+    for item in list(paths) if several else [paths]:  # type: ignore[arg-type]
+        if is_url(str(item)) and not isinstance(item, Mapping):  # Path classes for URLs cannot all give `fspath`.
+            texts.append(str(item))
+        elif isinstance(item, str | bytes | os.PathLike):
+            texts.append(os.fsdecode(item))
+        else:
+            raise TypeError(f"Expected a path, a pattern, a URL or a list of them, not {type(item).__name__}")
+    if not texts or not all(texts):
+        raise ValueError("The path or list of paths is empty. If it came from a glob, nothing matched")
+    return texts
+
+
+def _store_for(texts: Sequence[str], options: Options) -> tuple[Store, Callable[[str], bytes]]:
+    schemes = {text.partition("://")[0] if is_url(text) else "local" for text in texts}
+    if len(schemes) > 1:
+        raise ValueError(f"The paths mix {' and '.join(sorted(schemes))} storage. Read each, and join with jl.concat")
+    if not is_url(texts[0]):
+        return LocalStore(), lambda text: os.fsencode(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+    from jax_loader._storage.remote import RemoteStore
+
+    store = RemoteStore(texts[0], options)
+    return store, store.path_of
+
+
+def _targets(store: Store, paths: Sequence[bytes]) -> Iterator[tuple[bytes, File | list[str]]]:
+    """A folder, and either one file in it or a glob below it. A name that exists is never taken as a pattern."""
+    for found in store.look(paths):
+        choices = [found]
+        if found.size == ABSENT:
+            expanded = []
+            for text in expand_braces(decode(found.path)):
+                expanded.append(encode(text))
+                if len(expanded) > _MOST_EXPANSIONS:
+                    raise ValueError(f"{store.shown(found.path)} expands to over {_MOST_EXPANSIONS:,} paths")
+            choices = choices if expanded == [found.path] else store.look(expanded)
+        for path, size, stamp in choices:
+            if size >= 0:
+                yield posixpath.dirname(path), File(posixpath.basename(path), size, stamp)
+            elif size == FOLDER:
+                yield path, []
+            elif has_wildcard(decode(path)):
+                yield _split_glob(store, path)
+            else:
+                raise FileNotFoundError(f"{store.shown(path)} does not exist. Check the path")
+
+
+def _split_glob(store: Store, path: bytes) -> tuple[bytes, list[str]]:
+    parts = decode(path).split("/")
+    for count, part in enumerate(parts):
+        if has_wildcard(part) and store.look([encode("/".join(parts[: count + 1]))])[0].size != FOLDER:
+            break
+    base = encode("/".join(parts[:count])) or (b"/" if path.startswith(b"/") else b"")
+    if store.look([base])[0].size == ABSENT:
+        raise FileNotFoundError(f"{store.shown(base)} does not exist. Check the path")
+    return base, parts[count:]
+
+
+def _matches(store: Store, base: bytes, glob: list[str], keep: Callable[[bytes], bool]) -> Iterator[File]:
+    if not glob:
+        return store.walk(base, lambda _: True, keep)
+    return store.walk(
+        base,
+        lambda name: glob_matches(glob, decode(name).split("/"), partly=True),
+        lambda name: glob_matches(glob, decode(name).split("/")) and keep(name),
+    )
+
+
+def _common_folder(folders: Sequence[bytes]) -> bytes:
+    shared = os.path.commonprefix([folder.split(b"/") for folder in set(folders)])  # type: ignore[type-var]
+    return b"/".join(shared) or (b"/" if folders[0].startswith(b"/") else b"")
+
+
+def _order(name: bytes) -> bytes:
+    """By code point, a folder at a time, and alike on file systems that decompose accents."""
+    if name.isascii():
+        return name.replace(b"/", b"\0")
+    return encode(unicodedata.normalize("NFC", decode(name))).replace(b"/", b"\0") + b"\0\0" + name

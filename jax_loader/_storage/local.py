@@ -1,0 +1,119 @@
+"""Files on a mounted disk."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from jax_loader._base.errors import LoaderError
+from jax_loader._base.retry import may_pass, retrying
+from jax_loader._storage.parallel import run_io
+from jax_loader._storage.patterns import is_clutter
+from jax_loader._storage.store import ABSENT, FOLDER, File, changed
+from jax_loader._storage.strings import decode
+
+T = TypeVar("T")
+_NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class LocalStore:
+    """Holds no file open between calls."""
+
+    local = True
+
+    def shown(self, path: bytes) -> str:
+        return decode(path)
+
+    def look(self, paths: Sequence[bytes]) -> list[File]:
+        return run_io(_look, paths)
+
+    def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
+        # A link to a folder on the way here, or above the top, is a loop.
+        pending = [(b"", frozenset(_ancestors(folder)))]
+        while pending:
+            prefix, above = pending.pop()
+            names = []
+            for entry in _entries(os.path.join(folder, prefix)):
+                name = prefix + entry.name
+                if is_clutter(entry.name):
+                    continue
+                if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
+                    if keep(name):
+                        names.append(name)
+                elif enter(name) and (real := os.path.realpath(entry.path)) not in above:
+                    pending.append((name + b"/", above | {real}))
+            top = os.path.join(folder, b"")
+            for name, found in zip(names, self.look([top + name for name in names]), strict=True):
+                yield File(name, found.size, found.stamp)
+
+    def read_files(self, files: Sequence[File]) -> list[bytes]:
+        return self.read_spans([(file, 0, file[1]) for file in files])
+
+    def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
+        return run_io(_read_span, spans)
+
+
+def guarded(action: Callable[[], T], file: File) -> T:
+    """Runs `action` on a listed file, with retries, and says in our words what went wrong."""
+    try:
+        return retrying(action, f"Reading {decode(file.path)}")
+    except OSError as error:
+        if error.errno in _NOTHING_THERE:
+            raise changed(decode(file.path), file, ABSENT) from None
+        raise LoaderError(f"Cannot read {decode(file.path)}: {error.strerror}") from error
+
+
+def confirm(file: File, now: os.stat_result) -> None:
+    if now.st_size != file.size or now.st_mtime_ns != file.stamp:
+        raise changed(decode(file.path), file, now.st_size)
+
+
+def _read_span(span: tuple[File, int, int]) -> bytes:
+    try:
+        return _copy(*span)
+    except OSError:
+        return guarded(lambda: _copy(*span), span[0])
+
+
+def _copy(file: File, start: int, stop: int) -> bytes:
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        data = os.pread(descriptor, stop - start, start)
+        while len(data) < stop - start and (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
+            data += more
+        confirm(file, os.fstat(descriptor))  # Afterwards, so that a write during the read is caught too.
+    finally:
+        os.close(descriptor)
+    if len(data) < stop - start:
+        raise OSError(errno.EIO, "The read came back short")
+    return data
+
+
+def _look(path: bytes) -> File:
+    try:
+        found = os.stat(path)
+    except ValueError:  # A NUL in the name.
+        return File(path, ABSENT, 0)
+    except OSError as error:
+        if error.errno in _NOTHING_THERE:
+            return File(path, ABSENT, 0)
+        if not may_pass(error):
+            raise
+        found = retrying(lambda: os.stat(path), f"Looking at {decode(path)}")
+    if stat.S_ISREG(found.st_mode):
+        return File(path, found.st_size, found.st_mtime_ns)
+    return File(path, FOLDER if stat.S_ISDIR(found.st_mode) else ABSENT, 0)
+
+
+def _entries(folder: bytes) -> list[os.DirEntry[bytes]]:
+    return retrying(lambda: list(os.scandir(folder)), f"Listing {decode(folder)}")
+
+
+def _ancestors(folder: bytes) -> Iterator[bytes]:
+    for path in (folder, os.path.realpath(folder)):
+        yield os.path.realpath(path)
+        while (parent := os.path.dirname(path)) != path:
+            yield os.path.realpath(path := parent)

@@ -1,0 +1,133 @@
+"""A mapped file whose views stay valid whatever happens to the file.
+
+Touching a mapped page that a truncation has removed kills the process, and a decoder holds its views long after any
+check. So views are lent only under a Linux read lease, which makes a writer wait. `release` then swaps the pages on
+loan for private copies before it lets the writer in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import signal
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import Indices
+from jax_loader._storage.local import confirm
+from jax_loader._storage.rows import coalesce
+from jax_loader._storage.store import File
+
+_PAGE = mmap.PAGESIZE
+_MOVE_TO_FIXED_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_FAILED = ctypes.c_void_p(-1).value
+_address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _libc(name: str, result: Any, *arguments: Any) -> Any:
+    function = getattr(ctypes.PyDLL(None, use_errno=True), name, None)  # These calls are too brief to drop the GIL.
+    if function is not None:
+        function.restype, function.argtypes = result, arguments
+    return function
+
+
+_mmap = _libc("mmap", _address, _address, _size, _int, _int, _int, ctypes.c_int64)
+_munmap = _libc("munmap", _int, _address, _size)
+_mremap = _libc("mremap", _address, _address, _size, _size, _int, _address)
+_mincore = _libc("mincore", _int, _address, _size, ctypes.c_char_p)
+
+
+class _Pages:
+    """Unmaps when the last view has gone. Python's `mmap` would hold a second descriptor until then."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self.address = _checked(_mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0))
+        self.__array_interface__ = {"data": (self.address, True), "shape": (size,), "typestr": "|u1", "version": 3}
+        weakref.finalize(self, _munmap, self.address, size).atexit = False
+
+
+class MappedFile:
+    """Not thread-safe: `open_files` guards it."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.pins = 0
+        self.idle = 0
+        self._loans: list[tuple[weakref.ref[Any], Indices, Indices]] = []
+        self.descriptor = os.open(file.path, os.O_RDONLY)
+        try:
+            self.leased = _lease(self.descriptor)
+            confirm(file, os.fstat(self.descriptor))
+            pages = _Pages(self.descriptor, file.size)
+        except BaseException:
+            os.close(self.descriptor)
+            raise
+        self._address = pages.address
+        self.array = np.asarray(pages)
+
+    def lend(self, starts: Indices, stops: Indices) -> list[memoryview]:
+        token = self.array[:]
+        self._loans = [*self._live_loans(), (weakref.ref(token), starts, stops)]
+        whole = token.data
+        return [whole[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+    def in_use(self) -> bool:
+        return bool(self.pins or self._live_loans())
+
+    def writer_waits(self) -> bool:
+        return (
+            sys.platform == "linux" and self.leased and fcntl.fcntl(self.descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK
+        )
+
+    def is_cold(self, offset: int) -> bool:
+        resident = ctypes.create_string_buffer(1)
+        return _mincore(self._address + offset // _PAGE * _PAGE, 1, resident) == 0 and not resident.raw[0] & 1
+
+    def release(self) -> None:
+        try:
+            # If the process was stopped for so long that the lease ran out, the pages may be gone already.
+            if (loans := self._live_loans()) and os.fstat(self.descriptor).st_size >= self.file.size:
+                starts = np.concatenate([loan[1] for loan in loans]) // _PAGE * _PAGE
+                stops = -(np.concatenate([loan[2] for loan in loans]) // -_PAGE) * _PAGE
+                for _, start, stop in coalesce(np.zeros_like(starts), starts, stops, 0, sys.maxsize)[0]:
+                    self._make_private(start, stop - start)
+        finally:
+            if sys.platform == "linux" and self.leased:
+                with contextlib.suppress(OSError):  # Closing would not do: the mapping keeps the lease alive.
+                    fcntl.fcntl(self.descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            os.close(self.descriptor)
+
+    def _make_private(self, start: int, size: int) -> None:
+        if size:
+            copy = _checked(
+                _mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+            )
+            ctypes.memmove(copy, self._address + start, size)
+            _checked(_mremap(copy, size, size, _MOVE_TO_FIXED_ADDRESS, self._address + start))
+
+    def _live_loans(self) -> list[tuple[weakref.ref[Any], Indices, Indices]]:
+        return [loan for loan in self._loans if loan[0]() is not None]
+
+
+def _lease(descriptor: int) -> bool:
+    """Refused for another user's file, one that is open for writing, and on most network file systems."""
+    if sys.platform != "linux":
+        return False
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # Ignored by default, where SIGIO would be fatal.
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError:
+        return False
+    return True
+
+
+def _checked(address: int) -> int:
+    if address == _FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address

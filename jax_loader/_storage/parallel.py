@@ -1,0 +1,62 @@
+"""Maps on threads that end with the call."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+WAITING_THREADS = 16
+_PROBE = 8
+
+
+def run_all(work: Callable[[T], R], items: Sequence[T], threads: int = WAITING_THREADS) -> list[R]:
+    """`work` of each item, in order. After a failure no more are started, and the earliest item's error is raised."""
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, Exception] = {}
+    tickets = itertools.count()
+    stopped = False
+
+    def drain() -> None:
+        while not (errors or stopped) and (ticket := next(tickets)) < len(items):
+            try:
+                results[ticket] = work(items[ticket])
+            except Exception as error:
+                errors[ticket] = error
+
+    helpers = []
+    try:
+        for _ in range(min(threads, len(items)) - 1):
+            helper = threading.Thread(target=drain, name="jax_loader-io", daemon=True)
+            try:
+                helper.start()
+            except RuntimeError:  # The interpreter is leaving, or has no threads to spare.
+                break
+            helpers.append(helper)
+        drain()
+        for helper in helpers:
+            helper.join()
+        if errors:
+            raise errors[min(errors)]
+        return results
+    finally:
+        stopped = True
+        errors.clear()  # They refer to this frame.
+
+
+def run_io(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """As `run_all`, but threads start only once the work is seen to wait, so a warm page cache pays nothing."""
+    results: list[R] = []
+    for start in range(0, len(items), 4 * _PROBE):
+        wall, busy = time.perf_counter(), time.thread_time()
+        results += map(work, items[start : start + _PROBE])
+        waited = time.perf_counter() - wall - (time.thread_time() - busy)
+        if waited > _PROBE * 100e-6:
+            return results + run_all(work, items[start + _PROBE :])
+        results += map(work, items[start + _PROBE : start + 4 * _PROBE])
+    return results

@@ -1,0 +1,162 @@
+"""Files behind fsspec."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jax_loader._base.errors import LoaderError
+from jax_loader._base.extras import require
+from jax_loader._base.retry import retrying
+from jax_loader._storage import requests
+from jax_loader._storage.parallel import run_all
+from jax_loader._storage.patterns import is_clutter
+from jax_loader._storage.secrets import redact, scrub
+from jax_loader._storage.store import ABSENT, File, changed
+from jax_loader._storage.strings import decode, encode
+
+_IN_FLIGHT = 128
+_LASTING = (PermissionError, NotImplementedError, TypeError, IsADirectoryError)
+
+
+class RemoteStore:
+    """One file system. It pickles with its options, and connects again in each process."""
+
+    local = False
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        self._url = url
+        self._options = dict(options or {})
+        self._queries: dict[bytes, str] = {}  # A signed URL's query is no part of its name.
+        self._connection: tuple[int, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_connection": None}
+
+    @property
+    def fs(self) -> Any:
+        if self._connection is None or self._connection[0] != os.getpid():
+            self._connection = os.getpid(), self._connect()
+        return self._connection[1]
+
+    def path_of(self, url: str) -> bytes:
+        if url.startswith(("http://", "https://")):
+            url, mark, query = url.partition("?")
+            if mark:
+                self._queries[encode(url)] = mark + query
+            return encode(url)
+        return encode(self.fs._strip_protocol(url.split("::")[0]))
+
+    def shown(self, path: bytes) -> str:
+        text = decode(path)
+        _, chain, outer = self._url.partition("::")
+        return redact(text if "://" in text else f"{self._url.partition('://')[0]}://{text}{chain}{outer}")
+
+    def look(self, paths: Sequence[bytes]) -> list[File]:
+        found = self._ask([(requests.look, path) for path in paths])
+        return [File(path, *(answer or (ABSENT, 0))) for path, answer in zip(paths, found, strict=True)]
+
+    def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
+        top = folder.rstrip(b"/") + b"/" if folder else b""
+        for path, size, stamp in self._ask([(requests.find, folder)])[0] or ():
+            name = encode(path).removeprefix(top)
+            if name and not name.endswith(b"/") and not any(map(is_clutter, name.split(b"/"))) and keep(name):
+                yield File(name, size, stamp) if size is not None else self.look([top + name])[0]._replace(path=name)
+
+    def read_files(self, files: Sequence[File]) -> list[bytes]:
+        return self.read_spans([(file, 0, file.size) for file in files])
+
+    def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
+        wanted = [span for span in spans if span[1] < span[2]]
+        answers = self._ask([(requests.read, file.path, start, stop, file) for file, start, stop in wanted])
+        # Where a reply does not say which version it came from, ask afterwards.
+        doubtful = list(
+            {span[0]: None for span, answer in zip(wanted, answers, strict=True) if not (answer and answer[1])}
+        )
+        for file, now in zip(doubtful, self.look([file.path for file in doubtful]), strict=True):
+            if now != file:
+                raise changed(self.shown(file.path), file, now.size)
+        for (file, _, _), answer in zip(wanted, answers, strict=True):
+            if answer is None:
+                raise changed(self.shown(file.path), file, ABSENT)
+        data = (answer[0] for answer in answers)
+        return [next(data) if start < stop else b"" for _, start, stop in spans]
+
+    def _connect(self) -> Any:
+        import fsspec
+
+        options = dict(self._options)
+        if self._url.startswith(("s3://", "s3a://")):
+            require("s3fs", extra="s3", purpose="Reading from S3")
+            options["config_kwargs"] = {
+                "max_pool_connections": _IN_FLIGHT,
+                "retries": {"total_max_attempts": 1},  # Ours are enough; nested retries would multiply.
+                **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
+                **options.get("config_kwargs", {}),
+            }
+        try:
+            return fsspec.core.url_to_fs(self._url, **options)[0]
+        except ImportError:
+            raise
+        except Exception as error:
+            problem = self._describe(error)
+        raise ValueError(f"Cannot open {redact(self._url)}: {problem}. Check the URL and storage_options")
+
+    def _ask(self, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Answers to `(request, path, *arguments)`, all at once. Only failures are repeated. `None`: not found."""
+        answers: dict[int, Any] = {}
+
+        def attempt() -> None:
+            pending = [number for number in range(len(calls)) if number not in answers]
+            failure: Exception | None = None
+            for number, answer in zip(pending, self._gather([calls[number] for number in pending]), strict=True):
+                if isinstance(answer, FileNotFoundError) and not requests.hides_failure(answer):
+                    answers[number] = None
+                elif not isinstance(answer, Exception):
+                    answers[number] = answer
+                else:
+                    # A new error, since the library's own may hold credentials.
+                    problem = f"{self.shown(calls[number][1])}: {self._describe(answer)}"
+                    if isinstance(answer, _LASTING) or requests.is_refusal(answer):
+                        raise LoaderError(f"Cannot read {problem}. Check the URL, the credentials and storage_options")
+                    failure = failure or ConnectionError(problem)
+            if failure:
+                raise failure
+
+        if calls:
+            retrying(attempt, "Reading from remote storage")
+        return [answers[number] for number in range(len(calls))]
+
+    def _gather(self, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        fs = self.fs
+
+        async def one(request: Any, path: bytes, *arguments: Any) -> Any:
+            try:
+                return await request(fs, decode(path) + self._queries.get(path, ""), *arguments)
+            except Exception as error:
+                return error
+
+        if not fs.async_impl:
+            return run_all(lambda call: requests.finish(one(*call)), calls)
+        answers: list[Any] = [None] * len(calls)
+        queue = enumerate(calls)
+
+        async def drain() -> None:
+            for number, call in queue:
+                answers[number] = await one(*call)
+
+        async def everything() -> None:
+            await asyncio.gather(*(drain() for _ in range(min(len(calls), _IN_FLIGHT))))
+
+        future = asyncio.run_coroutine_threadsafe(everything(), fs.loop)
+        try:
+            future.result()
+        finally:
+            future.cancel()
+        return answers
+
+    def _describe(self, error: Exception) -> str:
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+        return scrub(f"{type(cause).__name__}: {cause}", self._url, self._options)

@@ -1,0 +1,52 @@
+"""What a disk and an object store have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from jax_loader._base.errors import LoaderError
+
+Data: TypeAlias = bytes | memoryview
+FOLDER = -2  # The size of a folder.
+ABSENT = -1  # The size of what is not there.
+
+
+class File(NamedTuple):
+    """A file as it was when listed. Paths are bytes, so that no locale can change them."""
+
+    path: bytes
+    size: int
+    stamp: int  # Changes when the file does.
+
+
+class Store(Protocol):
+    local: bool
+
+    def shown(self, path: bytes) -> str:
+        """The path for people to read, with no credentials."""
+
+    def look(self, paths: Sequence[bytes]) -> list[File]:
+        """What is at each path now."""
+
+    def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
+        """The files below, without clutter. Paths are relative, here and for the two filters."""
+
+    def read_files(self, files: Sequence[File]) -> list[bytes]: ...
+
+    def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
+        """Copies of `(file, start, stop)`."""
+
+
+class FileChanged(LoaderError):
+    """A file is no longer what was listed."""
+
+
+def changed(shown: str, was: File, size: int) -> FileChanged:
+    if size < 0:
+        what = "has vanished"
+    elif size != was.size:
+        what = f"has changed from {was.size:,} to {size:,} bytes"
+    else:
+        what = "has changed"
+    return FileChanged(f"{shown} {what} since the source was made. Put it back, or make the source again")

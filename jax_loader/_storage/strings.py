@@ -1,0 +1,57 @@
+"""Many strings in two arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.columns import Indices
+
+
+def encode(text: str) -> bytes:
+    """UTF-8 whatever the locale. File names that are not UTF-8 survive the round trip."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def decode(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Strings:
+    """A read-only sequence of `str` that costs 8 bytes an item beyond the text."""
+
+    data: NDArray[np.uint8]
+    bounds: Indices  # Item `i` is `data[bounds[i] : bounds[i + 1]]`.
+
+    @classmethod
+    def of(cls, items: Iterable[str | bytes]) -> Strings:
+        parts = [encode(item) if isinstance(item, str) else item for item in items]
+        return cls(np.frombuffer(b"".join(parts), np.uint8), bounds_of(np.fromiter(map(len, parts), np.int64)))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: int) -> str:
+        index = range(len(self))[index]
+        return decode(self.data[self.bounds[index] : self.bounds[index + 1]].tobytes())
+
+    def __iter__(self) -> Iterator[str]:
+        for start in range(0, len(self), 4096):
+            yield from self.take(np.arange(start, min(start + 4096, len(self))))
+
+    def take(self, indices: Indices) -> list[str]:
+        return [decode(item) for item in self.take_bytes(indices)]
+
+    def take_bytes(self, indices: Indices) -> list[bytes]:
+        data, starts, stops = self.data.data, self.bounds[indices].tolist(), self.bounds[indices + 1].tolist()
+        return [data[start:stop].tobytes() for start, stop in zip(starts, stops, strict=True)]
+
+
+def bounds_of(counts: Iterable[int]) -> Indices:
+    """Where each of these runs starts when they are laid end to end, and where the last one stops."""
+    lengths = counts if isinstance(counts, np.ndarray) else np.fromiter(counts, np.int64)
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])

@@ -1,0 +1,205 @@
+"""Compressed files, unpacked once into a bounded cache so that they can be read at any offset."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import functools
+import io
+import lzma
+import os
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar, cast
+
+import numpy as np
+
+from jax_loader._base.columns import Indices
+from jax_loader._base.errors import LoaderError
+from jax_loader._base.limits import beyond, limits
+from jax_loader._storage.cache_folder import atomic_write, cache_folder, sole_writer
+from jax_loader._storage.files import FileSet, fill
+from jax_loader._storage.index import Found, dataset_index, fingerprint
+from jax_loader._storage.local import LocalStore
+from jax_loader._storage.rows import groups
+from jax_loader._storage.store import Data, FileChanged
+from jax_loader._storage.stream import RangeFile
+from jax_loader._storage.strings import Strings
+
+T = TypeVar("T")
+
+_PLAIN, _GZIP, _ZLIB, _BZIP2, _XZ = range(5)
+_PIECE = 4 << 20
+_SEAL = 10**18  # A finished copy gets this modification time, so any later write to it shows.
+
+
+class Unpacked:
+    """Reads a `FileSet` as if none of it were compressed. It knows gzip, zlib, bzip2 and xz by their first bytes.
+
+    Args:
+        files: The files.
+        is_plain: Given up to 512 first bytes, whether a file is of the format itself, whatever it may look like. It
+            must be a module's function. Without it zlib is not recognised, as text can start like zlib.
+    """
+
+    def __init__(self, files: FileSet, is_plain: Callable[[bytes], bool] | None = None) -> None:
+        self.files = files
+        kind = f"compression {is_plain and is_plain.__name__}"
+        self._codecs = np.array(dataset_index(kind, 1, files, functools.partial(_sniff, is_plain))["codecs"])
+        self._copies: dict[int, FileSet] = {}
+        self._unpacked_again = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_copies": {}}
+
+    def is_packed(self, number: int) -> bool:
+        return bool(self._codecs[number])
+
+    def size(self, number: int) -> int:
+        return self._use(number, lambda files, at: files.size(at))
+
+    def read(self, number: int, start: int = 0, stop: int | None = None) -> bytes:
+        return self._use(number, lambda files, at: files.read(at, start, stop))
+
+    def open(self, number: int, buffer: int = 0) -> BinaryIO:
+        raw = RangeFile(functools.partial(self.read, number), self.size(number))
+        return cast("BinaryIO", io.BufferedReader(raw, buffer) if buffer else raw)
+
+    def read_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
+        packed = self._codecs[numbers] != _PLAIN
+        if not packed.any():
+            return self.files.read_ranges(numbers, starts, stops)
+        data: list[Any] = [None] * len(numbers)
+        for number, rows in groups(np.where(packed, numbers, -1)):
+            if number < 0:
+                fill(data, rows, self.files.read_ranges(numbers[rows], starts[rows], stops[rows]))
+            else:
+                fill(data, rows, self._use(number, functools.partial(_ranges, starts[rows], stops[rows])))
+        return data
+
+    def _use(self, number: int, action: Callable[[FileSet, int], T]) -> T:
+        if not self._codecs[number]:
+            return action(self.files, number)
+        if self.files.local:
+            self.files.check(number)
+        for _ in range(4):
+            copy = self._copies.get(number) or self._copies.setdefault(number, self._unpack(number))
+            try:
+                return action(copy, 0)
+            except FileChanged:  # Evicted, perhaps by another process.
+                self._copies.pop(number, None)
+                self._note_eviction()
+        raise LoaderError(f"The unpacked copy of {self.files.path(number)} keeps vanishing. {_ADVICE}")
+
+    def _note_eviction(self) -> None:
+        self._unpacked_again += 1
+        if self._unpacked_again == 2 * len(self.files) + 8:
+            warnings.warn(
+                f"The shards of {self.files.location} are being unpacked over and over. {_ADVICE}", stacklevel=2
+            )
+
+    def _unpack(self, number: int) -> FileSet:
+        shown, file = self.files.path(number), self.files.file(number)
+        path = cache_folder("unpacked") / f"{fingerprint(shown, file.size, file.stamp)}.unpacked"
+        try:
+            with sole_writer(path):
+                size = _sealed_size(path)
+                if size is None:
+                    size = 0
+                    with atomic_write(path) as copy:
+                        for piece in _pieces(self.files.open(number), int(self._codecs[number]), shown):
+                            size += copy.write(piece)
+                            if size > limits.unpacked_shard_bytes:
+                                raise LoaderError(beyond("unpacked_shard_bytes", f"{shown}, unpacked so far,", size))
+                        copy.flush()
+                        os.fsync(copy.fileno())
+                        os.utime(copy.fileno(), ns=(time.time_ns(), _SEAL))
+                    _evict(keep=path)
+        except OSError as error:
+            raise LoaderError(
+                f"Cannot unpack {shown} into {path.parent}: {error.strerror}. "
+                "Free some space, or set JAX_LOADER_CACHE to another folder"
+            ) from error
+        names = Strings.of([path.name])
+        return FileSet(LocalStore(), os.fsencode(path.parent), names, np.array([size]), np.array([_SEAL]), shown)
+
+
+_ADVICE = "Raise jl.limits.unpacked_cache_bytes, or use shuffle(block=...) to read neighbouring records together"
+
+
+def _ranges(starts: Indices, stops: Indices, files: FileSet, number: int) -> list[Data]:
+    return files.read_ranges(np.full(len(starts), number), starts, stops)
+
+
+def _sniff(is_plain: Callable[[bytes], bool] | None, files: FileSet) -> Found:
+    heads = files.store.read_spans([(file, 0, min(file.size, 512)) for file in files.files(np.arange(len(files)))])
+    return {"codecs": np.array([_codec(head, is_plain) for head in heads], np.uint8)}
+
+
+def _codec(head: bytes, is_plain: Callable[[bytes], bool] | None) -> int:
+    if is_plain is not None and is_plain(head):
+        return _PLAIN
+    if head.startswith(b"\x1f\x8b\x08"):
+        return _GZIP
+    if head.startswith(b"\xfd7zXZ\0"):
+        return _XZ
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return _BZIP2
+    zlib_like = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
+    return _ZLIB if zlib_like and is_plain is not None else _PLAIN
+
+
+def _pieces(file: BinaryIO, codec: int, shown: str) -> Iterator[bytes]:
+    """The unpacked bytes, a bounded piece at a time. Streams that were joined end to end read as one."""
+    makers: dict[int, Callable[[], Any]] = {
+        _GZIP: lambda: zlib.decompressobj(31),
+        _ZLIB: zlib.decompressobj,
+        _BZIP2: bz2.BZ2Decompressor,
+        _XZ: lambda: lzma.LZMADecompressor(memlimit=1 << 30),
+    }
+    data = b""
+    while data or (data := file.read(_PIECE)):
+        if not (data := data.lstrip(b"\0")):  # Padding after a stream.
+            continue
+        stream = makers[codec]()
+        while True:
+            try:
+                piece = stream.decompress(data, _PIECE)
+            except (zlib.error, lzma.LZMAError, OSError) as error:
+                raise LoaderError(f"{shown} is damaged before offset {file.tell():,}: {error}. Copy it again") from None
+            yield piece
+            if stream.eof:
+                break
+            data = getattr(stream, "unconsumed_tail", b"")
+            if not data and not piece and not (data := file.read(_PIECE)):
+                raise LoaderError(f"{shown} is truncated: its compressed data stops at offset {file.tell():,}")
+        data = stream.unused_data
+
+
+def _sealed_size(path: Path) -> int | None:
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    if found.st_mtime_ns != _SEAL:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(time.time_ns(), _SEAL))
+    return found.st_size
+
+
+def _evict(keep: Path) -> None:
+    """Removes the copies that were opened longest ago, until the rest fit."""
+    copies = []
+    for path in keep.parent.glob("*.unpacked"):
+        with contextlib.suppress(OSError):
+            found = path.stat()
+            copies.append((found.st_atime_ns, found.st_size, path))
+    excess = sum(size for _, size, _ in copies) - limits.unpacked_cache_bytes
+    for _, size, path in sorted(copies):
+        if excess > 0 and path != keep:
+            path.unlink(missing_ok=True)
+            excess -= size

@@ -102,7 +102,7 @@ class FileSet:
         return b"".join(self.store.read_spans([(file, at, min(at + step, stop)) for at in range(start, stop, step)]))
 
     def read_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
-        """Bytes `starts[i]` to `stops[i]` of file `numbers[i]`, in one go. They stay valid for as long as they are held."""
+        """Bytes `starts[i]` to `stops[i]` of file `numbers[i]`, in one go. They stay valid while held."""
         starts, stops = starts.astype(np.int64), stops.astype(np.int64)
         if (outside := (starts < 0) | (stops < starts) | (stops > self.sizes[numbers])).any():
             row = int(outside.argmax())

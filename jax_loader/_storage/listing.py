@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import posixpath
 import re
@@ -163,7 +164,8 @@ def _matches(store: Store, base: bytes, glob: list[str], keep: Callable[[bytes],
 
 
 def _common_folder(folders: Sequence[bytes]) -> bytes:
-    shared = os.path.commonprefix([folder.split(b"/") for folder in set(folders)])  # type: ignore[type-var]
+    levels = zip(*(folder.split(b"/") for folder in set(folders)), strict=False)
+    shared = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
     return b"/".join(shared) or (b"/" if folders[0].startswith(b"/") else b"")
 
 

@@ -1,0 +1,139 @@
+"""ArrayRecord shards."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import Indices, Wanted
+from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.limits import beyond, limits
+from jax_loader._formats.array_record_decoders import Decoder, Decoders, library
+from jax_loader._formats.array_record_layout import chunks, footer_offset
+from jax_loader._formats.example import ExampleReader, index_kind
+from jax_loader._formats.example_schema import Survey
+from jax_loader._formats.shards import find_shards
+from jax_loader._source import Source, source_of
+from jax_loader._storage.blocks import BlockCache
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.index import Found, shard_index
+from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.rows import groups, locate
+from jax_loader._storage.store import Data
+from jax_loader._storage.strings import Strings, bounds_of
+from jax_loader._storage.window import Window
+
+
+class ArrayRecordReader(ExampleReader):
+    """Every chunk of a shard but its last holds the same number of records, the writer's `group_size`."""
+
+    kind = "read_array_record"
+
+    def __init__(self, paths: Paths, raw: bool = False, storage_options: Options = None) -> None:
+        library()
+        files = find_shards(paths, storage_options, "ArrayRecord shards")
+        index = shard_index(index_kind("array_record", raw), 1, files, functools.partial(scan_array_record, raw))
+        self._group_sizes = np.array(index["group_size"])
+        self._decoders = Decoders()
+        self._decoded = BlockCache(files.location, int(self._group_sizes.max()))
+        super().__init__(files, bounds_of(index["records"]), index, raw)
+
+    def _records(self, indices: Indices) -> Sequence[Data]:
+        (records,) = self._stored(indices)
+        for record in records:
+            if isinstance(record, str):
+                raise BadRecord(record)
+        return records
+
+    def _load(self, indices: Indices, parts: Wanted) -> Sequence[Sequence[Any]]:
+        shards = locate(self._bounds, indices)
+        within, places = np.divmod(indices - self._bounds[shards], self._group_sizes[shards])
+        numbers = (self._index.bounds("starts")[shards] + within).tolist()
+        if self._group_sizes[shards].max() == 1:
+            decoded = self._decode(numbers)
+        else:
+            decoded = self._decoded.get_many(numbers, self._decode, lambda held: sum(map(len, held)) + 48 * len(held))
+        if self._files.local:
+            for shard in set(shards.tolist()):
+                self._files.check(shard)
+        rows = zip(decoded, places.tolist(), strict=True)
+        return [[chunk if isinstance(chunk, str) else chunk[place] for chunk, place in rows]]
+
+    def _decode(self, chunk_numbers: list[int]) -> list[list[bytes] | str]:
+        """Each chunk's records, or why it is bad."""
+        numbers = np.array(chunk_numbers)
+        shards = locate(self._index.bounds("starts"), numbers)
+        starts, stops, sizes = (self._index[name][numbers] for name in ("starts", "stops", "sizes"))
+        firsts = (numbers - self._index.bounds("starts")[shards]) * self._group_sizes[shards]
+        counts = np.minimum(self._group_sizes[shards], self._index["records"][shards] - firsts)
+        parts = [(shard, rows, self._decoders.find(shard)) for shard, rows in groups(shards)]
+        closed = np.array([shard for shard, _, decoder in parts if decoder is None], np.int64)
+        data: Sequence[Data | None] = [None] * (len(numbers) + len(closed))
+        if not self._files.local:  # The chunks, and the footers of shards that are not open, in one round trip.
+            data = self._files.read_ranges(
+                np.concatenate([shards, closed]),
+                np.concatenate([starts, self._index["footer"][closed]]),
+                np.concatenate([np.where(sizes > limits.record_bytes, starts, stops), self._files.sizes[closed]]),
+            )
+        tails = iter(data[len(numbers) :])
+        decoded: list[Any] = [None] * len(numbers)
+        for shard, rows, decoder in parts:
+            decoder = decoder or self._decoders.keep(shard, Decoder(self._files, shard, next(tails)))
+            for row in rows.tolist():
+                try:
+                    if sizes[row] > limits.record_bytes:
+                        raise BadRecord(beyond("record_bytes", "The size in bytes of its group", int(sizes[row])))
+                    decoded[row] = decoder.decode(int(firsts[row]), int(counts[row]), int(starts[row]), data[row])
+                except BadRecord as error:
+                    decoded[row] = str(error)
+        return decoded
+
+
+def scan_array_record(raw: bool, files: FileSet, number: int) -> Found:
+    shown, read = files.path(number), functools.partial(files.read, number)
+    footer = footer_offset(read, files.size(number), shown)
+    decoder = Decoder(files, number, None if files.local else read(footer))
+    window, survey = Window(read, local=files.local), Survey(shown)
+    found, records = array.array("q"), 0
+    for chunk in chunks(window, footer, shown):
+        if not raw and chunk.decoded_bytes <= limits.record_bytes:
+            data = None if files.local else window.at(chunk.start, chunk.stop - chunk.start)
+            with contextlib.suppress(BadRecord):  # It is reported when it is read.
+                for record in decoder.decode(records, chunk.records, chunk.start, data):
+                    survey.add(record)
+        found.extend(chunk)
+        records += chunk.records
+    starts, stops, counts, sizes = np.frombuffer(found, np.int64).reshape(-1, 4).T
+    group_size = int(counts.max(initial=1))
+    if records != decoder.records or (counts[:-1] != group_size).any():
+        raise LoaderError(f"{shown} is damaged: its chunks do not match its footer. Copy it again")
+    scalars = {"records": records, "group_size": group_size, "footer": footer}
+    return {name: np.array([value]) for name, value in scalars.items()} | {
+        "starts": starts,
+        "stops": stops,
+        "sizes": sizes,
+        "survey": Strings.of([survey.to_json()]),
+    }
+
+
+def read_array_record(paths: Paths, *, raw: bool = False, storage_options: Options = None) -> Source:
+    """Reads ArrayRecord shards, local or remote.
+
+    Fields are as in `read_tfrecord`, and the first use scans the shards in the same way. Shards written with
+    `group_size:1` suit a full shuffle; for larger groups that do not all fit in memory, use `shuffle(block=...)`.
+
+    Args:
+        paths: A shard, a folder, a glob, a brace pattern or a list, local or an fsspec URL. Shards are read in the
+            order of their names.
+        raw: Give each record's bytes as `record`, unparsed.
+        storage_options: Passed to fsspec, for credentials and endpoints.
+
+    Raises:
+        LoaderError: If a shard is truncated, damaged or not an ArrayRecord file.
+    """
+    return source_of(ArrayRecordReader(paths, raw, storage_options))

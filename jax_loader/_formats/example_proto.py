@@ -1,0 +1,62 @@
+"""The protobuf message of `tf.train.SequenceExample`, without TensorFlow. It parses `tf.train.Example` too."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from jax_loader._base.errors import BadRecord
+from jax_loader._base.extras import require
+from jax_loader._storage.store import Data
+
+# Each message's fields as (name, type, repeated), numbered from 1.
+_MESSAGES = {
+    "BytesList": [("value", "bytes", True)],
+    "FloatList": [("value", "float", True)],
+    "Int64List": [("value", "int64", True)],
+    "Feature": [("bytes", "BytesList", False), ("float32", "FloatList", False), ("int64", "Int64List", False)],
+    "NamedFeature": [("name", "string", False), ("feature", "Feature", False)],
+    "Features": [("entries", "NamedFeature", True)],
+    "Steps": [("steps", "Feature", True)],
+    "NamedSteps": [("name", "string", False), ("feature", "Steps", False)],
+    "Sequences": [("entries", "NamedSteps", True)],
+    "Example": [("context", "Features", False), ("sequences", "Sequences", False)],
+}
+
+
+@functools.cache
+def example_class() -> Any:
+    protobuf = require("google.protobuf.descriptor_pb2", extra="tfrecord", purpose="Parsing tf.Example")
+    from google.protobuf import descriptor_pool, message_factory
+
+    file = protobuf.FileDescriptorProto(name="example.proto", package="example", syntax="proto3")
+    constants = protobuf.FieldDescriptorProto
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for number, (field_name, kind, repeated) in enumerate(fields, 1):
+            label = constants.LABEL_REPEATED if repeated else constants.LABEL_OPTIONAL
+            field = message.field.add(name=field_name, number=number, label=label)
+            if kind in _MESSAGES:
+                field.type, field.type_name = constants.TYPE_MESSAGE, f".example.{kind}"
+            else:
+                field.type = getattr(constants, f"TYPE_{kind.upper()}")
+            if name == "Feature":
+                field.oneof_index = 0
+        if name == "Feature":
+            message.oneof_decl.add(name="kind")
+    pool = descriptor_pool.DescriptorPool()  # Our own, so that nothing clashes with TensorFlow's.
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("example.Example"))
+
+
+def parse_example(data: Data) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The features by name, and the feature lists by name."""
+    parse = example_class().FromString
+    try:
+        message = parse(data)
+    except Exception:  # Each of protobuf's backends has errors of its own.
+        raise BadRecord("It is not a valid tf.Example. Pass raw=True to get records as bytes") from None
+    features = {entry.name: entry.feature for entry in message.context.entries}
+    if not message.HasField("sequences"):
+        return features, {}
+    return features, {entry.name: entry.feature.steps for entry in message.sequences.entries}

@@ -1,0 +1,151 @@
+"""The flat fields of an Arrow schema, and how the fields of several shards combine."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_loader._base.columns import Kind
+from jax_loader._base.errors import LoaderError
+from jax_loader._base.extras import require
+
+
+def pyarrow(module: str = "pyarrow") -> Any:
+    return require(module, extra="arrow", purpose="Reading Parquet and Arrow files")
+
+
+class Holds(NamedTuple):
+    """What a field holds, in terms that ignore how Arrow happens to lay it out."""
+
+    kind: Kind | None  # `None` for a column that has only nulls.
+    dtype: str | None = None
+    depth: int = 0  # How many lists enclose each value.
+
+    @property
+    def field_kind(self) -> Kind:
+        return "object" if self.kind is None or (self.depth and self.kind != "number") else self.kind
+
+    def __str__(self) -> str:
+        return "lists of " * self.depth + str(self.dtype or self.kind)
+
+
+class Field(NamedTuple):
+    path: tuple[str, ...]  # The column, then a name for each struct within it.
+    holds: Holds
+    column: int
+    leaves: range  # The primitive columns that store it, numbered as Parquet numbers them.
+
+
+def is_list(type_: Any) -> bool:
+    types = pyarrow().types
+    return bool(
+        types.is_list(type_)
+        or types.is_large_list(type_)
+        or types.is_fixed_size_list(type_)
+        or types.is_list_view(type_)
+        or types.is_large_list_view(type_)
+    )
+
+
+def is_media(type_: Any) -> bool:
+    """Whether this is how Hugging Face stores an image, a sound or a video."""
+    return pyarrow().types.is_struct(type_) and sorted(child.name for child in type_) == ["bytes", "path"]
+
+
+def fields_of(schema: Any, where: str) -> dict[str, Field]:
+    fields: dict[str, Field] = {}
+    leaf = 0
+    for at, column in enumerate(schema):
+        for path, holds, leaves in _flatten(column.type, (column.name,), 0):
+            name = "/".join(path)
+            if name in fields:
+                raise LoaderError(f"{where} has two columns named {name!r}. Write it again with distinct names")
+            fields[name] = Field(path, holds, at, range(leaf, leaf + leaves))
+            leaf += leaves
+    return fields
+
+
+def _flatten(type_: Any, path: tuple[str, ...], depth: int) -> Iterator[tuple[tuple[str, ...], Holds, int]]:
+    pa = pyarrow()
+    if isinstance(type_, pa.BaseExtensionType):
+        yield from _flatten(type_.storage_type, path, depth)
+    elif pa.types.is_dictionary(type_) or pa.types.is_run_end_encoded(type_):
+        yield from _flatten(type_.value_type, path, depth)
+    elif is_list(type_):
+        yield from _flatten(type_.value_type, path, depth + 1)
+    elif is_media(type_):
+        yield path, Holds("bytes", None, depth), 2
+    elif pa.types.is_struct(type_):
+        for child in type_:
+            yield from _flatten(child.type, (*path, child.name), depth)
+    else:
+        dtype = numpy_dtype(type_)
+        yield path, Holds("number" if dtype else _plain_kind(type_), dtype, depth), _leaf_count(type_)
+
+
+def numpy_dtype(type_: Any) -> str | None:
+    """The dtype in which a numeric Arrow type arrives."""
+    types = pyarrow().types
+    if types.is_boolean(type_):
+        return "bool"
+    if types.is_decimal(type_):
+        return "float64"
+    if types.is_floating(type_):
+        return f"float{type_.bit_width}"
+    return str(type_) if types.is_integer(type_) else None
+
+
+def _plain_kind(type_: Any) -> Kind | None:
+    name = str(type_).split("[")[0]
+    if name in ("string", "large_string", "string_view"):
+        return "text"
+    if name in ("binary", "large_binary", "binary_view", "fixed_size_binary"):
+        return "bytes"
+    return None if name == "null" else "object"
+
+
+def _leaf_count(type_: Any) -> int:
+    type_ = getattr(type_, "storage_type", type_)
+    return sum(_leaf_count(type_.field(at).type) for at in range(type_.num_fields)) or 1
+
+
+def merged(first: Holds, second: Holds) -> Holds | None:
+    """What holds the values of both, or `None` if nothing does."""
+    for blank, other in ((first, second), (second, first)):
+        if blank.kind is None and blank.depth <= other.depth:
+            return other
+    if (first.kind, first.depth) != (second.kind, second.depth):
+        return None
+    if first.dtype is None or second.dtype is None:
+        return first
+    dtype = np.promote_types(first.dtype, second.dtype)
+    # NumPy joins int64 and uint64 as float64, which would change large values.
+    if dtype.kind == "f" and "float" not in first.dtype + second.dtype:
+        return None
+    return first._replace(dtype=dtype.name)
+
+
+def class_names(schema: Any) -> dict[str, tuple[str, ...]]:
+    """The names of each Hugging Face `ClassLabel` field."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return dict(_class_labels(features, ()))
+    except (TypeError, KeyError, ValueError, RecursionError):
+        return {}
+
+
+def _class_labels(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    if isinstance(feature, list):
+        for item in feature:
+            yield from _class_labels(item, path)
+    elif isinstance(feature, dict):
+        if feature.get("_type") == "ClassLabel":
+            yield "/".join(path), tuple(map(str, feature["names"]))
+        elif "_type" in feature:
+            yield from _class_labels(feature.get("feature"), path)
+        else:
+            for name, child in feature.items():
+                yield from _class_labels(child, (*path, name))

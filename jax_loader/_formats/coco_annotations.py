@@ -1,0 +1,130 @@
+"""Turns a COCO annotation file into checked, flat arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.errors import LoaderError
+
+
+class Annotations(NamedTuple):
+    classes: list[str]
+    file_names: list[str]
+    image_ids: list[int] | list[str]
+    bounds: NDArray[np.int64]  # Image `i` owns the boxes from `bounds[i]` to `bounds[i + 1]`.
+    boxes: NDArray[np.float32]
+    labels: NDArray[np.int32]
+    crowd: NDArray[np.bool_]
+
+
+class _Flaw(Exception):
+    """Something wrong with one entry."""
+
+
+def parse_annotations(document: Any, where: str) -> Annotations:
+    if not isinstance(document, dict) or not isinstance(document.get("images"), list):
+        raise LoaderError(f"{where} has no 'images' list. Pass a COCO annotation file, such as instances_val2017.json")
+    place = where
+
+    def entries(section: str) -> Iterator[dict[str, Any]]:
+        nonlocal place
+        listed, place = document.get(section) or [], f"{where}: {section!r}"
+        if not isinstance(listed, list):
+            raise _Flaw("is not a list")
+        for at, entry in enumerate(listed):
+            place = f"{where}: {section}[{at}]"
+            if not isinstance(entry, dict):
+                raise _Flaw("is not an object")
+            yield entry
+
+    try:
+        names = _by_id((entry["id"], str(entry["name"])) for entry in entries("categories"))
+        order = sorted(names, key=lambda id_: (isinstance(id_, str), id_))
+        labels = {id_: label for label, id_ in enumerate(order)}
+        images = _by_id((entry["id"], _image(entry)) for entry in entries("images"))
+        rows = {id_: row for row, id_ in enumerate(images)}
+        objects = np.fromiter((_object(entry, rows, labels) for entry in entries("annotations")), (np.float64, 7))
+    except KeyError as error:
+        hint = "read_coco needs boxes, as in instances_val2017.json" if error.args == ("bbox",) else "Add it"
+        raise LoaderError(f"{place} has no {error}. {hint}") from None
+    except _Flaw as flaw:
+        raise LoaderError(f"{place} {flaw}. Correct the entry or remove it") from None
+
+    objects = objects[np.argsort(objects[:, 0], kind="stable")]
+    sizes = np.array([image[1:] for image in images.values()], np.float64).reshape(-1, 2)
+    boxes = _relative(objects[:, 3:], sizes[objects[:, 0].astype(np.int64)])
+    visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    objects = objects[visible]
+    ids: Any = list(images)
+    return Annotations(
+        classes=[names[id_] for id_ in order],
+        file_names=[image[0] for image in images.values()],
+        image_ids=ids if all(isinstance(id_, int) for id_ in ids) else list(map(str, ids)),
+        bounds=np.searchsorted(objects[:, 0], np.arange(len(images) + 1)).astype(np.int64),
+        boxes=boxes[visible],
+        labels=objects[:, 1].astype(np.int32),
+        crowd=objects[:, 2] != 0,
+    )
+
+
+def _relative(boxes: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray[np.float32]:
+    """From x, y, width and height in pixels to corners within [0, 1]."""
+    first, second = boxes[:, :2], boxes[:, :2] + boxes[:, 2:]  # A box dragged leftwards has a negative width.
+    corners = np.hstack([np.minimum(first, second) / sizes, np.maximum(first, second) / sizes])
+    return corners.clip(0, 1).astype(np.float32)
+
+
+def _by_id(pairs: Iterator[tuple[Any, Any]]) -> dict[int | str, Any]:
+    found: dict[int | str, Any] = {}
+    for raw, value in pairs:
+        if found.setdefault(_id(raw), value) != value:
+            raise _Flaw(f"has the id {raw!r}, which an earlier entry has too")
+    return found
+
+
+def _id(value: Any) -> int | str:
+    """Tools write one id as 7, 7.0 and "7"."""
+    if isinstance(value, str):
+        return int(value) if value.isascii() and value.isdigit() and len(value) < 19 else value
+    if isinstance(value, int | float) and abs(value) < 2**63 and value == int(value):
+        return int(value)
+    raise _Flaw(f"has the id {value!r:.40}, which is neither text nor a 64-bit integer")
+
+
+def _number(value: Any, what: str) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not abs(number) < 1e18:
+        raise _Flaw(f"has {value!r:.40} in its {what}, where a number belongs")
+    return number
+
+
+def _image(entry: dict[str, Any]) -> tuple[str, float, float]:
+    # LVIS gives only a URL, which ends in the split's folder and the file.
+    from_url = "file_name" not in entry and "coco_url" in entry
+    name = "/".join(str(entry["coco_url"]).split("/")[-2:]) if from_url else entry["file_name"]
+    if not isinstance(name, str) or not name:
+        raise _Flaw(f"has the file_name {name!r:.40}")
+    width, height = _number(entry["width"], "width"), _number(entry["height"], "height")
+    if min(width, height) < 1:
+        raise _Flaw(f"says that {name} is {width:g} x {height:g} pixels, so its boxes cannot be placed")
+    return name, width, height
+
+
+def _object(entry: dict[str, Any], rows: dict[int | str, int], labels: dict[int | str, int]) -> tuple[float, ...]:
+    box = entry["bbox"]
+    if not isinstance(box, list) or len(box) != 4:
+        raise _Flaw(f"has the bbox {box!r:.60}, which is not [x, y, width, height]")
+    row, label = rows.get(_id(entry["image_id"])), labels.get(_id(entry["category_id"]))
+    if row is None:
+        raise _Flaw(f"has the image_id {entry['image_id']!r}, which is not in 'images'")
+    if label is None:
+        raise _Flaw(f"has the category_id {entry['category_id']!r}, which is not in 'categories'")
+    return row, label, _number(entry.get("iscrowd") or 0, "iscrowd"), *(_number(value, "bbox") for value in box)

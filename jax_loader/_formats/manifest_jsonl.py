@@ -1,0 +1,137 @@
+"""JSON Lines: one scan finds each field's type, and a record is parsed when it is read."""
+
+from __future__ import annotations
+
+import array
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import MISSING, Columns, Indices
+from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.progress import progress_bar
+from jax_loader._formats.arrow_fields import Holds
+from jax_loader._formats.manifest_labels import label_name
+from jax_loader._formats.manifest_links import storable
+from jax_loader._formats.manifest_values import flat_items, holds_of, joined, to_column
+from jax_loader._formats.text_lines import Lines
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.index import Found, dataset_index
+from jax_loader._storage.json_values import parse_json
+from jax_loader._storage.strings import Strings
+from jax_loader._storage.unpack import Unpacked
+
+_SCAN_LINES = 256
+
+
+class JsonLines:
+    """`named` are the fields of paths and labels, whose values the index keeps."""
+
+    def __init__(self, data: Unpacked, encoding: str | None, named: tuple[str, ...]) -> None:
+        self._lines = Lines(data, encoding, skip_blank=True)
+        self.bounds = self._lines.bounds
+        build = functools.partial(_build, self._lines, named)
+        self._index = dataset_index(f"json lines {encoding} {named!a}", 1, data.files, build)
+        schema = json.loads(self._index["schema"][0])
+        self._types = {name: (Holds(*holds), width) for name, (holds, width) in schema.items()}
+        self.kinds = {name: holds.field_kind for name, (holds, _) in self._types.items()}
+
+    def field(self, name: str) -> str | None:
+        return name if name in self.kinds else None
+
+    def key(self, index: int) -> str:
+        return self._lines.key(index)
+
+    def texts(self, name: str) -> Strings:
+        holds = self._types[name][0]
+        if holds.depth or holds.kind == "object":
+            raise ValueError(f"{name!r} does not hold one path or label in each record. Convert it with .map instead")
+        return self._index[f"texts {name!a}"]  # type: ignore[no-any-return]
+
+    def lengths(self, indices: Indices, field: str) -> Indices | None:
+        known = self._index.get(f"lengths {field!a}")
+        return None if known is None else known[indices]
+
+    def read(self, indices: Indices, names: tuple[str, ...]) -> Columns:
+        records = list(map(_parse, self._lines.read(indices)))
+        return {name: to_column([it.get(name, MISSING) for it in records], *self._types[name]) for name in names}
+
+
+def _parse(line: str) -> dict[str, Any]:
+    try:
+        record = parse_json(line)
+    except ValueError as error:
+        cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        raise BadRecord(f"the line is not valid JSON: {cause}. Correct it or remove it") from None
+    if type(record) is not dict:
+        raise BadRecord('the line is not a JSON object. Write each record as {"name": value, ...}')
+    items = list(flat_items(record))
+    if len(flat := dict(items)) < len(items):
+        raise BadRecord('the line has both a key "a/b" and an object "a" with a key "b". Rename one')
+    return flat
+
+
+def _records(lines: Lines, location: str) -> Iterator[dict[str, Any]]:
+    """Every record. A bad one is empty here, and is reported when it is read."""
+    with progress_bar(f"Indexing {location}", len(lines)) as bar:
+        for start in range(0, len(lines), _SCAN_LINES):
+            indices = np.arange(start, min(start + _SCAN_LINES, len(lines)))
+            yield from _parse_all(lines, indices)
+            bar.update(len(indices))
+
+
+def _parse_all(lines: Lines, indices: Indices) -> list[dict[str, Any]]:
+    try:
+        return list(map(_parse, lines.read(indices)))
+    except BadRecord:
+        return (
+            [{}] if len(indices) == 1 else [it for half in np.array_split(indices, 2) for it in _parse_all(lines, half)]
+        )
+
+
+def _build(lines: Lines, named: tuple[str, ...], files: FileSet) -> Found:
+    types: dict[str, Holds] = {}
+    widths: dict[str, set[int]] = {}
+    lengths: dict[str, array.array[int]] = {}
+    texts: dict[str, list[str]] = {name: [] for name in named}
+    for record in _records(lines, files.location):
+        for name, value in record.items():
+            holds = holds_of(value)
+            if types.setdefault(name, holds) != holds:
+                types[name] = joined(types[name], holds)
+            if type(value) is list:
+                lengths.setdefault(name, array.array("q")).append(len(value))
+                if holds.depth == 2 and len(seen := widths.setdefault(name, set())) < 2:
+                    seen.update(len(item) for item in value if item is not None)
+        for name, values in texts.items():
+            values.append("" if record.get(name) is None else _text(record[name]))
+    if not types:
+        raise _no_records(lines, files)
+    parents = {name[: slash.start()] for name in types for slash in re.finditer("/", name)}
+    schema = {
+        name: (holds, widths[name].pop() if len(widths.get(name, ())) == 1 else 0)
+        for name, holds in types.items()
+        if holds.kind or name not in parents  # A null that stands for a whole object is not a field.
+    }
+    return {
+        "schema": Strings.of([json.dumps(schema)]),
+        **{f"texts {name!a}": Strings.of(storable(values)) for name, values in texts.items()},
+        **{f"lengths {name!a}": np.array(it, np.int64) for name, it in lengths.items() if len(it) == len(lines)},
+    }
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else label_name(value)
+
+
+def _no_records(lines: Lines, files: FileSet) -> LoaderError:
+    try:
+        if len(lines):
+            _parse(lines.read(np.zeros(1, np.int64))[0])
+    except BadRecord as error:
+        return LoaderError(f"{lines.key(0)}: {error}. No other line holds a record either")
+    return LoaderError(f"{files.location} has no records. Export it again")

@@ -1,0 +1,172 @@
+"""`.npy` and `.npz` files."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned, interleave, is_numeric
+from jax_loader._base.errors import LoaderError
+from jax_loader._formats.numpy_layout import Stored, arrays_in, load
+from jax_loader._read.reader import Reader
+from jax_loader._source import Source, source_of
+from jax_loader._state.identity import Identity, digest
+from jax_loader._storage.blocks import BlockCache
+from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.parallel import run_io
+from jax_loader._storage.rows import groups, locate
+from jax_loader._storage.strings import bounds_of
+
+
+def read_numpy(path: Paths, *, keys: Sequence[str] | None = None, storage_options: Options = None) -> Source:
+    """The rows of NumPy files: `value` from a `.npy`, or a field for each array of a `.npz`.
+
+    Several files are joined end to end. Local files are memory-mapped, except for `savez_compressed` ones, which are
+    unpacked into memory. Object arrays are refused, since loading one can run code.
+
+    Args:
+        path: A file, folder, glob, brace pattern or list of them, local or an fsspec URL.
+        keys: The arrays of a `.npz` to read, where not all have the same number of rows.
+        storage_options: Passed to the fsspec file system.
+    """
+    return source_of(NumpyReader(path, keys, storage_options))
+
+
+class NumpyReader(Reader):
+    kind = "read_numpy"
+
+    def __init__(self, path: Paths, keys: Sequence[str] | None = None, storage_options: Options = None) -> None:
+        self._files = files = find_files(path, storage_options, keep=_is_numpy, what=".npy or .npz files")
+        self.location = files.location
+        found = run_io(functools.partial(arrays_in, files), range(len(files)))
+        self._arrays = [_chosen(arrays, keys, files.path(number)) for number, arrays in enumerate(found)]
+        for number, arrays in enumerate(self._arrays):
+            if _rows_of(arrays) != _rows_of(self._arrays[0]):
+                raise LoaderError(
+                    f"{files.path(number)} has rows of {_rows_of(arrays)}, but {files.path(0)} has rows of "
+                    f"{_rows_of(self._arrays[0])}. Files are joined end to end; to put them side by side, use jl.zip"
+                )
+        self._bounds = bounds_of(next(iter(arrays.values())).shape[0] for arrays in self._arrays)
+        self._cache = BlockCache(files.location, int(np.diff(self._bounds).max()))
+        self._fields = {
+            name: (key, path)
+            for key, stored in self._arrays[0].items()
+            for name, path in _members(stored.dtype, "" if key == "value" and stored.dtype.names else key, ())
+        }
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def identity(self) -> Identity:
+        records, names, sizes = self._files.identity(len(self))
+        return Identity(records, digest(names, *sorted(self._fields)), sizes)
+
+    def fields(self) -> Mapping[str, Kind]:
+        return {name: _kind(self._no_rows(name)) for name in self._fields}
+
+    def key(self, index: int) -> str:
+        number = int(locate(self._bounds, np.array(index)))
+        return f"{self._files.path(number)}, row {index - self._bounds[number]}"
+
+    def lengths(self, indices: Indices, field: str) -> Indices | None:
+        shape = self._no_rows(field).shape if field in self._fields else ()
+        return np.full(len(indices), shape[1], np.int64) if len(shape) > 1 else None
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        fields = {name: self._fields[name] for name in (self._fields if wanted is None else wanted)}
+        keys = tuple(dict.fromkeys(key for key, _ in fields.values()))
+        parts = []
+        for number, rows in groups(locate(self._bounds, indices)):
+            taken = self._take(number, keys, indices[rows] - self._bounds[number])
+            parts.append((rows, {name: _column(_within(taken[key], path)) for name, (key, path) in fields.items()}))
+        return interleave(parts, len(indices))
+
+    def _no_rows(self, name: str) -> NDArray[Any]:
+        key, path = self._fields[name]
+        return _within(np.empty((0, *self._arrays[0][key].shape[1:]), self._arrays[0][key].dtype), path)
+
+    def _take(self, number: int, keys: tuple[str, ...], rows: Indices) -> dict[str, NDArray[Any]]:
+        files, arrays = self._files, self._arrays[number]
+        whole = tuple(key for key in keys if arrays[key].member or (arrays[key].fortran and not files.local))
+        loaded = self._cache.get(
+            (number, whole),
+            lambda: {key: load(files, number, arrays[key]) for key in whole},
+            lambda block: sum(array.nbytes for array in block.values()),
+        ) if whole else {}  # fmt: skip
+        taken = {key: _gather(array, rows) for key, array in loaded.items()}
+        direct = {key: arrays[key] for key in keys if key not in whole}
+        if not files.local:
+            return taken | {key: self._download(number, stored, rows) for key, stored in direct.items()}
+        with files.mapped(number) as view:
+            return taken | {key: _gather(stored.over(view, stored.offset), rows) for key, stored in direct.items()}
+
+    def _download(self, number: int, stored: Stored, rows: Indices) -> NDArray[Any]:
+        width = stored.nbytes // stored.shape[0]
+        starts = stored.offset + rows * width
+        data = bytearray().join(self._files.read_ranges(np.full(len(rows), number), starts, starts + width))
+        return np.ndarray((len(rows), *stored.shape[1:]), stored.dtype, data)
+
+
+def _is_numpy(name: str) -> bool:
+    return name.lower().endswith((".npy", ".npz"))
+
+
+def _chosen(arrays: dict[str, Stored], keys: Sequence[str] | None, path: str) -> dict[str, Stored]:
+    shapes = ", ".join(f"{key} {stored.shape}" for key, stored in arrays.items()) or "no arrays"
+    keys = list(arrays) if keys is None else [keys] if isinstance(keys, str) else keys
+    for key in keys:
+        if key not in arrays:
+            raise ValueError(f"keys= names {key!r}, but {path} has {shapes}")
+        if arrays[key].dtype.hasobject:
+            raise LoaderError(
+                f"{key!r} in {path} is an object array. Those are pickles, which can run code, so they are never "
+                "loaded. Save it with a numeric or string dtype, or leave it out with keys="
+            )
+    counts = {arrays[key].shape[:1] for key in keys}
+    if len(counts) != 1 or counts == {()}:
+        raise LoaderError(f"{path} has {shapes}. Records need arrays with equally many rows: choose them with keys=")
+    return {key: arrays[key] for key in keys}
+
+
+def _rows_of(arrays: dict[str, Stored]) -> str:
+    """Equal for files that can be joined."""
+    return ", ".join(
+        f"{key}: {'strings' if stored.dtype.kind in 'US' else stored.dtype.newbyteorder('=')}{list(stored.shape[1:])}"
+        for key, stored in sorted(arrays.items(), key=lambda item: item[0])
+    )
+
+
+def _members(dtype: np.dtype[Any], name: str, path: tuple[str, ...]) -> list[tuple[str, tuple[str, ...]]]:
+    """A structured array has a field for each member."""
+    if not dtype.base.names:
+        return [(name, path)]
+    prefix = name and f"{name}/"
+    return [found for part in dtype.base.names for found in _members(dtype.base[part], prefix + part, (*path, part))]
+
+
+def _within(array: NDArray[Any], path: tuple[str, ...]) -> NDArray[Any]:
+    return functools.reduce(lambda outer, name: outer[name], path, array)  # type: ignore[call-overload]
+
+
+def _gather(array: NDArray[Any], rows: Indices) -> NDArray[Any]:
+    if not array.flags.c_contiguous or not array.nbytes:
+        return array[rows]
+    # As bytes, because `take` first copies all of an unaligned array, as those in a .npz are.
+    taken = empty_aligned((len(rows), array.nbytes // len(array)), np.uint8)
+    array.reshape(len(array), -1).view(np.uint8).take(rows, axis=0, out=taken, mode="clip")
+    return taken.view(array.dtype).reshape(len(rows), *array.shape[1:])
+
+
+def _kind(array: NDArray[Any]) -> Kind:
+    if array.ndim == 1 and array.dtype.kind in "US":
+        return "text" if array.dtype.kind == "U" else "bytes"
+    return "number" if is_numeric(array.dtype) else "object"
+
+
+def _column(array: NDArray[Any]) -> Column:
+    array = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+    return array.tolist() if array.dtype.kind in "US" else array

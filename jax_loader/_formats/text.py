@@ -1,0 +1,56 @@
+"""Text files, a record to a line."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted
+from jax_loader._formats.text_encoding import checked_encoding
+from jax_loader._formats.text_lines import Lines, find_preferring
+from jax_loader._read.reader import Reader
+from jax_loader._source import Source, source_of
+from jax_loader._state.identity import Identity
+from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.unpack import Unpacked
+
+
+def read_text(
+    paths: Paths, *, skip_blank: bool = False, encoding: str | None = None, storage_options: Options = None
+) -> Source:
+    """A record with a `text` field for each line, without its line end.
+
+    Args:
+        paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. In a folder that has `.txt`
+            files, the other files are ignored. Files may be compressed with gzip, bzip2 or xz.
+        skip_blank: Whether to leave out lines that have only white space.
+        encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
+        storage_options: Passed to the fsspec file system.
+    """
+    return source_of(TextReader(paths, skip_blank, encoding, storage_options))
+
+
+class TextReader(Reader):
+    kind = "read_text"
+
+    def __init__(
+        self, paths: Paths, skip_blank: bool = False, encoding: str | None = None, storage_options: Options = None
+    ) -> None:
+        encoding = checked_encoding(encoding)
+        self._files = find_preferring(paths, storage_options, [(".txt", ".text"), None], "text files")
+        self.location = self._files.location
+        self._lines = Lines(Unpacked(self._files), encoding, bool(skip_blank))
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def identity(self) -> Identity:
+        return self._files.identity(len(self))
+
+    def fields(self) -> Mapping[str, Kind]:
+        return {"text": "text"}
+
+    def key(self, index: int) -> str:
+        return self._lines.key(index)
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        return {"text": self._lines.read(indices)} if wanted is None or "text" in wanted else {}

@@ -1,0 +1,173 @@
+"""Files of token numbers: windows of a fixed length, or whole documents."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned
+from jax_loader._base.errors import BadRecord
+from jax_loader._formats.tokens_layout import layout_of, megatron_index, token_files
+from jax_loader._read.reader import Reader
+from jax_loader._source import Source, source_of
+from jax_loader._state.identity import Identity, digest
+from jax_loader._storage.files import refuse_oversized
+from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.parallel import run_io
+from jax_loader._storage.rows import locate
+from jax_loader._storage.strings import bounds_of
+
+
+def read_tokens(
+    paths: Paths,
+    length: int | None,
+    *,
+    dtype: DTypeLike | None = None,
+    overlap: int = 0,
+    storage_options: Options = None,
+) -> Source:
+    """Records with a `tokens` field, from flat token files, `.npy` files or Megatron `.bin` and `.idx` pairs.
+
+    Args:
+        paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. A Megatron pair may be
+            named by either file, or by the path without the extension.
+        length: The tokens in each record, as int32. A window never spans two files, so each file's last partial
+            window is left out. `None` gives the whole documents of a Megatron pair, or the rows of a 2-D `.npy`.
+        dtype: How a file without a header or index stores its tokens, such as `"uint16"`.
+        overlap: How many tokens each window shares with the next. With `length=n + 1, overlap=1`, `tokens[:-1]` and
+            `tokens[1:]` are `n` inputs and their targets, and no target is skipped.
+        storage_options: Passed to the fsspec file system.
+    """
+    return source_of(TokenReader(paths, length, dtype, overlap, storage_options))
+
+
+class TokenReader(Reader):
+    kind = "read_tokens"
+
+    def __init__(
+        self,
+        paths: Paths,
+        length: int | None,
+        dtype: DTypeLike | None = None,
+        overlap: int = 0,
+        storage_options: Options = None,
+    ) -> None:
+        self._length, self._overlap = _checked_window(length, overlap)
+        told = _checked_dtype(dtype)
+        self._files, indexes = files, _ = token_files(paths, storage_options)
+        self.location = files.location
+        paired = np.flatnonzero(indexes.sizes >= 0).tolist()
+        index = megatron_index(files, indexes) if paired else None
+        indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}
+        layouts = run_io(functools.partial(layout_of, files, indexed, told), range(len(files)))
+        self._dtypes = [layout.dtype for layout in layouts]
+        self._offsets, self._widths, tokens = np.array([(it.offset, it.dtype.itemsize, it.tokens) for it in layouts]).T
+        # Documents are views of the file where it holds them in one dtype that JAX keeps.
+        self._as_stored = len(set(self._dtypes)) == 1 and self._dtypes[0].isnative and _fits(self._dtypes[0])
+
+        self._documents = index if length is None and len(paired) == len(files) else None
+        if self._documents is not None:
+            self._bounds = bounds_of(self._documents["counts"])
+            return
+        if self._length is None:
+            if flat := [number for number, layout in enumerate(layouts) if not layout.row]:
+                raise ValueError(
+                    f"length=None asks for whole documents, but {files.path(flat[-1] if paired else flat[0])} and the "
+                    "other files are not all Megatron pairs or all 2-D .npy files. Pass a length to read windows"
+                )
+            self._spans = np.array([layout.row for layout in layouts])
+        else:
+            self._spans = np.full(len(files), self._length)
+        self._bounds = bounds_of(np.maximum(tokens - self._overlap, 0) // (self._spans - self._overlap))
+        if length is not None and not len(self):
+            raise ValueError(f"length={length}, but the longest file in {self.location} has {tokens.max():,} tokens")
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def identity(self) -> Identity:
+        records, names, sizes = self._files.identity(len(self))
+        return Identity(records, names, digest(sizes, self._length or 0, self._overlap, self._widths))
+
+    def fields(self) -> Mapping[str, Kind]:
+        return {"tokens": "number"}
+
+    def key(self, index: int) -> str:
+        numbers, starts, stops = self._places(np.array([index]))
+        return f"{self._files.path(int(numbers[0]))}, tokens {starts[0]} to {stops[0]}"
+
+    def lengths(self, indices: Indices, field: str) -> Indices | None:
+        if field != "tokens":
+            return None
+        _, starts, stops = self._places(indices)
+        return stops - starts
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        if wanted is not None and "tokens" not in wanted:
+            return {}
+        numbers, starts, stops = self._places(indices)
+        offsets, widths = self._offsets[numbers], self._widths[numbers]
+        refuse_oversized((stops - starts) * widths)
+        data = self._files.read_ranges(numbers, offsets + starts * widths, offsets + stops * widths)
+        rows = list(map(np.frombuffer, data, map(self._dtypes.__getitem__, numbers.tolist())))
+        if self._length is None and self._as_stored:
+            return {"tokens": rows}
+        joined = _as_int32(rows, int((stops - starts).sum()), all(map(_fits, set(self._dtypes))))
+        if self._length is not None:
+            return {"tokens": joined.reshape(len(rows), self._length)}
+        bounds = bounds_of(stops - starts).tolist()
+        return {"tokens": [joined[start:stop] for start, stop in itertools.pairwise(bounds)]}
+
+    def _places(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        """Each record's file, first token and end."""
+        numbers = locate(self._bounds, indices)
+        if self._documents is not None:
+            bounds, at = self._documents["bounds"], indices + numbers  # Each file has one more bound than documents.
+            return numbers, bounds[at], bounds[at + 1]
+        starts = (indices - self._bounds[numbers]) * (self._spans[numbers] - self._overlap)
+        return numbers, starts, starts + self._spans[numbers]
+
+
+def _fits(dtype: np.dtype[Any]) -> bool:
+    return bool(np.can_cast(dtype, np.int32))
+
+
+def _as_int32(rows: list[NDArray[Any]], count: int, safe: bool) -> NDArray[np.int32]:
+    joined = empty_aligned((count,), np.int32)
+    if safe:
+        return np.concatenate(rows, out=joined)
+    wide = np.concatenate(rows)
+    if count and not -(2**31) <= wide.min() <= wide.max() < 2**31:
+        worst = max(int(wide.min()), int(wide.max()), key=abs)
+        raise BadRecord(
+            f"it has the token {worst:,}, which is past int32. Check that dtype is how the file was written"
+        )
+    joined[:] = wide
+    return joined
+
+
+def _checked_window(length: int | None, overlap: int) -> tuple[int | None, int]:
+    try:
+        length, overlap = None if length is None else operator.index(length), operator.index(overlap)
+    except TypeError:
+        raise TypeError(f"length and overlap count tokens, so they cannot be {length!r} and {overlap!r}") from None
+    if length is not None and length < 1:
+        raise ValueError(f"length must be at least 1, or None for whole documents, not {length}")
+    if not 0 <= overlap < (length or 1):
+        raise ValueError(f"overlap must be at least 0 and less than length, but it is {overlap} and length is {length}")
+    return length, overlap
+
+
+def _checked_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
+    try:
+        if dtype is None or np.dtype(dtype).kind in "iu":
+            return None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"dtype must be an integer type such as 'uint16' or 'uint32', not {dtype!r}")

@@ -16,6 +16,7 @@ class Limits:
         record_bytes: The largest record or file that is read as one value.
         unpacked_shard_bytes: The most that one compressed shard may unpack to.
         json_depth: The deepest nesting in a JSON value.
+        rejected_in_a_row: Records that a stream's `filter` or `pack` may discard one after another.
         unpacked_cache_bytes: Disk kept for unpacked shards.
         block_cache_bytes: Memory kept for decoded row groups and remote blocks.
         prefetch_bytes: Memory that one loader's prefetched batches may hold. One batch is always allowed.
@@ -26,6 +27,7 @@ class Limits:
     record_bytes: int = 2 * _GIB
     unpacked_shard_bytes: int = 64 * _GIB
     json_depth: int = 200
+    rejected_in_a_row: int = 100_000
     unpacked_cache_bytes: int = 256 * _GIB
     block_cache_bytes: int = 2 * _GIB
     prefetch_bytes: int = 2 * _GIB

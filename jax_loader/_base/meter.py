@@ -1,0 +1,53 @@
+"""Time and counts by node."""
+
+from __future__ import annotations
+
+import threading
+from time import perf_counter
+
+from jax.profiler import TraceAnnotation
+
+
+class Meter:
+    """Totals for one loader: `[records, seconds]` by node id."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, list[float]] = {}
+        self._lock = threading.Lock()
+        self._open = threading.local()
+
+    def timing(self, node_id: str, records: int) -> _Timing:
+        """A context that adds its own time, less that of timings inside it, and shows by name in the JAX profiler."""
+        return _Timing(self, node_id, records)
+
+    def add(self, node_id: str, records: int, seconds: float) -> None:
+        with self._lock:
+            total = self._totals.setdefault(node_id, [0, 0.0])
+            total[0] += records
+            total[1] += seconds
+
+    def totals(self) -> dict[str, tuple[int, float]]:
+        with self._lock:
+            return {node_id: (int(records), seconds) for node_id, (records, seconds) in self._totals.items()}
+
+
+class _Timing:
+    __slots__ = ("annotation", "began", "meter", "nested", "node_id", "records")
+
+    def __init__(self, meter: Meter, node_id: str, records: int) -> None:
+        self.meter, self.node_id, self.records = meter, node_id, records
+
+    def __enter__(self) -> None:
+        self.annotation = TraceAnnotation("jax_loader/" + self.node_id) if TraceAnnotation.is_enabled() else None
+        if self.annotation is not None:
+            self.annotation.__enter__()
+        self.nested = getattr(self.meter._open, "nested", 0.0)
+        self.began = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        seconds, local = perf_counter() - self.began, self.meter._open
+        inside = getattr(local, "nested", 0.0) - self.nested
+        local.nested = self.nested + seconds
+        self.meter.add(self.node_id, self.records, seconds - inside)
+        if self.annotation is not None:
+            self.annotation.__exit__(None, None, None)

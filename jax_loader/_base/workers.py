@@ -1,0 +1,125 @@
+"""A pool of daemon threads. `ThreadPoolExecutor` would make the interpreter wait at exit for work in flight."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Latch:
+    """Opens once. Unlike `threading.Event`, it runs no Python while it waits, so Ctrl-C cannot leave it broken."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def open(self) -> None:
+        self.is_open = True
+        self._lock.release()
+
+    def wait(self) -> None:
+        # The timeout lets in a signal that the system handed to another thread.
+        while not self.is_open and not self._lock.acquire(timeout=0.1):
+            pass
+
+
+class Workers:
+    """Threads start with the first task and end with `close`."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self.count = count
+        self.closed = False
+        self._name = name
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._starting = threading.Lock()
+        # With one thread, users' code that is not thread-safe must not meet itself through prefetch.
+        self._turn = threading.RLock() if count == 1 else contextlib.nullcontext()
+
+    def submit(self, task: Callable[[], None]) -> None:
+        """Runs `task`, which must not raise, on some thread: the caller's, once the pool is closed."""
+        with self._starting:
+            closed = self.closed
+            if not closed:
+                self._tasks.put(task)
+                while len(self._threads) < self.count:
+                    thread = threading.Thread(target=_serve, args=(self._tasks,), name=self._name, daemon=True)
+                    thread.start()
+                    self._threads.append(thread)
+        if closed:
+            task()
+
+    def map(self, fn: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """`fn` of each item. The caller works too, so nested calls cannot starve. Raises the first item's failure."""
+        results: list[Any] = [None] * len(items)
+        failures: dict[int, BaseException] = {}
+        tickets = itertools.count()
+        abandoned = False
+
+        def work() -> None:
+            while not (failures or abandoned) and (at := next(tickets)) < len(items):
+                try:
+                    if self.closed:
+                        raise CancelledError
+                    results[at] = fn(items[at])
+                except KeyboardInterrupt:
+                    raise
+                except BaseException as error:
+                    failures[at] = error
+
+        def assist(busy: threading.Lock) -> None:
+            with busy:
+                try:
+                    work()
+                except KeyboardInterrupt as error:
+                    failures[-1] = error
+
+        helpers = [threading.Lock() for _ in range(min(self.count, len(items)) - 1)]
+        try:
+            for busy in helpers:
+                self.submit(lambda busy=busy: assist(busy))  # type: ignore[misc]
+            with self._turn:
+                work()
+            for busy in helpers:
+                with busy:
+                    pass
+        finally:
+            abandoned = True
+        if failures:
+            raise failures[min(failures)]
+        return results
+
+    def close(self, wait: float = 0) -> None:
+        """Ends the threads once their tasks are done. Without `wait` it never blocks, so a finaliser may call it."""
+        self.closed = True
+        for _ in range(self.count + 1):
+            self._tasks.put(None)
+        deadline = time.monotonic() + wait
+        for thread in self._threads if wait else ():
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+
+def _serve(tasks: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while (task := tasks.get()) is not None:
+        task()
+        del task  # An idle thread must not keep a batch alive.
+    while not tasks.empty():
+        # A task that raced with `close` still has someone waiting for it.
+        try:
+            late = tasks.get_nowait()
+        except queue.Empty:
+            break
+        if late is not None:
+            late()
+    tasks.put(None)

@@ -1,0 +1,97 @@
+"""Sources from Python values, and from other sources."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jax_loader._plan.combine import concatenated, zipped
+from jax_loader._plan.mix import Mix
+from jax_loader._plan.node import Node
+from jax_loader._read.arrays import ArrayReader
+from jax_loader._read.iterable import Iterated
+from jax_loader._read.sequence import SequenceLeaf
+from jax_loader._read.stepping import Stepper
+from jax_loader._source import Source, source_of
+
+
+def from_arrays(arrays: Mapping[str, Any]) -> Source:
+    """Rows of NumPy, memory-mapped or JAX arrays. They are not copied, so leave them unchanged."""
+    return source_of(ArrayReader(arrays))
+
+
+def from_sequence(obj: Any) -> Source:
+    """Anything with `__len__` and `__getitem__`: a list, a Grain source, a torch or Hugging Face dataset.
+
+    A tuple becomes the fields `"0"`, `"1"`, ..., and any other item that is not a dict becomes `"value"`.
+    """
+    return Source(SequenceLeaf(obj))
+
+
+def from_step(
+    init: Callable[[jax.Array], Any],
+    step: Callable[[Any], tuple[Any, Any]],
+    *,
+    length: int | None = None,
+    chunk: int | None = None,
+    jit: bool = False,
+) -> Source:
+    """A stream from two pure functions, whose state rides in the loader's.
+
+    Args:
+        init: `init(key) -> s` starts each epoch, with a new key. `s` is a pytree of numbers, arrays and keys.
+        step: `step(s) -> (record, s)`. It may raise `StopIteration` to end the epoch.
+        length: Rows in an epoch. Without it and without `StopIteration`, the stream is endless.
+        chunk: Each step gives this many stacked rows, whatever the batch size.
+        jit: Compiles a whole batch of steps with `lax.scan`, and lets `loader.step` run under `jit`.
+    """
+    return Source(Stepper(init, step, length, chunk, jit))
+
+
+def from_iterable(factory: Callable[[int], Iterable[Any]]) -> Source:
+    """A stream from an ordinary iterator. Its items are counted, and a restore fast-forwards through them.
+
+    Args:
+        factory: `factory(seed)` makes one epoch's iterator, with the same items for the same 31-bit seed.
+    """
+    return Source(Iterated(factory))
+
+
+def zip(sources: Mapping[str, Source]) -> Source:
+    """Sources of equal length side by side, with fields named `name/field`."""
+    return Source(zipped(_nodes(sources, "zip")))
+
+
+def concat(sources: Sequence[Source]) -> Source:
+    """Sources end to end."""
+    if not isinstance(sources, list | tuple):
+        raise TypeError(f"concat takes a list of sources, not a {type(sources).__name__}")
+    return Source(concatenated(list(_nodes(dict(enumerate(sources)), "concat").values())))
+
+
+def mix(
+    sources: Mapping[str, Source], weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None
+) -> Source:
+    """An endless blend, in which each source cycles through its own epochs.
+
+    Args:
+        sources: By name. A name keys its source's cursor in the state.
+        weights: Shares of the rows by name, equal by default. Or a schedule: such a dict for row 0, and for each
+            later row at which they change. They may differ from those that a state was saved with.
+    """
+    return Source(Mix(_nodes(sources, "mix"), weights))
+
+
+def _nodes(sources: Mapping[Any, Source], action: str) -> dict[Any, Node]:
+    if not isinstance(sources, Mapping):
+        raise TypeError(
+            f'{action} takes a dict of sources by name, such as {{"a": source}}, not a {type(sources).__name__}'
+        )
+    for name, source in sources.items():
+        if not isinstance(source, Source):
+            raise TypeError(
+                f"{action}'s {name!r} is a {type(source).__name__}, not a source. Wrap it in jl.from_sequence"
+            )
+    return {name: source._node for name, source in sources.items()}

@@ -1,0 +1,59 @@
+"""The one place where hosts talk: an explicit check that they agree."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jax_loader._base.errors import StateMismatchError
+from jax_loader._loader.program import Program
+from jax_loader._plan.mix import Mix
+from jax_loader._state import table
+from jax_loader._state.cursor import Outline
+from jax_loader._state.identity import digest
+from jax_loader._state.state import LoaderState
+
+
+def check_hosts(program: Program, state: LoaderState) -> None:
+    from jax.experimental import multihost_utils
+
+    outlines = list(_flat(program.outlines))
+    mixes = [step for node in program.batching.nodes.values() for step in node.walk() if isinstance(step, Mix)]
+    nodes, settings = np.asarray(state._leaves.nodes), program.settings
+    aspects = {
+        "number of records": digest(*(outline.identity.records for outline in outlines)),
+        "file or field names": digest(*(outline.identity.names for outline in outlines)),
+        "file sizes or shapes": digest(*(outline.identity.sizes for outline in outlines)),
+        "graph": digest(*(text for outline in outlines for text in (outline.name, *outline.steps))),
+        "mixing weights": digest(*(repr(mix.schedule()) for mix in mixes)),
+        "batch_size, last_batch or on_error": digest(settings.batch_size, settings.last_batch, settings.on_error),
+        "seed": digest(state.seed),
+        "step": digest(state.step),
+        "place in the stream": digest(nodes[:, table.EPOCH :], np.asarray(state._leaves.payload)),
+    }
+    with jax.set_mesh(None):
+        gathered = multihost_utils.process_allgather(np.array(list(aspects.values()), np.uint32))
+    if differences := disagreements(list(aspects), np.asarray(gathered).reshape(-1, len(aspects)).tolist()):
+        raise StateMismatchError(
+            f"The hosts disagree: {'; '.join(differences)}. Here, process {jax.process_index()} has {state!r} and "
+            f"{sum(outline.identity.records for outline in outlines):,} records. Give every host the same files, seed and checkpoint"
+        )
+
+
+def disagreements(aspects: Sequence[str], by_host: Sequence[Sequence[int]]) -> list[str]:
+    """Each host that differs from the most common answer, and how. In a tie, the first host counts as right."""
+    usual = Counter(map(tuple, by_host)).most_common(1)[0][0]
+    return [
+        f"process {host} differs in its {', '.join(name for name, a, b in zip(aspects, own, usual, strict=True) if a != b)}"
+        for host, own in enumerate(by_host)
+        if tuple(own) != usual
+    ]
+
+
+def _flat(outlines: Sequence[Outline]) -> Iterator[Outline]:
+    for outline in outlines:
+        yield outline
+        yield from _flat(outline.children)

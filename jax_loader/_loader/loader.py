@@ -1,0 +1,222 @@
+"""`Loader`, the pure step function that users call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jax
+
+from jax_loader._base.arguments import whole_number
+from jax_loader._base.errors import Origin
+from jax_loader._loader import pickling
+from jax_loader._loader.core import Core
+from jax_loader._loader.hosts import check_hosts
+from jax_loader._loader.iteration import Steps
+from jax_loader._loader.jax_transform import Batch
+from jax_loader._loader.scanning import ScanFn, scan_batches, scan_nothing
+from jax_loader._loader.settings import Settings
+from jax_loader._loader.stats import Stats
+from jax_loader._loader.traced import refuse_untraceable, traced_step
+from jax_loader._plan import drawing
+from jax_loader._state.cursor import Place
+from jax_loader._state.keys import seed_number
+from jax_loader._state.state import LoaderState, from_tree, register_with_flax
+
+
+class Loader:
+    """A pure function from a state to a batch and the next state. Make one with `Source.compiled`.
+
+    It is a pytree whose leaves are the arrays of `from_arrays`, so it can be an argument of a jitted function.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._core = Core(settings)
+        self._arrays: dict[tuple[str, str], Any] | None = None  # Set in a copy that JAX has made from other leaves.
+
+    def init(self, seed: int | jax.Array = 0) -> LoaderState:
+        """The first state, from an integer or a JAX key. It chooses the device and traces the transform."""
+        register_with_flax()
+        engine = self._core.engine
+        with jax.ensure_compile_time_eval():
+            return engine.program.state(engine.program.batching.start(engine.runtime, seed_number(seed)), 0)
+
+    def step(self, state: LoaderState) -> tuple[Batch, LoaderState]:
+        """The batch at `state`, as a dict of `jax.Array`, and the state after it. The same state gives the same pair."""
+        if self._arrays is not None or _is_traced(state):
+            refuse_untraceable(self._core.settings)
+            return traced_step(self._core.program, self._arrays or self._core.arrays, state, self.init())
+        engine = self._core.engine
+        program = engine.program
+        place, step = program.open(engine.runtime, state)
+        made = engine.batch_at(place)
+        batch = made.batch
+        if program.jax_transform:
+            batch = program.jax_transform(batch, place.seed, *place.cursors[0][:2])
+        if program.placement.by_field:
+            program.check_field_names({*batch, *made.batch})
+        return batch, program.state(made.plan.after, step + 1)
+
+    def epoch(self, state: LoaderState, *, progress: bool = False) -> Iterator[tuple[Batch, LoaderState]]:
+        """`(batch, state)` pairs, up to the batch that holds this epoch's last row."""
+        cursor, batching = self._open(state)[0].cursors[0], self._core.program.batching
+        if batching.root.endless:
+            raise ValueError(
+                "This source is endless, so its epoch is too. Use loader.iterate(state, steps), or .take(n)"
+            )
+        steps = None if batching.length is None else batching.steps_in(batching.length - cursor.offset)
+        return Steps(self.step, state, steps, progress, epoch=cursor.epoch)
+
+    def iterate(
+        self, state: LoaderState, steps: int | None = None, *, progress: bool = False
+    ) -> Iterator[tuple[Batch, LoaderState]]:
+        """`(batch, state)` pairs across epochs: `steps` of them, or without end."""
+        self._open(state)
+        return Steps(self.step, state, None if steps is None else whole_number("steps", steps), progress)
+
+    def scan(self, fn: ScanFn, carry: Any, state: LoaderState, steps: int) -> tuple[Any, LoaderState, Any]:
+        """Runs `fn(carry, batch) -> (carry, output)` under `lax.scan`, holding a bounded number of batches at a time.
+
+        Returns:
+            The last carry, the state after `steps` batches, and the outputs stacked along a new first axis.
+        """
+        steps = whole_number("steps", steps)
+        if self._arrays is not None or _is_traced(state):
+
+            def body(both: tuple[Any, LoaderState], _: None) -> tuple[tuple[Any, LoaderState], Any]:
+                batch, after = self.step(both[1])
+                carry, output = fn(both[0], batch)
+                return (carry, after), output
+
+            (carry, state), outputs = jax.lax.scan(body, (carry, state), length=steps)
+            return carry, state, outputs
+        run = Steps(self.step, self.restore(state), steps, False)
+        carry, outputs = (
+            scan_batches(fn, carry, (batch for batch, _ in run)) if steps else scan_nothing(fn, carry, self.spec)
+        )
+        return carry, run.state, outputs
+
+    def seek(self, state: LoaderState, *, step: int | None = None, epoch: int | None = None) -> LoaderState:
+        """The state at another step, or at the start of an epoch. On indexed sources it reads nothing.
+
+        Args:
+            state: Where to move from.
+            step: Moves `step - state.step` batches of this loader's size, either way.
+            epoch: Goes to that epoch's start. Where the length is known, `step` moves by the batches in between.
+        """
+        if (step is None) == (epoch is None):
+            raise TypeError("seek takes exactly one of step= and epoch=")
+        (place, now), engine = self._open(state), self._core.engine
+        batching = engine.program.batching
+        if step is not None:
+            step = whole_number("step", step)
+            return engine.program.state(batching.move(engine.runtime, place, step - now), step)
+        epoch = whole_number("epoch", epoch)
+        step = max(0, now + batching.steps_to_epoch(place.cursors[0], epoch))
+        return engine.program.state(batching.to_epoch(engine.runtime, place, epoch), step)
+
+    def reset(self, state: LoaderState) -> LoaderState:
+        """The start of the next epoch. Unchanged if no whole batch of this one has been taken, as after `epoch()`."""
+        (place, step), engine = self._open(state), self._core.engine
+        if (cursor := place.cursors[0]).offset >= self.batch_size:
+            place = engine.program.batching.to_epoch(engine.runtime, place, cursor.epoch + 1)
+        return engine.program.state(place, step)
+
+    def restore(self, tree: Any, *, allow_changed: Collection[str] = ()) -> LoaderState:
+        """A checked state from whatever Orbax or Flax gave back, with or without a target.
+
+        Args:
+            tree: A `LoaderState`, or the dict that it becomes without a target.
+            allow_changed: Children of a `mix`, by name or path, that may be new, gone or different. If so, they start
+                afresh, and the others carry on.
+
+        Raises:
+            StateMismatchError: The state is damaged, or from other data or another graph.
+        """
+        register_with_flax()
+        engine, allowed = self._core.engine, [allow_changed] if isinstance(allow_changed, str) else allow_changed
+        return engine.program.state(*engine.program.open(engine.runtime, from_tree(tree), allowed))
+
+    def origins(self, state: LoaderState) -> list[Origin | list[Origin] | None]:
+        """Where each row of the global batch at `state` comes from. Indexed sources read nothing for it.
+
+        A packed or zipped row gives a list, and padding gives `None`.
+        """
+        plan = self._core.program.batching.plan(self._core.engine.runtime, self._open(state)[0])
+        return [*plan.stretches[0].whole().origins(), *[None] * (plan.size - plan.stretches[0].size)]
+
+    def check_hosts(self, state: LoaderState) -> None:
+        """Raises `StateMismatchError`, naming the process, unless all have the same data, graph, seed and state.
+
+        It is a collective of a few bytes: every process must call it, once after `init` or `restore`.
+        """
+        check_hosts(self._core.program, from_tree(state))
+
+    @property
+    def batch_size(self) -> int:
+        """Rows in a global batch."""
+        return self._core.settings.batch_size
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The batches that `epoch` gives from an epoch's start, or `None` where the length is unknown."""
+        settings = self._core.settings
+        length, size = settings.root.length(), settings.batch_size
+        return length and (length // size if settings.last_batch == "drop" else -(-length // size))
+
+    @property
+    def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """A whole batch's shapes, dtypes and shardings. The first use reads one record to learn them."""
+        return self.specs[-1]
+
+    @property
+    def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
+        """One `spec` for each length bucket of `pad(buckets=...)`, shortest first. Without buckets, just one."""
+        return self._core.program.specs(self._core.engine.producer.example())
+
+    def stats(self) -> Stats:
+        """Records, time and waiting by node id on this host, and which stage is the bottleneck."""
+        nodes = self._core.program.batching.nodes.items()
+        return self._core.ledger.stats(
+            [id_ for name, node in nodes for _, id_, _ in drawing.steps(node, name and name + "/")]
+        )
+
+    def close(self) -> None:
+        """Frees threads, pipelines and prefetched batches. Optional: dropping the loader does too. A later call reopens it."""
+        self._core.close()
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced(Loader, self._core.settings)
+
+    def __repr__(self) -> str:
+        settings = self._core.settings
+        graph = drawing.draw(settings.root).replace("\n", "\n  ")
+        return f"Loader(batch_size={settings.batch_size}, last_batch={settings.last_batch!r}) of\n  {graph}"
+
+    def _open(self, state: LoaderState) -> tuple[Place, int]:
+        engine = self._core.engine
+        return engine.program.open(engine.runtime, state)
+
+
+def _is_traced(state: Any) -> bool:
+    return isinstance(state, LoaderState) and not state._known and isinstance(state._leaves.header, jax.core.Tracer)
+
+
+def _flatten(loader: Loader) -> tuple[list[Any], Core]:
+    return list((loader._arrays or loader._core.arrays).values()), loader._core
+
+
+def _unflatten(core: Core, leaves: Any) -> Loader:
+    loader = object.__new__(Loader)
+    same = all(leaf is own for leaf, own in zip(leaves, core.arrays.values(), strict=True))
+    loader._core, loader._arrays = core, None if same else dict(zip(core.arrays, leaves, strict=True))
+    return loader
+
+
+jax.tree_util.register_pytree_node(Loader, _flatten, _unflatten)

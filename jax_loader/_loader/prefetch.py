@@ -1,0 +1,114 @@
+"""Prefetch: a cache of guesses, keyed by place. A wrong guess costs time and nothing else."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from time import perf_counter
+
+from jax_loader._base.limits import limits
+from jax_loader._base.workers import Latch, Workers
+from jax_loader._loader.producer import Made, Producer
+from jax_loader._state.cursor import Place
+
+# Handing a batch between threads costs about a tenth of this, so quicker batches are made by the caller.
+_WORTH_A_THREAD = 1e-3
+
+
+class _Job:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.after: Place | None = None
+        self.outcome: Made | BaseException | None = None
+        self.unwanted = False
+        self.done = Latch()
+
+
+class Prefetcher:
+    def __init__(self, producer: Producer, depth: int, *, always_threaded: bool) -> None:
+        self._producer, self._depth = producer, depth
+        # Ctrl-C in the middle of a DALI call would lose its batch, so DALI never runs on the caller's thread.
+        self._always_threaded = always_threaded
+        self._workers = Workers(depth + 1, "jax_loader prefetch")
+        self._lock = threading.Lock()
+        self._guesses: deque[_Job] = deque()
+        self._newest: _Job | None = None  # The next guess follows this job.
+        self._allowed = 0
+        self._quick_streak = 0
+
+    def get(self, place: Place) -> Made:
+        """Each batch goes to exactly one caller, who may then donate it."""
+        with self._lock:
+            job = self._claim(place)
+            direct = job is None and not self._always_threaded and (self._quick_streak > 2 or not self._depth)
+            if job is None and not direct:
+                # Guesses wait for this batch: they would only slow it down.
+                job = self._newest = _Job(place)
+                self._submit(job)
+            self._guess()
+        if job is None:
+            began = perf_counter()
+            made = self._producer.make(self._producer.plan(place))
+            self._clock(began)
+            return made
+        job.done.wait()
+        outcome, job.outcome = job.outcome, None
+        if not isinstance(outcome, Made):
+            assert outcome is not None
+            try:
+                raise outcome
+            finally:
+                del outcome  # The traceback holds this frame.
+        with self._lock:
+            quick = self._quick_streak > 2 and not self._always_threaded
+            self._allowed = 0 if quick else min(self._depth, max(1, limits.prefetch_bytes // max(1, outcome.size)))
+            self._guess()
+        return outcome
+
+    def _claim(self, place: Place) -> _Job | None:
+        while self._guesses:
+            job = self._guesses.popleft()
+            if job.place == place:
+                return job
+            job.unwanted = True
+        self._newest, self._allowed = None, 0
+        return None
+
+    def _guess(self) -> None:
+        newest = self._newest
+        if newest and newest.after and len(self._guesses) < self._allowed and not self._workers.closed:
+            job = self._newest = _Job(newest.after)
+            self._submit(job)  # First, so that an interrupt cannot leave a guess that nobody runs.
+            self._guesses.append(job)
+
+    def _submit(self, job: _Job) -> None:
+        self._workers.submit(lambda: self._work(job))
+
+    def _work(self, job: _Job) -> None:
+        began = perf_counter()
+        try:
+            if not job.unwanted:
+                planned = self._producer.plan(job.place)
+                job.after = planned.after
+                if not self._workers.closed:
+                    with self._lock:
+                        self._guess()
+                if not job.unwanted:
+                    job.outcome = self._producer.make(planned)
+                    self._clock(began)
+        except BaseException as error:
+            job.outcome = error
+        finally:
+            job.done.open()
+
+    def _clock(self, began: float) -> None:
+        if perf_counter() - began < _WORTH_A_THREAD:
+            self._quick_streak = min(self._quick_streak + 1, 5)
+        else:
+            self._quick_streak = max(self._quick_streak - 2, 0)  # One hiccup does not start the threads.
+
+    def close(self, wait: float = 0) -> None:
+        self._workers.close()
+        self._producer.close(wait)
+        self._workers.close(wait)
+        self._guesses, self._newest = deque(), None

@@ -1,0 +1,74 @@
+"""The arguments of `Source.compiled`, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax_loader._base.arguments import function, one_of, whole_number
+from jax_loader._layout import check_divides
+from jax_loader._plan.batches import POLICIES, Batching
+from jax_loader._plan.combine import Concat, Zip
+from jax_loader._plan.mix import Mix
+from jax_loader._plan.node import Node
+from jax_loader._plan.stage import Stage
+from jax_loader._plan.take import Heads, Windows
+from jax_loader._read.padding import Pad
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Node
+    batch_size: int
+    transform: Callable[..., Any] | None
+    jax_transform: Callable[..., Any] | None
+    sharding: Any
+    last_batch: str
+    on_error: str
+    max_bad_share: float
+    threads: int | None
+    prefetch: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))
+        one_of("last_batch", self.last_batch, POLICIES)
+        one_of("on_error", self.on_error, ("raise", "mask", "replace"))
+        whole_number("prefetch", self.prefetch, 0, 1024)
+        if self.threads is not None:
+            whole_number("threads", self.threads, 1, 4096)
+        for name in ("transform", "jax_transform"):
+            if getattr(self, name) is not None:
+                function(name, getattr(self, name))
+        if not 0 <= self.max_bad_share <= 1:
+            raise ValueError(f"max_bad_share must be between 0 and 1, not {self.max_bad_share!r}")
+        if self.on_error == "replace" and not _has_substitutes(self.root):
+            raise ValueError(
+                'on_error="replace" draws a substitute from an index, and this source is a stream. Use "mask"'
+            )
+        bucketed = [node for node in self.root.walk() if isinstance(node, Pad) and node.buckets]
+        if bucketed and (bucketed != [self.root] or self.transform):
+            raise ValueError(
+                "pad(buckets=...) chooses a shape for the whole batch, so it must come last, with no transform"
+            )
+        Batching(self.root, (), self.batch_size, self.last_batch)
+        if self.sharding is not None:
+            self.check_sharding(self.sharding)
+
+    def check_sharding(self, sharding: Any) -> None:
+        check_divides(sharding, self.batch_size, "A batch")
+        if self.last_batch == "partial" and (length := self.root.length()):
+            check_divides(sharding, length % self.batch_size, "The last batch", 'Use last_batch="pad"')
+
+    @property
+    def marks_rows(self) -> bool:
+        return self.last_batch == "pad" or self.on_error == "mask"
+
+    @property
+    def bucketing(self) -> Pad | None:
+        return self.root if isinstance(self.root, Pad) and self.root.buckets else None
+
+
+def _has_substitutes(node: Node) -> bool:
+    passes_rows_on = isinstance(node, Stage | Mix | Zip | Concat | Windows | Heads)
+    return node.indexed or (passes_rows_on and all(map(_has_substitutes, node.inputs())))

@@ -1,0 +1,185 @@
+"""Cuts the stream into batches under a `last_batch` policy, and moves a place by batches and epochs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.columns import Indices
+from jax_loader._plan.node import BeforeTheStart, Node
+from jax_loader._plan.rows import Stretch, chain
+from jax_loader._plan.scope import Runtime, Scope
+from jax_loader._state.cursor import Cursor, Place
+
+POLICIES = ("fill", "pad", "drop", "partial")
+# Where an epoch's length is unknown, epochs start this far apart, modulo 2**64.
+EPOCH_STRIDE = 0x9E3779B97F4A7C15
+
+
+class NothingLeft(ValueError):
+    def __str__(self) -> str:
+        rows, size = self.args
+        return (
+            f'last_batch="drop" leaves no batch of {size} from an epoch of {rows}. Use a smaller batch, "pad" or "fill"'
+        )
+
+
+def co_source_name(ordinal: int) -> str:
+    return f"co-source {ordinal}"
+
+
+class BatchPlan(NamedTuple):
+    seed: int
+    size: int  # Rows in the batch, padding included.
+    stretches: tuple[Stretch, ...]  # The root's real rows, then each co-source's.
+    marks: tuple[tuple[int, int], ...]  # (row, its position) at the start of each run of consecutive positions.
+    after: Place
+
+    def positions(self, rows: Indices) -> NDArray[np.uint64]:
+        """One number for each row's (epoch, offset), which keys its augmentation."""
+        mark = np.searchsorted([row for row, _ in self.marks], rows, side="right") - 1
+        bases = np.array([(position - row) % 2**64 for row, position in self.marks], np.uint64)
+        return bases[mark] + rows.astype(np.uint64)
+
+
+class Batching:
+    """A co-source moves one row for each row of the root, dropped ones too, so that the two stay paired."""
+
+    def __init__(self, root: Node, co_sources: Sequence[Node], size: int, policy: str) -> None:
+        self.root, self.size, self.policy, self.length = root, size, policy, root.length()
+        self.nodes = {"": root, **{co_source_name(at): node for at, node in enumerate(co_sources)}}
+        self._co_sources = list(self.nodes.items())[1:]
+        if self.length == 0:
+            raise ValueError("This source is empty, so it has no batches")
+        if root.endless and policy != "fill":
+            raise ValueError(
+                f'An endless source has no last batch to {policy!r}. Use "fill", or give it epochs with .take(n)'
+            )
+        if policy == "drop" and self.length is not None and self.length < size:
+            raise NothingLeft(self.length, size)
+
+    def steps_in(self, rows: int) -> int:
+        return rows // self.size if self.policy == "drop" else -(-rows // self.size)
+
+    def scope(self, runtime: Runtime, seed: int, name: str) -> Scope:
+        return Scope(runtime, seed, name and name + "/")
+
+    def start(self, runtime: Runtime, seed: int) -> Place:
+        return Place(seed, tuple(node.start(self.scope(runtime, seed, name)) for name, node in self.nodes.items()))
+
+    def plan(self, runtime: Runtime, place: Place) -> BatchPlan:
+        scope = Scope(runtime, place.seed)
+        if self.policy == "drop":
+            place = self._past_short_tail(scope, place)
+        cursor = place.cursors[0]
+        marks = [(0, self._position(cursor))]
+        if self.policy != "fill":
+            stretch, cursor = self._take(scope, cursor)
+        elif self.length is not None:
+            stretch, cursor = self.root.cycle(scope, cursor, self.size)
+        else:
+            stretches, rows = [], 0
+            while rows < self.size:
+                marks.append((rows, self._position(cursor)))
+                stretch, cursor = self.root.take(scope, cursor, self.size - rows)
+                stretches.append(stretch)
+                rows += stretch.size
+            stretch = chain(stretches)
+        stretches, cursors = [stretch], [cursor]
+        for (name, node), own in zip(self._co_sources, place.cursors[1:], strict=True):
+            extra, own = node.cycle(scope.child(name), own, stretch.size)
+            stretches.append(extra)
+            cursors.append(own)
+        after = Place(place.seed, tuple(cursors))
+        if self.policy == "drop":
+            after = self._past_short_tail(scope, after)
+        size = stretch.size if self.policy == "partial" else self.size
+        return BatchPlan(place.seed, size, tuple(stretches), tuple(marks), after)
+
+    def _position(self, cursor: Cursor) -> int:
+        return (cursor.epoch * (self.length or EPOCH_STRIDE) + cursor.offset) % 2**64
+
+    def _take(self, scope: Scope, cursor: Cursor) -> tuple[Stretch, Cursor]:
+        if self.length is not None or self.policy != "drop":
+            return self.root.take(scope, cursor, self.size)
+        # Only running a stream tells whether a whole batch is left, so keep that batch for the next step.
+        kept: list = scope.runtime.scratch("next batch", lambda: [(None, None)])
+        key, taken = kept[0]
+        if key != (scope.seed, cursor):
+            taken = self.root.take(scope, cursor, self.size)
+            kept[0] = ((scope.seed, cursor), taken)
+        return taken
+
+    def _past_short_tail(self, scope: Scope, place: Place) -> Place:
+        while True:
+            cursor = place.cursors[0]
+            left = self.length - cursor.offset if self.length else self._take(scope, cursor)[0].size
+            if left >= self.size:
+                return place
+            if not cursor.offset:
+                raise NothingLeft(left, self.size)
+            place = self._follow(scope, place, self.root.to_epoch(scope, cursor, cursor.epoch + 1), left)
+
+    def _follow(self, scope: Scope, place: Place, cursor: Cursor, rows: int | None = None) -> Place:
+        """The place with its root moved to `cursor`, and its co-sources moved as far."""
+        if self._co_sources and rows is None:
+            rows = self._distance(scope, place.cursors[0], cursor)
+        parts = zip(self._co_sources, place.cursors[1:], strict=True)
+        return Place(
+            place.seed, (cursor, *(node.skip(scope.child(name), own, rows or 0) for (name, node), own in parts))
+        )
+
+    def _distance(self, scope: Scope, start: Cursor, stop: Cursor) -> int:
+        if self.length is not None:
+            return (stop.epoch - start.epoch) * self.length + stop.offset - start.offset
+        between = sum(self.root.measure(scope, start, epoch) for epoch in range(*sorted((start.epoch, stop.epoch))))
+        return (between if stop.epoch > start.epoch else -between) + stop.offset - start.offset
+
+    def to_epoch(self, runtime: Runtime, place: Place, epoch: int) -> Place:
+        scope = Scope(runtime, place.seed)
+        return self._follow(scope, place, self.root.to_epoch(scope, place.cursors[0], epoch))
+
+    def steps_to_epoch(self, cursor: Cursor, epoch: int) -> int:
+        """The batches from `cursor` to that epoch's start. 0 where the length is unknown."""
+        if self.length is None:
+            return 0
+        if self.policy == "fill":
+            return self.steps_in((epoch - cursor.epoch) * self.length - cursor.offset)
+        if epoch > cursor.epoch:
+            return self.steps_in(self.length - cursor.offset) + (epoch - cursor.epoch - 1) * self.steps_in(self.length)
+        return (epoch - cursor.epoch) * self.steps_in(self.length) + (-cursor.offset // self.size)
+
+    def move(self, runtime: Runtime, place: Place, steps: int) -> Place:
+        scope, cursor = Scope(runtime, place.seed), place.cursors[0]
+        if not steps:
+            return place
+        if self.policy == "fill":
+            return self._follow(scope, place, self.root.skip(scope, cursor, steps * self.size), steps * self.size)
+        if self.length is None and steps > 0:
+            for _ in range(steps):
+                place = self.plan(runtime, place).after
+            return place
+        epoch, offset = self._landing(scope, cursor, steps)
+        if epoch != cursor.epoch:
+            cursor = self.root.to_epoch(scope, cursor, epoch)
+        return self._follow(scope, place, self.root.skip(scope, cursor, offset - cursor.offset))
+
+    def _landing(self, scope: Scope, cursor: Cursor, steps: int) -> tuple[int, int]:
+        """The epoch and offset `steps` batches away, where batches stop at epochs' ends."""
+        behind = -(-cursor.offset // self.size)
+        ahead = self.steps_in(self.length - cursor.offset) if self.length else 0
+        if -behind <= steps < ahead:
+            return cursor.epoch, max(0, cursor.offset + steps * self.size)
+        epoch, steps = (cursor.epoch + 1, steps - ahead) if steps > 0 else (cursor.epoch, steps + behind)
+        if self.length:
+            epochs, steps = divmod(steps, self.steps_in(self.length))
+            epoch += epochs
+        while steps < 0 < epoch:
+            epoch -= 1
+            steps += self.steps_in(self.root.measure(scope, cursor, epoch))
+        if epoch < 0 or steps < 0:
+            raise BeforeTheStart
+        return epoch, steps * self.size

@@ -1,0 +1,84 @@
+"""Nodes that can give any row at once, so that their cursor is arithmetic."""
+
+from __future__ import annotations
+
+import abc
+
+import numpy as np
+
+from jax_loader._base.columns import Indices
+from jax_loader._plan.node import BeforeTheStart, Node
+from jax_loader._plan.rows import Rows, Stretch
+from jax_loader._plan.scope import Scope
+from jax_loader._state.cursor import Cursor
+from jax_loader._state.keys import fold, host_key, split_words
+
+_ROWS_AHEAD = 8192
+
+
+class Indexed(Node):
+    indexed = True
+
+    @abc.abstractmethod
+    def length(self) -> int: ...
+
+    @abc.abstractmethod
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows: ...
+
+    def keeper(self) -> Node:
+        return self.upstream.keeper() if self.upstream else self
+
+    def start(self, scope: Scope) -> Cursor:
+        return Cursor()
+
+    def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
+        return Cursor(epoch)
+
+    def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
+        epochs, offset = divmod(cursor.offset + count, self.length())
+        if cursor.epoch + epochs < 0:
+            raise BeforeTheStart
+        return Cursor(cursor.epoch + epochs, offset)
+
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+        return self.cycle(scope, cursor, min(count, self.length() - cursor.offset))
+
+    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+        length = self.length()
+
+        def resolve(rows: Indices, attempt: int = 0) -> Rows:
+            epochs, offsets = np.divmod(rows + cursor.offset, length)
+            epochs += cursor.epoch
+            if attempt:
+                key = fold(fold(host_key(scope.seed, scope.path + "replace"), (0, attempt)), split_words(epochs))
+                high, low = fold(key, split_words(offsets))
+                offsets = (offsets + 1 + ((high >> 2).astype(np.int64) << 32 | low) % max(length - 1, 1)) % length
+            return self.locate(scope, epochs, offsets)
+
+        def at(rows: Indices, attempt: int) -> Rows:
+            if attempt or rows.flags.writeable or 2 * len(rows) > _ROWS_AHEAD:
+                return resolve(rows, attempt)
+            # Read-only rows are a host's share of every batch. NumPy's cost is mostly by the call, so once batches
+            # come in order, resolve that share for many of them at once.
+            ahead = scope.runtime.scratch((scope.path, "ahead"), _Ahead)
+            position = cursor.epoch * length + cursor.offset
+            seed, first, stride, share, steps, resolved = ahead.latest
+            step, misaligned = divmod(position - first, count)
+            in_order = seed == scope.seed and stride == count and share is rows and not misaligned
+            if not (in_order and 0 <= step < steps):
+                steps = _ROWS_AHEAD // len(rows) if in_order and step == steps else 1
+                step, resolved = 0, resolve((np.arange(steps)[:, None] * count + rows).reshape(-1))
+                ahead.latest = (scope.seed, position, count, rows, steps, resolved)
+            return resolved.pick(slice(step * len(rows), (step + 1) * len(rows)))
+
+        epochs, offset = divmod(cursor.offset + count, length)
+        return Stretch(count, at), Cursor(cursor.epoch + epochs, offset)
+
+
+class _Ahead:
+    latest: tuple = (None, 0, 0, None, 0, None)  # One tuple, so that threads swap it whole.
+
+
+def locate_records(node: Node, scope: Scope, offsets: Indices) -> Rows:
+    """Rows of an indexed node's first epoch."""
+    return node.locate(scope, np.zeros_like(offsets), offsets)

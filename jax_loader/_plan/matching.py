@@ -1,0 +1,103 @@
+"""Checks a stored state against a graph, and names any difference."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from jax_loader._base.errors import StateMismatchError
+from jax_loader._plan.node import Node
+from jax_loader._plan.scope import Scope
+from jax_loader._state.cursor import Cursor, Outline
+from jax_loader._state.identity import digest
+from jax_loader._state.table import Saved, damaged
+
+
+class Matcher:
+    def __init__(self, allow_changed: Collection[str] = ()) -> None:
+        self._allowed = set(allow_changed)
+        self._used: set[str] = set()
+
+    def cursors(
+        self, scope: Scope, nodes: Mapping[str, Node], outlines: Sequence[Outline], saved: Sequence[Saved]
+    ) -> tuple[Cursor, ...]:
+        cursors, _ = self._children(scope, nodes, outlines, saved)
+        if unknown := self._allowed - self._used:
+            raise ValueError(f"allow_changed names {sorted(unknown)}, which neither this loader nor the state has")
+        parts = zip(nodes.items(), cursors, strict=True)
+        return tuple(node.adopt(_inner(scope, name), cursor) for (name, node), cursor in parts)
+
+    def _children(
+        self, scope: Scope, nodes: Mapping[str, Node], outlines: Sequence[Outline], saved: Sequence[Saved]
+    ) -> tuple[tuple[Cursor, ...], bool]:
+        """The cursors, and whether any child is new, gone or restarted."""
+        stored = {row.name: row for row in saved}
+        cursors, changed = [], False
+        for (name, node), outline in zip(nodes.items(), outlines, strict=True):
+            inner, row = _inner(scope, name), stored.pop(digest(name), None)
+            allowed = self._allows(scope, digest(name))
+            try:
+                if row is None:
+                    raise _mismatch(inner, "this loader has it, and the state does not")
+                cursor, differs = self._node(inner, node, outline, row)
+            except StateMismatchError:
+                if not allowed:
+                    raise
+                cursor, differs = node.start(inner), True
+            cursors.append(cursor)
+            changed |= differs
+        for row in stored.values():
+            if not self._allows(scope, row.name):
+                raise _mismatch(_inner(scope, row.label), "the state has it, and this loader does not")
+        return tuple(cursors), changed or bool(stored)
+
+    def _allows(self, scope: Scope, child: int) -> bool:
+        """A child goes by its name or by its path. The state keeps a digest of the name."""
+        found = {name for name in self._allowed if child in (digest(name), digest(name.removeprefix(scope.path)))}
+        self._used |= found
+        return bool(found)
+
+    def _node(self, scope: Scope, node: Node, outline: Outline, row: Saved) -> tuple[Cursor, bool]:
+        now, was = outline.identity, row.identity
+        if was.records != now.records and was.records and now.records:
+            raise _mismatch(scope, f"the state is for {was.records:,} records, and the source has {now.records:,}")
+        if row.shape != digest(*outline.steps):
+            raise _mismatch(scope, _graph_difference(outline.steps, row.shape))
+        if was != now:
+            what = "file or field names" if was.names != now.names else "file sizes, shapes or dtypes"
+            raise _mismatch(scope, f"the count of records is the same, but their {what} differ")
+        keeper = node.keeper()
+        inputs = {"": keeper.upstream} if keeper.upstream else keeper.children
+        children, changed = self._children(scope, inputs, outline.children, row.children)
+        cursor = row.cursor if node.indexed else row.cursor._replace(children=children)
+        if changed:
+            return keeper.regrown(scope, cursor), True
+        if not keeper.accepts(cursor) or cursor.offset >= (node.length() or 2**62):
+            raise damaged(f"the cursor of {_called(scope)} is not a place in it")
+        return cursor, False
+
+
+def _inner(scope: Scope, name: str) -> Scope:
+    return scope.child(name) if name else scope
+
+
+def _called(scope: Scope) -> str:
+    return repr(scope.path[:-1]) if scope.path else "the source"
+
+
+def _graph_difference(steps: tuple[str, ...], saved: int) -> str:
+    """The state keeps only a digest of its graph, so try the likely edits against it."""
+    now = f"the graph is now {' -> '.join(steps)}"
+    for at in range(1, len(steps) + 1):
+        if at < len(steps) and digest(*steps[:at], *steps[at + 1 :]) == saved:
+            return f"{now}, and the state's had no {steps[at]}"
+        for step in ("shuffle()", "map", "random_map"):
+            if digest(*steps[:at], step, *steps[at:]) == saved:
+                return f"{now}, and the state's had {step} after {steps[at - 1]}"
+    return f"{now}, and the state's had other steps or settings"
+
+
+def _mismatch(scope: Scope, difference: str) -> StateMismatchError:
+    fix = "Use the data and graph that it was saved with, or begin again with loader.init(seed)"
+    if scope.path:
+        fix = f"If that is intended, use loader.restore(state, allow_changed=[{_called(scope)}])"
+    return StateMismatchError(f"This state does not fit {_called(scope)}: {difference}. {fix}")

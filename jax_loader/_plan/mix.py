@@ -1,0 +1,164 @@
+"""`mix`: an endless blend in which each child cycles through its own epochs."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import struct
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+from jax_loader._base.arguments import whole_number
+from jax_loader._base.columns import Indices, Kind
+from jax_loader._plan import quota
+from jax_loader._plan.combine import by_name, common_fields
+from jax_loader._plan.node import BeforeTheStart, Node
+from jax_loader._plan.rows import Rows, Stretch, chain, gather
+from jax_loader._plan.scope import Scope
+from jax_loader._state.cursor import Cursor
+
+
+class _Blend(NamedTuple):
+    """What the cursor remembers."""
+
+    since: int  # The row at which these weights came into force.
+    edited: int  # The row at which a user last changed weights or children. What came before cannot be worked out.
+    weights: tuple[float, ...]
+
+    def pack(self) -> bytes:
+        return struct.pack(f"<2Q{len(self.weights)}d", self.since, self.edited, *self.weights)
+
+    @staticmethod
+    def of(cursor: Cursor) -> _Blend:
+        since, edited, *weights = struct.unpack(f"<2Q{len(cursor.children)}d", cursor.extra)
+        return _Blend(since, edited, tuple(weights))
+
+
+class Mix(Node):
+    kind = "mix"
+    endless = True
+
+    def __init__(self, children: Mapping[str, Node], weights: Any) -> None:
+        self.children = by_name(children, "mix")
+        for name, child in self.children.items():
+            if child.indexed and child.length() == 0:
+                raise ValueError(f"mix's source {name!r} is empty. Leave it out")
+        if weights is None:
+            weights = dict.fromkeys(self.children, 1)
+        if not isinstance(weights, Mapping):
+            raise TypeError(
+                'weights must be a dict by name, such as {"a": 0.7, "b": 0.3}, or a schedule of such dicts by row, '
+                f"such as {{row: weights_at(row) for row in range(0, 10**8, 10**6)}}, not a {type(weights).__name__}"
+            )
+        scheduled = weights and all(isinstance(value, Mapping) for value in weights.values())
+        schedule = {
+            whole_number("A schedule's row", row): own for row, own in (weights if scheduled else {0: weights}).items()
+        }
+        if 0 not in schedule:
+            raise ValueError(f"A schedule of weights must begin at row 0, not at {min(schedule)}")
+        self._turns = sorted(schedule)
+        self._weights = [self._normalised(schedule[row]) for row in self._turns]
+
+    def _normalised(self, weights: Mapping[str, Any]) -> tuple[float, ...]:
+        if set(weights) != set(self.children):
+            raise ValueError(f"weights must name exactly the sources {list(self.children)}, not {list(weights)}")
+        for name, weight in weights.items():
+            if not (isinstance(weight, Real) or getattr(weight, "shape", None) == ()) or not 0 <= weight < math.inf:
+                raise ValueError(f"The weight of {name!r} must be a finite number, zero or more, not {weight!r}")
+        if not (total := math.fsum(weights.values())):
+            raise ValueError("mix's weights are all zero. At least one must be positive")
+        return tuple(float(weights[name]) / total for name in self.children)
+
+    def schedule(self) -> dict[int, tuple[float, ...]]:
+        return dict(zip(self._turns, self._weights, strict=True))
+
+    def label(self) -> str:
+        shares = ", ".join(f"{name}={weight:.3g}" for name, weight in zip(self.children, self._weights[0], strict=True))
+        return f"mix({shares}{f', and {len(self._turns) - 1} later' if self._turns[1:] else ''})"
+
+    def fields(self) -> Mapping[str, Kind] | None:
+        return common_fields(self)
+
+    def accepts(self, cursor: Cursor) -> bool:
+        if cursor.epoch or len(cursor.extra) != 16 + 8 * len(cursor.children):
+            return False
+        since, edited, weights = _Blend.of(cursor)
+        return edited <= since <= cursor.offset and all(0 <= weight <= 1 for weight in weights) and any(weights)
+
+    def start(self, scope: Scope) -> Cursor:
+        children = tuple(child.start(scope.child(name)) for name, child in self.children.items())
+        return Cursor(0, 0, self._scheduled(0, 0).pack(), children)
+
+    def adopt(self, scope: Scope, cursor: Cursor) -> Cursor:
+        cursor = super().adopt(scope, cursor)
+        return (
+            cursor
+            if _Blend.of(cursor).weights == self._scheduled(cursor.offset, 0).weights
+            else self.regrown(scope, cursor)
+        )
+
+    def regrown(self, scope: Scope, cursor: Cursor) -> Cursor:
+        return cursor._replace(extra=self._scheduled(cursor.offset, cursor.offset).pack())
+
+    def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
+        if epoch:
+            raise ValueError("A mixture is endless and stays in epoch 0. Give it epochs with .take(n)")
+        return self.skip(scope, cursor, -cursor.offset)
+
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+        stretches, end = [], cursor.offset + count
+        while cursor.offset < end:
+            stretch, cursor = self._take_steady(scope, cursor, self._next_turn(cursor.offset, end))
+            stretches.append(stretch)
+        return chain(stretches), cursor
+
+    def _take_steady(self, scope: Scope, cursor: Cursor, end: int) -> tuple[Stretch, Cursor]:
+        blend, stretches, after = _Blend.of(cursor), {}, list(cursor.children)
+        shares = self._shares(blend, cursor.offset, end)
+        for at, (name, child) in enumerate(self.children.items()):
+            if shares[at]:
+                stretches[at], after[at] = child.cycle(scope.child(name), after[at], shares[at])
+
+        def at_rows(rows: Indices, attempt: int) -> Rows:
+            which, given = quota.assign(blend.weights, cursor.offset - blend.since, rows)
+            return gather(which, lambda child, own: stretches[child].at(given[own], attempt))
+
+        return Stretch(end - cursor.offset, at_rows), Cursor(0, end, self._arrived(blend, end).pack(), tuple(after))
+
+    def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
+        blend, row, end = _Blend.of(cursor), cursor.offset, cursor.offset + count
+        if end < 0:
+            raise BeforeTheStart
+        if end < blend.edited:
+            raise ValueError(
+                f"The mixture's weights or sources were changed at row {blend.edited}, and the state does not keep the "
+                "old ones. To go back further, seek from an earlier checkpoint with the loader that wrote it"
+            )
+        moves = [0] * len(self.children)
+        while row != end:
+            if end < row == blend.since:
+                blend = self._scheduled(row - 1, blend.edited)
+            stop = self._next_turn(row, end) if row < end else max(end, blend.since)
+            moves = [so_far + more for so_far, more in zip(moves, self._shares(blend, row, stop), strict=True)]
+            row, blend = stop, self._arrived(blend, stop)
+        parts = zip(self.inputs(), self.scopes(scope), cursor.children, moves, strict=True)
+        children = tuple(child.skip(inner, own, move) if move else own for child, inner, own, move in parts)
+        return Cursor(0, end, blend.pack(), children)
+
+    @staticmethod
+    def _shares(blend: _Blend, start: int, stop: int) -> list[int]:
+        before, after = (quota.counts(blend.weights, row - blend.since) for row in (start, stop))
+        return [late - early for early, late in zip(before, after, strict=True)]
+
+    def _scheduled(self, row: int, edited: int) -> _Blend:
+        turn = bisect.bisect_right(self._turns, row) - 1
+        return _Blend(max(self._turns[turn], edited), edited, self._weights[turn])
+
+    def _arrived(self, blend: _Blend, row: int) -> _Blend:
+        due = self._scheduled(row, blend.edited)
+        return due if due.since == row > blend.since else blend
+
+    def _next_turn(self, row: int, end: int) -> int:
+        turn = bisect.bisect_right(self._turns, row)
+        return min(end, self._turns[turn]) if turn < len(self._turns) else end

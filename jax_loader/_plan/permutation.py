@@ -1,0 +1,110 @@
+"""Keyed permutations that are computed, not stored. Their order is frozen.
+
+Only 32-bit words meet the key, so NumPy and JAX give the same order.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_loader._state.keys import Words, fold
+
+MOST_RECORDS = 2**48
+_SORTED_UP_TO = 256  # A Feistel network on a few bits is far from uniform.
+_ROUNDS = 8
+_BLOCKS_IN_A_WINDOW = 8
+
+
+class Keys(NamedTuple):
+    """A few keys, and which of them each row uses."""
+
+    words: Words  # Two arrays of shape (keys,).
+    of_row: Any  # `None` if there is one key.
+
+    def folded(self, purpose: int) -> Keys:
+        return Keys(fold(self.words, (1, purpose)), self.of_row)
+
+    def by_row(self, values: Any) -> Any:
+        return values if self.of_row is None else values[..., self.of_row]
+
+
+def permute(index: Any, size: int, keys: Keys) -> Any:
+    """Where each `index` goes in a permutation of `range(size)`. NumPy indices are `int64`; JAX's are `int32`."""
+    xp: Any = jnp if isinstance(index, jax.Array) else np
+    if size <= _SORTED_UP_TO:
+        high, low = (word[:, None] for word in keys.words)
+        order = xp.argsort(fold((high, low), (0, np.arange(size, dtype=np.uint32)))[0], axis=1, stable=True)
+        return order[0 if keys.of_row is None else keys.of_row, index].astype(index.dtype)
+    bits = low_bits(size)
+    left, right = permute_halves((index >> bits).astype(np.uint32), (index & 2**bits - 1).astype(np.uint32), size, keys)
+    return left.astype(index.dtype) << bits | right.astype(index.dtype)
+
+
+def low_bits(size: int) -> int:
+    return (size - 1).bit_length() // 2
+
+
+def permute_halves(left: Any, right: Any, size: int, keys: Keys) -> tuple[Any, Any]:
+    """A Feistel network on `left << low_bits(size) | right`. The few results past `size` go through it again."""
+    bits = low_bits(size)
+    mask = np.uint32(2**bits - 1)
+    last_left, last_right = np.uint32((size - 1) >> bits), np.uint32((size - 1) & int(mask))
+    round_keys = keys.by_row(fold(keys.words, (0, np.arange(_ROUNDS, dtype=np.uint32)[:, None]))[0])
+
+    def network(left: Any, right: Any, round_keys: Any) -> tuple[Any, Any]:
+        for at in range(0, _ROUNDS, 2):
+            left = (left + (_scramble(right ^ round_keys[at]) >> 1)) % (last_left + np.uint32(1))
+            right = (right + _scramble(left ^ round_keys[at + 1])) & mask
+        return left, right
+
+    def outside(halves: tuple[Any, Any]) -> Any:
+        return (halves[0] == last_left) & (halves[1] > last_right)
+
+    def walk(halves: tuple[Any, Any]) -> tuple[Any, Any]:
+        again, moved = outside(halves), network(*halves, round_keys)
+        return jnp.where(again, moved[0], halves[0]), jnp.where(again, moved[1], halves[1])
+
+    left, right = network(left, right, round_keys)
+    if isinstance(left, jax.Array):
+        return jax.lax.while_loop(lambda halves: outside(halves).any(), walk, (left, right))
+    while (rows := np.flatnonzero(outside((left, right)))).size:
+        left[rows], right[rows] = network(
+            left[rows], right[rows], round_keys if keys.of_row is None else round_keys[:, rows]
+        )
+    return left, right
+
+
+def _scramble(word: Any) -> Any:
+    """MurmurHash3's 32-bit finaliser."""
+    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
+    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
+    return word ^ word >> 16
+
+
+def permute_blocks(index: Any, size: int, block: int, keys: Keys) -> Any:
+    """Shuffles blocks of neighbouring records, then the rows in each window of a few blocks. NumPy only."""
+    window = block * _BLOCKS_IN_A_WINDOW
+    if size <= window:
+        return permute(index, size, keys)
+    windows, within = np.divmod(index, window)
+    key_of_row = np.zeros_like(index) if keys.of_row is None else keys.of_row
+    mixed = np.empty_like(index)
+    for rows, extent in ((windows < size // window, window), (windows == size // window, size % window)):
+        if rows.any():
+            pairs, of_row = np.unique(key_of_row[rows] * size + windows[rows], return_inverse=True)
+            key, number = np.divmod(pairs, size)
+            words = fold(
+                (keys.words[0][key], keys.words[1][key]),
+                (2 + (number >> 32).astype(np.uint32), number.astype(np.uint32)),
+            )
+            mixed[rows] = windows[rows] * window + permute(within[rows], extent, Keys(words, of_row))
+    # The short last block takes a random slot among the whole ones.
+    whole, short = divmod(size, block)
+    short_start = keys.by_row(keys.folded(0).words[0]).astype(np.int64) % (whole + 1) * block
+    in_short = (mixed >= short_start) & (mixed < short_start + short)
+    slot, rest = np.divmod(np.where(in_short, 0, np.where(mixed < short_start, mixed, mixed - short)), block)
+    return np.where(in_short, whole * block + mixed - short_start, permute(slot, whole, keys.folded(1)) * block + rest)

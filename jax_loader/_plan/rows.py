@@ -1,0 +1,104 @@
+"""Planned rows: decided, but not yet read."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jax_loader._base.columns import Columns, Indices, Wanted, interleave
+from jax_loader._base.errors import Origin
+
+# A packed or zipped row has several.
+Origins: TypeAlias = Origin | list[Origin]
+
+
+class Rows(abc.ABC):
+    """Some rows, each resolved to the records that it needs."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def pick(self, rows: Indices | slice) -> Rows:
+        """Some of these rows, in rising order."""
+
+    @abc.abstractmethod
+    def read(self, wanted: Wanted) -> Columns: ...
+
+    @abc.abstractmethod
+    def origins(self) -> list[Origins]: ...
+
+    def lengths(self, field: str) -> Indices | None:
+        """`len` of this field in each row, if that is known without reading."""
+        return None
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows of the global stream. A host resolves only those that it needs."""
+
+    size: int
+    # `at(rows, attempt)`. From attempt 1 on, it gives substitutes for rows that turned out bad.
+    at: Callable[[Indices, int], Rows]
+
+    def whole(self) -> Rows:
+        return self.at(np.arange(self.size), 0)
+
+
+def chain(stretches: Sequence[Stretch]) -> Stretch:
+    if len(stretches) == 1:
+        return stretches[0]
+    starts = np.cumsum([0, *(stretch.size for stretch in stretches)])
+
+    def at(rows: Indices, attempt: int) -> Rows:
+        which = np.searchsorted(starts, rows, side="right") - 1
+        return gather(which, lambda part, own: stretches[part].at(rows[own] - starts[part], attempt))
+
+    return Stretch(int(starts[-1]), at)
+
+
+def gather(which: Indices, resolve: Callable[[int, Indices], Rows]) -> Rows:
+    """Rows from several parts: `resolve(part, rows)` gives those for which `which` is `part`."""
+    groups = [(part, np.flatnonzero(which == part)) for part in np.unique(which).tolist()]
+    return Interleaved([(own, resolve(part, own)) for part, own in groups], len(which))
+
+
+def flat_origins(origins: Sequence[Origins]) -> list[Origin]:
+    return [origin for entry in origins for origin in (entry if isinstance(entry, list) else [entry])]
+
+
+class Interleaved(Rows):
+    def __init__(self, parts: Sequence[tuple[Indices, Rows]], count: int) -> None:
+        self._parts, self._count = parts, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def pick(self, rows: Indices | slice) -> Rows:
+        chosen = np.arange(*rows.indices(self._count)) if isinstance(rows, slice) else rows
+        parts = []
+        for own, part in self._parts:
+            within = np.minimum(np.searchsorted(own, chosen), len(own) - 1)
+            if (found := np.flatnonzero(own[within] == chosen)).size:
+                parts.append((found, part.pick(within[found])))
+        return Interleaved(parts, len(chosen))
+
+    def read(self, wanted: Wanted) -> Columns:
+        return interleave([(own, part.read(wanted)) for own, part in self._parts], self._count)
+
+    def origins(self) -> list[Origins]:
+        origins: list[Any] = [None] * self._count
+        for own, part in self._parts:
+            for row, origin in zip(own.tolist(), part.origins(), strict=True):
+                origins[row] = origin
+        return origins
+
+    def lengths(self, field: str) -> Indices | None:
+        lengths = np.empty(self._count, np.int64)
+        for own, part in self._parts:
+            if (found := part.lengths(field)) is None:
+                return None
+            lengths[own] = found
+        return lengths

@@ -1,0 +1,43 @@
+"""What a node is told about the loader that it runs in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from jax_loader._base.meter import Meter
+from jax_loader._base.workers import Workers
+
+T = TypeVar("T")
+
+
+class Runtime:
+    """One loader's threads, statistics and scratch space. Nothing in here may change a result."""
+
+    def __init__(self, threads: int, meter: Meter | None = None) -> None:
+        self.workers = Workers(threads, "jax_loader map")
+        self.meter = meter or Meter()
+        self._scratch: dict[Any, Any] = {}
+
+    def scratch(self, key: Any, make: Callable[[], T]) -> T:
+        found = self._scratch.get(key)
+        return self._scratch.setdefault(key, make()) if found is None else found
+
+    def close(self, wait: float = 0) -> None:
+        self.workers.close(wait)
+        self._scratch = {}
+
+    def __enter__(self) -> Runtime:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Scope(NamedTuple):
+    runtime: Runtime
+    seed: int = 0
+    path: str = ""  # The names of the children that lead here, each followed by a slash.
+
+    def child(self, name: str) -> Scope:
+        return Scope(self.runtime, self.seed, f"{self.path}{name}/")

@@ -1,0 +1,69 @@
+"""`take`: epochs of a chosen length."""
+
+from __future__ import annotations
+
+from jax_loader._base.arguments import whole_number
+from jax_loader._plan.node import BeforeTheStart, Node
+from jax_loader._plan.reorder import Slice
+from jax_loader._plan.rows import Stretch
+from jax_loader._plan.scope import Scope
+from jax_loader._state.cursor import Cursor
+
+
+def taken(node: Node, count: int) -> Node:
+    count, length = whole_number("take's n", count, 1), node.length()
+    if length is None:
+        return Windows(node, count)
+    return Slice(node, range(min(count, length)), "take") if node.indexed else Heads(node, min(count, length))
+
+
+class _Take(Node):
+    kind = "take"
+    upstream: Node
+
+    def __init__(self, upstream: Node, rows: int) -> None:
+        self.upstream, self.rows = upstream, rows
+
+    def signature(self) -> str:
+        return f"take({self.rows})"
+
+    def length(self) -> int:
+        return self.rows
+
+    def start(self, scope: Scope) -> Cursor:
+        return Cursor(children=(self.upstream.start(scope),))
+
+
+class Windows(_Take):
+    """Each epoch carries on in the upstream where the last one stopped."""
+
+    def regrown(self, scope: Scope, cursor: Cursor) -> Cursor:
+        return cursor
+
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+        stretch, inner = self.upstream.cycle(scope, cursor.children[0], min(count, self.rows - cursor.offset))
+        return stretch, self._moved(cursor, stretch.size, inner)
+
+    def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
+        if cursor.epoch * self.rows + cursor.offset + count < 0:
+            raise BeforeTheStart
+        return self._moved(cursor, count, self.upstream.skip(scope, cursor.children[0], count))
+
+    def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
+        return self.skip(scope, cursor, (epoch - cursor.epoch) * self.rows - cursor.offset)
+
+    def _moved(self, cursor: Cursor, count: int, inner: Cursor) -> Cursor:
+        epochs, offset = divmod(cursor.offset + count, self.rows)
+        return Cursor(cursor.epoch + epochs, offset, b"", (inner,))
+
+
+class Heads(_Take):
+    """Each epoch is the first rows of the upstream's."""
+
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+        stretch, inner = self.upstream.take(scope, cursor.children[0], min(count, self.rows - cursor.offset))
+        after = Cursor(cursor.epoch, cursor.offset + stretch.size, b"", (inner,))
+        return stretch, self.to_epoch(scope, after, cursor.epoch + 1) if after.offset == self.rows else after
+
+    def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
+        return Cursor(epoch, 0, b"", (self.upstream.to_epoch(scope, cursor.children[0], epoch),))

@@ -1,0 +1,79 @@
+"""`from_arrays`: rows of arrays in memory, mapped from disk, or on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned, kind_of
+from jax_loader._read.reader import Reader
+from jax_loader._state.identity import Identity, digest
+
+
+class ArrayReader(Reader):
+    kind = "from_arrays"
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
+            raise TypeError(
+                f'from_arrays takes a dict of arrays by name, such as {{"x": x}}, not {type(arrays).__name__}'
+            )
+        if not arrays:
+            raise ValueError("from_arrays needs at least one array")
+        self.arrays = {name: _as_array(name, value) for name, value in arrays.items()}
+        lengths = {name: len(array) for name, array in self.arrays.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"from_arrays needs the same number of rows in every array, not {lengths}")
+        self._length = next(iter(lengths.values()))
+        self._kinds = {
+            name: kind_of(a.flat[0] if a.dtype == object and a.size else a) for name, a in self.arrays.items()
+        }
+
+    def __len__(self) -> int:
+        return self._length
+
+    def identity(self) -> Identity:
+        names = sorted(self.arrays)
+        # Leaving out the width lets NumPy's int64 match the int32 that JAX made of it.
+        forms = [f"{self.arrays[name].dtype.kind}{self.arrays[name].shape[1:]}" for name in names]
+        return Identity(self._length, digest(*names), digest(*forms))
+
+    def fields(self) -> Mapping[str, Kind]:
+        return self._kinds
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        return {name: _take(self.arrays[name], indices) for name in wanted or self.arrays}
+
+
+def _as_array(name: str, value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"from_arrays: {name!r} has masked values. Choose what they become with .filled(value)")
+    if isinstance(value, list | tuple) and value and isinstance(value[0], bytes):
+        return np.fromiter(value, object)  # NumPy's own bytes type drops trailing zeros.
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError:
+        raise ValueError(
+            f"from_arrays: the rows of {name!r} differ in shape. Use from_sequence and .pad(length)"
+        ) from None
+    if not array.ndim:
+        raise ValueError(f"from_arrays: {name!r} is a single {type(value).__name__}, not an array of rows")
+    return array
+
+
+@jax.jit
+def _take_on_device(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array.at[indices].get(mode="promise_in_bounds")
+
+
+def _take(array: Any, indices: Indices) -> Any:
+    if not isinstance(array, np.ndarray):
+        return _take_on_device(array, indices.astype(np.int32))
+    if array.dtype.kind in "OUT" and array.ndim == 1:
+        return array[indices].tolist()
+    if array.ndim == 1 or not array.flags.c_contiguous or not array.flags.aligned or not array.dtype.isnative:
+        return array[indices]  # `take` would first copy the whole of an irregular array.
+    return array.take(indices, 0, empty_aligned((len(indices), *array.shape[1:]), array.dtype), "clip")

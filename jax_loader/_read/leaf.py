@@ -1,0 +1,131 @@
+"""The node at the start of an indexed chain, which fetches records from a `Reader`."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Wanted, to_columns
+from jax_loader._base.errors import BadRecord, Origin, RecordError
+from jax_loader._base.retry import retrying
+from jax_loader._plan.indexed import Indexed
+from jax_loader._plan.node import Node
+from jax_loader._plan.rows import Origins, Rows
+from jax_loader._plan.scope import Scope
+from jax_loader._read.reader import Reader
+from jax_loader._state.identity import Identity
+
+# By the id of each reader that a graph uses twice: the records read so far in this step.
+_seen: contextvars.ContextVar[dict[int, dict[int, dict[str, Any]]] | None] = contextvars.ContextVar(
+    "seen", default=None
+)
+
+
+class Leaf(Indexed):
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.kind = reader, reader.kind
+        self.data = reader  # Stays the same object under `for_blocks`.
+
+    def length(self) -> int:
+        return len(self.reader)
+
+    def fields(self) -> Mapping[str, Kind] | None:
+        return self.reader.fields()
+
+    def classes(self) -> tuple[str, ...] | None:
+        return self.reader.classes
+
+    def identity(self) -> Identity:
+        return self.reader.identity()
+
+    def label(self) -> str:
+        return f"{self.kind}({f'{self.reader.location!r}, ' if self.reader.location else ''}{self.length():,} records)"
+
+    def for_blocks(self, block: int) -> Node:
+        leaf = super().for_blocks(block)
+        assert isinstance(leaf, Leaf)
+        leaf.reader = self.reader.expect_blocks(block)
+        return leaf
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        return _Located(self, scope, offsets)
+
+    def origin(self, scope: Scope, index: int) -> Origin:
+        return Origin(scope.path[:-1] or self.reader.location or self.kind, index, self.reader.key(index))
+
+    def fetch(self, scope: Scope, indices: Indices, wanted: Wanted) -> Columns:
+        try:
+            return retrying(lambda: self.reader.read(indices, wanted), f"Reading {self.reader.location or self.kind}")
+        except BadRecord as error:
+            if len(indices) == 1:
+                raise RecordError(self.origin(scope, int(indices[0])), str(error)) from (error.__cause__ or error)
+            for half in np.array_split(indices, 2):
+                self.fetch(scope, half, wanted)
+            raise
+
+
+class _Located(Rows):
+    def __init__(self, leaf: Leaf, scope: Scope, indices: Indices) -> None:
+        self._leaf, self._scope, self._indices = leaf, scope, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def pick(self, rows: Indices | slice) -> Rows:
+        return _Located(self._leaf, self._scope, self._indices[rows])
+
+    def origins(self) -> list[Origins]:
+        return [self._leaf.origin(self._scope, index) for index in self._indices.tolist()]
+
+    def lengths(self, field: str) -> Indices | None:
+        known = self._leaf.fields()
+        return self._leaf.reader.lengths(self._indices, field) if known is None or field in known else None
+
+    def read(self, wanted: Wanted) -> Columns:
+        known = None if wanted is None else self._leaf.fields()
+        if known is not None and wanted is not None and not all(name in known for name in wanted):
+            # A sibling in a mix or a concat has the others.
+            present = tuple(name for name in wanted if name in known)
+            return {name: [MISSING] * len(self) for name in wanted} | (self.read(present) if present else {})
+        shared = _seen.get()
+        if shared and (seen := shared.get(id(self._leaf.data))) is not None:
+            return self._read_once(seen, wanted)
+        return self._fetch(self._indices, wanted)
+
+    def _fetch(self, indices: Indices, wanted: Wanted) -> Columns:
+        with self._scope.runtime.meter.timing(self._scope.path + self._leaf.kind, len(indices)):
+            return self._leaf.fetch(self._scope, indices, wanted)
+
+    def _read_once(self, seen: dict[int, dict[str, Any]], wanted: Wanted) -> Columns:
+        known, indices = self._leaf.fields(), self._indices.tolist()
+        names = None if known is None else wanted or tuple(known)
+        lacking: dict[Wanted, list[int]] = {}
+        for index in dict.fromkeys(indices):
+            needed = names and tuple(name for name in names if name not in seen.get(index, ()))
+            if needed or index not in seen:
+                lacking.setdefault(needed, []).append(index)
+        for needed, group in lacking.items():
+            for name, column in self._fetch(np.array(group), needed).items():
+                for index, value in zip(group, column, strict=True):
+                    seen.setdefault(index, {})[name] = value
+        return to_columns([seen.get(index, {}) for index in indices], wanted)
+
+
+def used_twice(nodes: Iterable[Node]) -> list[int]:
+    """The ids of the readers that these graphs reach more than once. Rereading an array costs less than sharing it."""
+    leaves = [step for node in nodes for step in node.walk() if isinstance(step, Leaf) and step.kind != "from_arrays"]
+    return [reader for reader, uses in Counter(id(leaf.data) for leaf in leaves).items() if uses > 1]
+
+
+@contextlib.contextmanager
+def reading_once(readers: Iterable[int]) -> Iterator[None]:
+    token = _seen.set({reader: {} for reader in readers})
+    try:
+        yield
+    finally:
+        _seen.reset(token)

@@ -1,0 +1,101 @@
+"""`tokenize`: text to `tokens`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.arguments import name_of, whole_number
+from jax_loader._base.columns import MISSING, Columns, Kind, Wanted
+from jax_loader._base.errors import FieldError
+from jax_loader._plan.node import Node
+from jax_loader._plan.stage import Stage, Staged
+from jax_loader._read.projection import check_fields
+from jax_loader._read.user_code import blame, for_each, origin_of
+from jax_loader._state.identity import digest
+
+_PROBE = "The 12 quick Foxes don't jump; naïve café, 日本語.\n"
+
+
+class Tokenize(Stage):
+    kind = "tokenize"
+
+    def __init__(self, upstream: Node, tokenizer: Any, field: str, bos: int | None, eos: int | None) -> None:
+        super().__init__(upstream)
+        check_fields(upstream, [field], "tokenize")
+        # Hugging Face's own objects encode a batch on their own threads. `transformers` wraps one.
+        self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._batched = type(self._tokenizer).__module__.partition(".")[0] == "tokenizers"
+        if not self._batched and not callable(tokenizer):
+            raise TypeError(
+                f"tokenize needs a tokenizers.Tokenizer or a function from text to ids, not {tokenizer!r:.80}"
+            )
+        if self._batched and getattr(self._tokenizer, "padding", None):
+            raise ValueError(
+                "This tokenizer pads, so a row would depend on its batch. Turn that off, and use .pad or .pack"
+            )
+        if self._batched and not hasattr(self._tokenizer, "encode_batch"):
+            self._tokenizer = self._tokenizer.compile()  # From tokenizers 1.0 on.
+        self._field = field
+        self._bos, self._eos = (
+            [] if token is None else [whole_number(name, token, 0, 2**31 - 1)]
+            for name, token in (("bos", bos), ("eos", eos))
+        )
+        self.fields()
+
+    def signature(self) -> str:
+        sample = f", sample {digest(self._encode_batch([_PROBE])[0]):08x}" if self._batched else ""
+        return f"tokenize({self._field}, bos={self._bos}, eos={self._eos}{sample})"
+
+    def label(self) -> str:
+        return f"tokenize({name_of(self._tokenizer)})"
+
+    def fields(self) -> Mapping[str, Kind] | None:
+        known = self.upstream.fields()
+        return known and self._replaced(known, "number")
+
+    def _replaced(self, columns: Mapping[str, Any], tokens: Any) -> dict[str, Any]:
+        if "tokens" in columns and self._field != "tokens":
+            raise FieldError("tokenize makes the field 'tokens', which the records already have. Rename theirs first")
+        return {"tokens": tokens} | {name: column for name, column in columns.items() if name != self._field}
+
+    def apply(self, rows: Staged, wanted: Wanted) -> Columns:
+        if wanted is not None and "tokens" not in wanted:
+            return rows.inner.read(wanted)
+        columns = rows.inner.read(wanted and tuple(self._field if name == "tokens" else name for name in wanted))
+        with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
+            column = columns.get(self._field, [MISSING] * len(rows))
+            texts = [self._text(rows, row, value) for row, value in enumerate(column)]
+            if self._batched:
+                return self._replaced(columns, self._encode_batch(texts))
+            origin = functools.partial(origin_of, rows)
+            tokens = for_each(
+                rows.scope, len(rows), lambda row: self._framed(self._tokenizer(texts[row])), self.label(), origin
+            )
+            return self._replaced(columns, tokens)
+
+    def _text(self, rows: Staged, row: int, value: Any) -> str:
+        try:
+            if isinstance(value, str):
+                value.encode()  # A lone surrogate would fail the whole batch inside the tokenizer.
+                return value
+            if isinstance(value, bytes | memoryview):
+                return str(value, "utf-8")
+            found = "missing" if value is MISSING else "null" if value is None else f"a {type(value).__name__}"
+        except UnicodeError as error:
+            found = f"not valid UTF-8 ({error.reason})"  # type: ignore[attr-defined]
+        raise blame(origin_of(rows, row), f"tokenize needs text in the field {self._field!r}, which is {found}")
+
+    def _encode_batch(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        return [self._framed(encoding) for encoding in self._tokenizer.encode_batch(texts, add_special_tokens=False)]
+
+    def _framed(self, encoded: Any) -> NDArray[np.int32]:
+        ids = encoded["input_ids"] if isinstance(encoded, Mapping) else getattr(encoded, "ids", encoded)
+        array = np.asarray(list(ids) if isinstance(ids, bytes) else ids)
+        if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or abs(array).max() >= 2**31)):
+            raise FieldError(f"{self.label()} must give a flat list of 32-bit integers, not {encoded!r:.80}")
+        return np.concatenate([self._bos, array, self._eos], dtype=np.int32, casting="unsafe")

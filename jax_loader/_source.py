@@ -1,0 +1,215 @@
+"""`Source`, the value that users chain on. Each method hands over to a node."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
+
+import jax
+import numpy as np
+
+from jax_loader._base.columns import Record
+from jax_loader._layout import checked_sharding
+from jax_loader._loader import pickling
+from jax_loader._loader.loader import Loader
+from jax_loader._loader.settings import Settings
+from jax_loader._plan import drawing, reorder
+from jax_loader._plan.node import Node
+from jax_loader._plan.take import taken
+from jax_loader._read.filtering import filtered
+from jax_loader._read.leaf import Leaf
+from jax_loader._read.mapping import Map, RandomMap
+from jax_loader._read.packing import Pack
+from jax_loader._read.padding import Pad
+from jax_loader._read.probe import fields_of, known_length, record_at, records_of
+from jax_loader._read.projection import Rename, Select
+from jax_loader._read.reader import Reader
+from jax_loader._read.tokenizing import Tokenize
+from jax_loader._transform.tracing import co_source
+
+
+class Source:
+    """An immutable description of a stream of records. A record is a flat dict of arrays, numbers, `bytes` and `str`.
+
+    Where it has an index, `len(source)`, `source[i]` and `source[a:b]` work. Calling it inside a `transform` gives a
+    dict of that step's rows from it: a co-source, which cycles by itself.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names that the labels stand for, if the data has any."""
+        return None if (names := self._node.classes()) is None else list(names)
+
+    def shuffle(self, *, seed: int | jax.Array | None = None, block: int | None = None) -> Source:
+        """A new permutation of all records in each epoch, in O(1) memory.
+
+        Args:
+            seed: Used instead of the loader's seed. Sources of one length with the same `seed` get the same order.
+            block: Shuffles runs of this many records, then the rows of every 8 runs, so that reads stay local.
+        """
+        return Source(reorder.Shuffle(self._node, seed, block))
+
+    def split(self, shares: Mapping[str, float], *, seed: int | jax.Array = 0) -> dict[str, Source]:
+        """Random parts by name, such as `{"train": 0.9, "val": 0.1}`, whose members depend only on `seed`."""
+        return {name: Source(node) for name, node in reorder.split(self._node, shares, seed).items()}
+
+    def map(self, fn: Callable[[Record], Mapping[str, Any]]) -> Source:
+        """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure."""
+        return Source(Map(self._node, fn))
+
+    def random_map(self, fn: Callable[[Record, np.random.Generator], Mapping[str, Any]]) -> Source:
+        """`fn(record, rng)`, where `rng` depends only on the seed and the record's place in the stream."""
+        return Source(RandomMap(self._node, fn))
+
+    def filter(self, fn: Callable[[Record], Any]) -> Source:
+        """The records for which `fn` is true. On an indexed source, one pass at first use builds a new index."""
+        return Source(filtered(self._node, fn))
+
+    def select(self, *names: str) -> Source:
+        """Keeps these fields. The others are not read."""
+        return Source(Select(self._node, names))
+
+    def rename(self, names: Mapping[str, str]) -> Source:
+        """Renames fields, given as `{"old": "new"}`."""
+        return Source(Rename(self._node, names))
+
+    def take(self, n: int) -> Source:
+        """Epochs of `n` rows: the next `n` of a stream of unknown length, or else the first `n` of each epoch."""
+        return Source(taken(self._node, n))
+
+    def tokenize(
+        self, tokenizer: Any, *, field: str = "text", bos: int | None = None, eos: int | None = None
+    ) -> Source:
+        """Replaces the text in `field` with `tokens`.
+
+        Args:
+            tokenizer: A Hugging Face tokenizer, which adds no special tokens, or a function from one text to its ids.
+            field: Text, or UTF-8 bytes.
+            bos: An id to put before each document.
+            eos: An id to put after each document.
+        """
+        return Source(Tokenize(self._node, tokenizer, field, bos, eos))
+
+    def pad(
+        self,
+        length: int,
+        *,
+        value: float | Mapping[str, float] = 0,
+        fields: Sequence[str] | None = None,
+        truncate: bool = False,
+        buckets: Sequence[int] | None = None,
+        group: int | None = None,
+    ) -> Source:
+        """Pads the first axis of ragged fields to `length`, and adds `<field>_length` for each.
+
+        Args:
+            length: The length of every row.
+            value: The padding, or a dict of it by field.
+            fields: The fields to pad. By default, all that hold arrays or lists of numbers.
+            truncate: Cuts longer rows. Otherwise they are bad records.
+            buckets: Shorter lengths. Each global batch gets the shortest that holds it; `loader.specs` lists them.
+            group: Sorts every `group` rows by length first, so that more batches fit a short bucket.
+        """
+        return Source(Pad(self._node, length, value, fields, truncate, buckets, group))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        strategy: Literal["concat", "best_fit"] = "concat",
+        overlong: Literal["error", "truncate", "split", "drop"] = "error",
+        window: int = 1024,
+    ) -> Source:
+        """Documents into rows of `length` tokens, with `segment_ids` (from 1; 0 is padding) and `positions`.
+
+        Args:
+            length: Tokens in a row. Every field is laid out alike; a single number is repeated for each token.
+            strategy: `"concat"` fills every row and carries a document over. `"best_fit"` keeps documents whole.
+            overlong: What `"best_fit"` does with a document longer than a row.
+            window: Documents planned at once. A resume rereads at most this many.
+        """
+        return Source(Pack(self._node, length, strategy, overlong, window))
+
+    def compiled(
+        self,
+        batch_size: int,
+        *,
+        transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        jax_transform: Callable[[dict[str, jax.Array], jax.Array], Mapping[str, jax.Array]] | None = None,
+        sharding: jax.sharding.Sharding | Mapping[str, jax.sharding.Sharding] | None = None,
+        last_batch: Literal["fill", "pad", "drop", "partial"] = "fill",
+        on_error: Literal["raise", "mask", "replace"] = "raise",
+        max_bad_share: float = 0.5,
+        threads: int | None = None,
+        prefetch: int = 2,
+    ) -> Loader:
+        """A loader of this source.
+
+        Args:
+            batch_size: Rows in a batch, over all hosts.
+            transform: Plain DALI code from a dict of nodes to a dict of nodes. Its random operators are keyed for you.
+            jax_transform: `(batch, key) -> batch` in JAX, jitted. It may mix rows, and so depend on the batch size.
+            sharding: For every field, or a dict by field. By default the active mesh, or else JAX's default device.
+            last_batch: At an epoch's end: `"fill"` runs on into the next; `"pad"` adds zero rows, and `valid` to every
+                batch; `"drop"` skips the tail; `"partial"` gives a smaller batch.
+            on_error: For a bad record: `"raise"` a `RecordError`; `"mask"` its row with zeros, and add `valid` to every
+                batch; or `"replace"` it with a substitute chosen by its place.
+            max_bad_share: The run stops when more than this share of a host's last 1,000 rows were bad.
+            threads: For decoding and for `map`. By default, the cores that this process may use.
+            prefetch: Batches made ahead of the newest state.
+        """
+        sharding = checked_sharding(sharding)
+        return Loader(
+            Settings(
+                self._node,
+                batch_size,
+                transform,
+                jax_transform,
+                sharding,
+                last_batch,
+                on_error,
+                max_bad_share,
+                threads,
+                prefetch,
+            )
+        )
+
+    def __call__(self) -> dict[str, Any]:
+        return co_source(self._node, lambda: fields_of(self._node))
+
+    __call__.autograph_info__ = None  # type: ignore[attr-defined]  # Keeps DALI from rewriting it.
+
+    def __len__(self) -> int:
+        return known_length(self._node)
+
+    def __bool__(self) -> bool:
+        return self._node.length() != 0
+
+    @overload
+    def __getitem__(self, index: int) -> Record: ...
+    @overload
+    def __getitem__(self, index: slice) -> Source: ...
+    def __getitem__(self, index: int | slice) -> Record | Source:
+        return (
+            Source(reorder.sliced(self._node, index))
+            if isinstance(index, slice)
+            else record_at(self._node, operator.index(index))
+        )
+
+    def __iter__(self) -> Iterator[Record]:
+        """The records of the first epoch under seed 0, for a look at them."""
+        return records_of(self._node)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced(Source, self._node)
+
+    def __repr__(self) -> str:
+        return drawing.draw(self._node)
+
+
+def source_of(reader: Reader) -> Source:
+    return Source(Leaf(reader))

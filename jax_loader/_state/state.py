@@ -1,0 +1,131 @@
+"""`LoaderState`, the pytree that users hold and save."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import FrozenInstanceError
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_loader._base.errors import StateMismatchError
+from jax_loader._state import table
+from jax_loader._state.cursor import Outline, Place
+from jax_loader._state.keys import join_words
+from jax_loader._state.table import Leaves
+
+
+class LoaderState:
+    """A place in a loader's stream: a frozen pytree of three small `uint32` arrays, equal on every host.
+
+    Get one from `Loader.init`, `Loader.step` or `Loader.restore`. It compares and hashes by value.
+    """
+
+    # A state from a loader holds its place, and makes its arrays only when asked. One from a pytree holds arrays.
+    _known: tuple[tuple[Outline, ...], Place, int] | None = None
+
+    def __init__(self) -> None:
+        raise TypeError("Get a LoaderState from loader.init(seed), or from a checkpoint with loader.restore(tree)")
+
+    @functools.cached_property
+    def _leaves(self) -> Leaves:
+        assert self._known is not None
+        return table.encode(*self._known)
+
+    @property
+    def step(self) -> int:
+        """Batches delivered."""
+        return self._known[2] if self._known else join_words(np.asarray(self._leaves.header)[table.STEP :])
+
+    @property
+    def seed(self) -> int:
+        """The seed given to `Loader.init`."""
+        return self._known[1].seed if self._known else join_words(np.asarray(self._leaves.header)[table.SEED :])
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next row, from 0."""
+        return self._known[1].cursors[0].epoch if self._known else self._root_number(table.EPOCH)
+
+    @property
+    def offset(self) -> int:
+        """Rows into that epoch."""
+        return self._known[1].cursors[0].offset if self._known else self._root_number(table.OFFSET)
+
+    def _root_number(self, word: int) -> int:
+        return join_words(np.asarray(self._leaves.nodes)[0, word:])
+
+    def _value(self) -> tuple[Any, ...]:
+        return tuple(np.asarray(leaf).tobytes() if _is_concrete(leaf) else id(leaf) for leaf in self._leaves)
+
+    def __eq__(self, other: object) -> bool:
+        return self._value() == other._value() if isinstance(other, LoaderState) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._value())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError("A LoaderState never changes. Get another from loader.seek or loader.reset")
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_leaves, tuple(np.asarray(leaf) for leaf in self._leaves)
+
+    def __repr__(self) -> str:
+        try:
+            return f"LoaderState(step={self.step}, epoch={self.epoch}, offset={self.offset}, seed={self.seed})"
+        except (TypeError, IndexError, ValueError, RuntimeError):  # The leaves are tracers, shapes or damaged.
+            return "Loader" + repr(self._leaves).replace("Leaves", "State", 1)
+
+
+def _is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def at_place(outlines: tuple[Outline, ...], place: Place, step: int) -> LoaderState:
+    state = object.__new__(LoaderState)
+    state.__dict__["_known"] = (outlines, place, step)
+    return state
+
+
+def from_leaves(header: Any, nodes: Any, payload: Any) -> LoaderState:
+    state = object.__new__(LoaderState)
+    state.__dict__["_leaves"] = Leaves(header, nodes, payload)
+    return state
+
+
+def from_tree(tree: Any) -> LoaderState:
+    """An unchecked state from whatever a checkpoint library gave back."""
+    if isinstance(tree, LoaderState):
+        return tree
+    if isinstance(tree, Mapping) and "header" in tree:
+        if missing := [name for name in Leaves._fields if name not in tree]:
+            raise table.damaged(f"it has no {missing[0]!r}")
+        return from_leaves(*(tree[name] for name in Leaves._fields))
+    found = f"a mapping with the keys {list(tree)[:8]}" if isinstance(tree, Mapping) else f"a {type(tree).__name__}"
+    raise StateMismatchError(f"This is not a loader state, but {found}. Pass the item under which the state was saved")
+
+
+@functools.cache
+def register_with_flax() -> None:
+    """Flax's msgpack checkpoints keep a registry of their own."""
+    if importlib.util.find_spec("flax") is not None:
+        from flax import serialization
+
+        serialization.register_serialization_state(
+            LoaderState, lambda state: state._leaves._asdict(), lambda _, tree: from_tree(tree), override=True
+        )
+
+
+_KEYS = tuple(jax.tree_util.GetAttrKey(name) for name in Leaves._fields)
+jax.tree_util.register_pytree_with_keys(
+    LoaderState,
+    lambda state: (tuple(zip(_KEYS, state._leaves, strict=True)), None),
+    lambda _, leaves: from_leaves(*leaves),
+    lambda state: (tuple(state._leaves), None),
+)

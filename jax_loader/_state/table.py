@@ -1,0 +1,143 @@
+"""The stored form of a state: three `uint32` arrays. docs/state.md describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_loader._base.errors import StateMismatchError
+from jax_loader._state.cursor import Cursor, Outline, Place
+from jax_loader._state.identity import Identity, digest
+from jax_loader._state.keys import join_words, split_words
+
+MAGIC = 0x4A4C5354
+VERSION = 1
+
+# Words of the header. A 64-bit number takes two, high first.
+SEED, STEP, CHECKSUM, HEADER_WORDS = 2, 4, 6, 7
+# Words of a node's row.
+PARENT, NAME, LABEL, SHAPE, RECORDS, NAMES, SIZES, EPOCH, OFFSET, EXTRA, ROW_WORDS = (
+    0,
+    1,
+    2,
+    6,
+    7,
+    9,
+    10,
+    11,
+    13,
+    15,
+    16,
+)
+_LABEL_BYTES = 4 * (SHAPE - LABEL)
+
+
+class Leaves(NamedTuple):
+    header: Any
+    nodes: Any
+    payload: Any  # Its own length, since Orbax cannot save an empty array; then each row's extra words.
+
+
+@dataclass
+class Saved:
+    """One row, read back."""
+
+    name: int
+    label: str
+    shape: int
+    identity: Identity
+    cursor: Cursor
+    children: list[Saved] = field(default_factory=list)
+
+
+def checksum(leaves: Leaves, xp: Any = np) -> Any:
+    """Any one changed word changes it. Works under `jit`."""
+    words = xp.concatenate([leaves.header[:CHECKSUM], leaves.nodes.reshape(-1), leaves.payload])
+    factors = (2 * np.arange(words.size, dtype=np.uint32) + 1) * np.uint32(0x9E3779B1)
+    return ((words ^ words >> 15) * factors).sum(dtype=np.uint32)
+
+
+def encode(outlines: Sequence[Outline], place: Place, step: int) -> Leaves:
+    rows: list[list[int]] = []
+    extras: list[bytes] = []
+
+    def add(outline: Outline, cursor: Cursor, parent: int) -> None:
+        label = outline.name.encode("utf-8", "replace")[:_LABEL_BYTES].ljust(_LABEL_BYTES, b"\0")
+        records, names, sizes = outline.identity
+        rows.append([parent, digest(outline.name), *np.frombuffer(label, "<u4").tolist(), digest(*outline.steps)])
+        rows[-1] += [*split_words(records), names, sizes]
+        rows[-1] += [*split_words(cursor.epoch), *split_words(cursor.offset), len(cursor.extra) // 4]
+        extras.append(cursor.extra)
+        own = len(rows)
+        for at, child in enumerate(outline.children):
+            add(child, cursor.children[at] if cursor.children else Cursor(), own)
+
+    for outline, cursor in zip(outlines, place.cursors, strict=True):
+        add(outline, cursor, 0)
+    payload = np.frombuffer(b"".join([bytes(4), *extras]), "<u4").astype(np.uint32)
+    payload[0] = payload.size
+    header = np.array([MAGIC, VERSION, *split_words(place.seed), *split_words(step), 0], np.uint32)
+    leaves = Leaves(header, np.array(rows, np.uint32), payload)
+    header[CHECKSUM] = checksum(leaves)
+    for leaf in leaves:
+        leaf.flags.writeable = False
+    return leaves
+
+
+def decode(stored: Leaves) -> tuple[int, int, list[Saved]]:
+    """The seed, the step and the tree of rows, from leaves that may be damaged or foreign."""
+    leaves = _intact(stored)
+    roots: list[Saved] = []
+    rows: list[Saved] = []
+    used = 1
+    for row in leaves.nodes.tolist():
+        extra = leaves.payload[used : used + row[EXTRA]].astype("<u4").tobytes()
+        used += row[EXTRA]
+        epoch, offset = join_words(row[EPOCH:]), join_words(row[OFFSET:])
+        if row[PARENT] > len(rows) or used > leaves.payload.size or max(epoch, offset) >= 2**62:
+            raise damaged("its table of nodes is inconsistent")
+        label = np.array(row[LABEL:SHAPE], "<u4").tobytes().rstrip(b"\0").decode("utf-8", "ignore")
+        identity = Identity(join_words(row[RECORDS:]), row[NAMES], row[SIZES])
+        rows.append(Saved(row[NAME], label, row[SHAPE], identity, Cursor(epoch, offset, extra)))
+        (rows[row[PARENT] - 1].children if row[PARENT] else roots).append(rows[-1])
+    return join_words(leaves.header[SEED:]), join_words(leaves.header[STEP:]), roots
+
+
+def damaged(reason: str) -> StateMismatchError:
+    return StateMismatchError(f"This loader state is damaged: {reason}. Restore an earlier checkpoint")
+
+
+def _intact(stored: Leaves) -> Leaves:
+    header = _words("header", stored.header)
+    if header.ndim != 1 or header.size < 2 or header[0] != MAGIC:
+        raise StateMismatchError("This is not a loader state: its header does not begin as jax_loader writes it")
+    if header[1] > VERSION:
+        raise StateMismatchError(
+            f"This state has format version {header[1]}, and this release reads up to {VERSION}. Upgrade jax_loader"
+        )
+    leaves = Leaves(header, _words("nodes", stored.nodes), _words("payload", stored.payload))
+    if header.size != HEADER_WORDS or leaves.nodes.shape[1:] != (ROW_WORDS,) or leaves.payload.ndim != 1:
+        raise damaged(f"its arrays have the shapes {[leaf.shape for leaf in leaves]}")
+    if not leaves.nodes.size or not leaves.payload.size or leaves.payload[0] != leaves.payload.size:
+        raise damaged("it is truncated")
+    if header[1] != VERSION or checksum(leaves) != header[CHECKSUM]:
+        raise damaged("its checksum does not match")
+    return leaves
+
+
+def _words(name: str, leaf: Any) -> Any:
+    try:
+        array = np.asarray(leaf)
+    except ValueError:
+        raise damaged(f"its {name} is not an array") from None
+    if array.dtype == np.uint32:
+        return array
+    # Lists from JSON are welcome; anything that a cast has rounded is not.
+    if array.dtype.kind not in "iu" or (array.size and not 0 <= array.min() <= array.max() < 2**32):
+        raise damaged(
+            f"its {name} holds {array.dtype} values, not uint32. It must be saved and restored without a cast"
+        )
+    return array.astype(np.uint32)

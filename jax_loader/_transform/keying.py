@@ -1,0 +1,126 @@
+"""Makes DALI's random operators pure. All use of DALI's private API is in this file.
+
+Each random operator has a hidden input, `_random_state`: a Philox key and counter. Sample `i` of a run draws from the
+counter's high half plus `65537 * i`. So a key for each operator, and a counter of `65537 * position`, give every place
+in the stream draws of its own, however the stream is cut into runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.errors import LoaderError
+from jax_loader._state.keys import host_key
+from jax_loader._transform.dali import import_dali
+
+_SKIP_PER_SAMPLE = 65537
+
+
+def operators(outputs: Iterable[Any]) -> list[Any]:
+    """The operators that `outputs` need, in the order in which the user made them."""
+    found: dict[int, Any] = {}
+    pending = [node.source for node in outputs]
+    while pending:
+        if id(operator := pending.pop()) not in found:
+            found[id(operator)] = operator
+            pending += [node.source for node in inputs_of(operator)]
+    return sorted(found.values(), key=lambda operator: operator.id)
+
+
+def inputs_of(operator: Any) -> list[Any]:
+    return [node for entry in operator.inputs for node in (entry if isinstance(entry, list) else [entry])]
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._op.schema
+
+
+def schema_name(operator: Any) -> str:
+    return getattr(type(operator._op), "schema_name", None) or type(operator._op).__name__
+
+
+def device_of(operator: Any) -> str:
+    return operator._op.device
+
+
+def display_name(operator: Any) -> str:
+    from nvidia.dali.fn import _to_snake_case
+
+    *modules, name = schema_name(operator).split("__")
+    return ".".join(["fn", *modules, _to_snake_case(name)])
+
+
+def side_effects(pipeline: Any) -> list[Any]:
+    """Nodes that run although no output needs them."""
+    return list(pipeline._sinks)
+
+
+def argument(operator: Any, name: str) -> str | None:
+    """A constant argument, as DALI prints it. There is no other way to read one back."""
+    found = re.search(rf"^ +{name}: (.*)$", str(operator.spec), re.MULTILINE)
+    return found[1] if found else None
+
+
+def has_argument_inputs(operator: Any) -> bool:
+    return operator.spec.NumInput() > operator.spec.NumRegularInput()
+
+
+def key_operators(pipeline: Any, random: Sequence[Any]) -> list[str]:
+    """Gives each operator an input for its state, and returns the names to feed."""
+    names = [f"random state {ordinal}" for ordinal in range(len(random))]
+    for operator, name in zip(random, names, strict=True):
+        with pipeline:
+            node = import_dali().fn.external_source(name=name, no_copy=True)
+        operator.spec.AddArgumentInput("_random_state", node.name)
+        operator._inputs = [*operator._inputs, node]
+    return names
+
+
+def random_state(seed: int, ordinal: int, position: int, count: int) -> NDArray[np.uint32]:
+    """For a run of `count` rows that starts at `position`."""
+    high, low = host_key(seed, f"transform operator {ordinal}")
+    counter = position * _SKIP_PER_SAMPLE % 2**64
+    state = np.empty((count, 7), np.uint32)
+    state[:] = (low, high, 0, 0, counter & 0xFFFFFFFF, counter >> 32, 0)
+    return state
+
+
+@functools.cache
+def check_keying_works() -> None:
+    """A DALI that ignored the hidden input would give a loader that is impure in silence."""
+    dali = import_dali()
+
+    def draws(seed: int, position: int, count: int) -> list[float]:
+        pipeline = dali.Pipeline(batch_size=count, num_threads=1, device_id=None, prefetch_queue_depth=1)
+        with pipeline:
+            node = dali.fn.random.uniform(range=(0, 1))
+        (name,) = key_operators(pipeline, [node.source])
+        pipeline.set_outputs(node)
+        pipeline.feed_input(name, random_state(seed, 0, position, count))
+        return pipeline.run()[0].as_array().tolist()
+
+    problem = (
+        f"DALI {dali.__version__} does not key its random operators as jax_loader expects, so batches would not be "
+        'reproducible. Run: pip install "nvidia-dali-cuda120>=2.4,<2.5"'
+    )
+    try:
+        whole = draws(1, 2**40, 3)
+        works = whole[1:] == draws(1, 2**40 + 1, 2) and len({*whole, *draws(2, 2**40, 3)}) == 6
+    except (RuntimeError, AttributeError, TypeError) as error:
+        raise LoaderError(problem) from error
+    if not works:
+        raise LoaderError(problem)
+
+
+def feed(pipeline: Any, name: str, tensors: Any) -> None:
+    """`feed_input` without its checks, which cost 6 microseconds a sample with the GIL held."""
+    backend = pipeline._pipe
+    (backend.SetExternalTensorInput if isinstance(tensors, list) else backend.SetExternalTLInput)(
+        name, tensors, None, False
+    )

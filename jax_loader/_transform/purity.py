@@ -1,0 +1,55 @@
+"""Refuses operators whose result for a row would depend on anything but that row, the seed and its place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from jax_loader._transform.keying import (
+    argument,
+    device_of,
+    display_name,
+    has_argument_inputs,
+    inputs_of,
+    schema_name,
+    schema_of,
+)
+
+_NESTING = {"_conditional__Split": 1, "_conditional__Merge": -1}
+_ACROSS_ROWS = "mixes the rows of a batch, so a row would depend on the batch size. Do that in jax_transform"
+
+
+def check_pure(operators: Sequence[Any], own_inputs: Collection[int]) -> None:
+    @functools.cache
+    def branches_around_inputs(operator: Any) -> int:
+        sources = [node.source for node in inputs_of(operator)]
+        return max((branches_around_inputs(op) + _NESTING.get(schema_name(op), 0) for op in sources), default=0)
+
+    for operator in operators:
+        in_branch = branches_around_inputs(operator) > 0
+        if id(operator) not in own_inputs and (problem := _problem(operator, schema_name(operator), in_branch)):
+            raise ValueError(f"The transform cannot use {display_name(operator)}: it {problem}")
+
+
+def _problem(operator: Any, name: str, in_branch: bool) -> str | None:
+    schema = schema_of(operator)
+    if name in ("BatchPermutation", "PermuteBatch"):
+        return _ACROSS_ROWS
+    if name == "Normalize" and argument(operator, "batch") == "True":
+        return _ACROSS_ROWS + ", or leave out batch=True"
+    if name == "Pad" and not argument(operator, "shape") and not has_argument_inputs(operator):
+        return "pads to the longest row in the batch, so a row would depend on the others. Give it shape="
+    if schema.HasRandomStateArg():
+        if in_branch:
+            return (
+                "is random and takes data inside an `if` branch, where it would see only part of the batch. Compute it "
+                "before the branch, and choose inside: `noisy = fn.noise.gaussian(x)`, then `if condition: x = noisy`"
+            )
+    elif schema.IsStateful():
+        return (
+            "keeps a position of its own, which no state could restore. Read the data with a jax_loader source instead"
+        )
+    if (device := device_of(operator)) not in (backends := schema.GetSupportedBackends()) and backends:
+        return f"has no {device!r} version, only {sorted(backends)}. Use it before the data moves to the GPU"
+    return None

@@ -1,0 +1,123 @@
+"""Feeds and runs one graph on one device, for several threads at once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from concurrent.futures import CancelledError
+from typing import Any
+
+from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.workers import Latch
+from jax_loader._transform import keying
+from jax_loader._transform.dali import dali_reason, import_dali
+from jax_loader._transform.feeding import as_tensors, form_of
+from jax_loader._transform.tracing import Graph
+
+_OUT_OF_MEMORY = (
+    "DALI ran out of GPU memory. JAX takes 75% of it at start-up, and DALI must fit in the rest. Set "
+    "XLA_PYTHON_CLIENT_MEM_FRACTION=0.6 before the program starts, or lower the batch size or prefetch. DALI said: "
+)
+
+
+class _Queue:
+    """A pipeline and its runs in flight, which finish in the order in which they were fed."""
+
+    def __init__(self, pipeline: Any, forms: tuple[Any, ...]) -> None:
+        self.pipeline, self.forms = pipeline, forms
+        self.spoilt = False
+        self.last = Latch()
+        self.last.open()
+
+
+class Runner:
+    """While one thread waits for its run, the next feeds its own, so DALI's threads never idle between batches."""
+
+    def __init__(self, graph: Graph, capacity: int, threads: int, gpu: int | None) -> None:
+        self._graph, self._capacity, self._threads, self._gpu = graph, capacity, threads, gpu
+        self._feeding = threading.Lock()
+        self._queue: _Queue | None = None
+        self._closed = False
+
+    def run(self, inputs: Mapping[str, Any], seed: int, position: int, count: int) -> list[Any]:
+        """DALI's outputs for `count` rows at consecutive positions. They are never overwritten."""
+        states = enumerate(self._graph.random_states)
+        inputs = {**inputs, **{name: keying.random_state(seed, ordinal, position, count) for ordinal, name in states}}
+        forms = tuple(form_of(data) for data in inputs.values())
+        tensors = {name: as_tensors(data) for name, data in inputs.items()}
+        while True:
+            done = Latch()
+            try:
+                queue, earlier = self._feed(tensors, forms, done)
+                earlier.wait()
+                if not queue.spoilt:  # Otherwise an earlier run failed, and this one goes to a new pipeline.
+                    return self._collect(queue)
+            finally:
+                done.open()
+
+    def _feed(self, tensors: Mapping[str, Any], forms: tuple[Any, ...], done: Latch) -> tuple[_Queue, Latch]:
+        with self._feeding:
+            if self._closed:
+                raise CancelledError
+            queue = self._queue
+            if queue is None or queue.spoilt or queue.forms != forms:
+                queue = self._queue = _Queue(self._build(), forms)
+            try:
+                for name, data in tensors.items():
+                    keying.feed(queue.pipeline, name, data)
+                queue.pipeline.schedule_run()
+            except BaseException:
+                self._queue = None  # Half a batch is queued. Runs before it are sound.
+                raise
+            earlier, queue.last = queue.last, done
+            return queue, earlier
+
+    def _collect(self, queue: _Queue) -> list[Any]:
+        try:
+            outputs = queue.pipeline.share_outputs()
+            queue.pipeline.release_outputs()
+            return list(outputs)
+        except BaseException as error:
+            queue.spoilt = True
+            if isinstance(error, Exception):
+                raise self._explained(error) from error
+            raise
+
+    def _explained(self, error: Exception) -> Exception:
+        reason = dali_reason(error)
+        exhausted = isinstance(error, MemoryError) or any(
+            sign in reason for sign in ("bad_alloc", "out of memory", "Can't allocate", "cudaErrorMemoryAllocation")
+        )
+        if exhausted:
+            return LoaderError(("DALI ran out of memory: " if self._gpu is None else _OUT_OF_MEMORY) + reason)
+        if self._gpu is not None and "CUDA" in reason:
+            return LoaderError(f"DALI failed on GPU {self._gpu}: {reason}")
+        return BadRecord(f"the transform failed: {reason}")
+
+    def _build(self) -> Any:
+        pipeline = import_dali().Pipeline(
+            batch_size=self._capacity,
+            num_threads=self._threads,
+            device_id=self._gpu,
+            seed=0,
+            exec_dynamic=True,  # The older executor reuses the buffers of batches that users still hold.
+            prefetch_queue_depth=1,
+        )
+        pipeline.set_outputs(*self._graph.computed.values())
+        for node in self._graph.side_effects:
+            pipeline.add_sink(node)
+        try:
+            pipeline.build()
+        except (RuntimeError, MemoryError) as error:
+            explained = self._explained(error)
+            raise (
+                ValueError(f"DALI cannot build the transform: {dali_reason(error)}")
+                if isinstance(explained, BadRecord)
+                else explained
+            ) from error
+        return pipeline
+
+    def close(self) -> None:
+        """Runs in flight keep their pipeline until they end."""
+        self._closed = True
+        self._queue = None

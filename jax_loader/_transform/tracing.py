@@ -1,0 +1,173 @@
+"""Runs the user's transform once, and keeps the graph that it built."""
+
+from __future__ import annotations
+
+import contextvars
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jax_loader._base.columns import Kind, kind_of
+from jax_loader._base.errors import FieldError
+from jax_loader._transform import keying
+from jax_loader._transform.dali import import_dali
+from jax_loader._transform.purity import check_pure
+
+Transform: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+
+class Feed(NamedTuple):
+    """One field of one source: 0 is the root, and co-sources count from 1."""
+
+    source: int
+    field: str
+
+    @property
+    def name(self) -> str:
+        return f"source {self.source} field {self.field}"
+
+
+@dataclass(frozen=True)
+class Graph:
+    names: tuple[str, ...]  # The batch's fields, in the transform's order. Each is in one of the next three.
+    computed: dict[str, Any]  # DALI nodes.
+    passed: dict[str, Feed]  # These never enter DALI.
+    constants: dict[str, Any]
+    feeds: tuple[Feed, ...]  # What `computed` needs.
+    images: frozenset[Feed]  # The feeds that reach an image decoder.
+    random_states: tuple[str, ...]
+    operators: tuple[Any, ...]
+    side_effects: tuple[Any, ...]
+    co_sources: tuple[Any, ...]
+    pipeline: Any  # Never run. Its operators hold only weak references to it.
+
+
+class _Fields(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise FieldError(f"The transform asked for the field {name!r}, but the source has only {list(self)}")
+
+
+class _Trace:
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.sources: list[Any] = []
+        self.inputs: dict[int, tuple[Feed, Kind, Any]] = {}  # By the id of the operator that feeds it.
+
+    def add(self, source: Any, fields: Mapping[str, Kind]) -> _Fields:
+        nodes = _Fields()
+        for field, kind in fields.items():
+            feed = Feed(len(self.sources), field)
+            nodes[field] = node = import_dali().fn.external_source(name=feed.name, no_copy=True)
+            self.inputs[id(node.source)] = (feed, kind, node)
+        self.sources.append(source)
+        return nodes
+
+
+_active: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("trace", default=None)
+
+
+def decoder_device() -> str:
+    """The `device` for DALI's decoders inside a transform: `"mixed"` if the loader delivers to a GPU, else `"cpu"`."""
+    if (active := _active.get()) is None:
+        raise RuntimeError(
+            "Call jl.decoder_device() inside the transform: the device is chosen at the loader's first use"
+        )
+    return "mixed" if active.on_gpu else "cpu"
+
+
+def field_kind(node: Any) -> Kind:
+    """What a node inside a transform holds. Whatever DALI has computed is numbers."""
+    active = _active.get()
+    entry = active and active.inputs.get(id(getattr(node, "source", None)))
+    return entry[1] if entry else "number"
+
+
+def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str, Any]:
+    if (active := _active.get()) is None:
+        raise RuntimeError(
+            "Calling a source adds it to a transform, so it works only inside the function given as transform=. "
+            "To read it by itself, use source[i] or source.compiled(batch_size)"
+        )
+    if any(source is other for other in active.sources[1:]):
+        raise RuntimeError(
+            "This source was called twice in one transform, and it is read exactly once a step. Keep the first call's "
+            "result in a variable. For other rows, call another source, such as a second source.shuffle()"
+        )
+    return active.add(source, fields())
+
+
+# DALI rewrites every function that a transform calls, to find its `if`s. These have none of that kind.
+for _plain in (decoder_device, field_kind, co_source):
+    _plain.autograph_info__ = None  # type: ignore[attr-defined]
+
+
+def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool) -> Graph:
+    dali = import_dali()
+    keying.check_keying_works()
+    active, results = _Trace(on_gpu), []
+
+    def inputs() -> _Fields:
+        return active.add(None, fields)
+
+    inputs.autograph_info__ = None  # type: ignore[attr-defined]
+
+    def define() -> None:
+        results.append(transform(inputs()))
+
+    token = _active.set(active)
+    try:
+        with warnings.catch_warnings():
+            # DALI's own RandAugment calls aliases that DALI has deprecated, and no user can change that.
+            warnings.filterwarnings("ignore", r".*fn\.experimental\.(filter|equalize)` is now deprecated")
+            pipeline = dali.pipeline_def(
+                define, enable_conditionals=True, batch_size=1, num_threads=1, device_id=None
+            )()
+    finally:
+        _active.reset(token)
+    return _graph(pipeline, active, results[0])
+
+
+def _graph(pipeline: Any, active: _Trace, outputs: Any) -> Graph:
+    dali = import_dali()
+    if not isinstance(outputs, Mapping) or not outputs or not all(isinstance(name, str) for name in outputs):
+        raise TypeError(f'A transform must return a dict of fields, such as {{"image": image}}, not {outputs!r:.100}')
+    computed, passed, constants = {}, {}, {}
+    for name, value in outputs.items():
+        if isinstance(value, dali.types.ScalarConstant):
+            constants[name] = np.asarray(value.value, dali.types.to_numpy_type(value.dtype))
+        elif not isinstance(value, dali.data_node.DataNode):
+            if kind_of(value) != "number":
+                raise FieldError(f"The transform's {name!r} is a {type(value).__name__}, not a DALI node or a constant")
+            constants[name] = np.asarray(value)
+        elif id(value.source) in active.inputs and value.device == "cpu":
+            passed[name] = active.inputs[id(value.source)][0]
+        else:
+            computed[name] = value
+    side_effects = keying.side_effects(pipeline)
+    operators = keying.operators([*computed.values(), *side_effects])
+    check_pure(operators, active.inputs)
+    if not active.on_gpu and (misplaced := [op for op in operators if keying.device_of(op) != "cpu"]):
+        raise ValueError(
+            f"The transform puts {keying.display_name(misplaced[0])} on the GPU, but this loader delivers to the CPU or "
+            "a TPU. Use device=jl.decoder_device(), and call .gpu() only if that is 'mixed'"
+        )
+    decoders = [op for op in operators if "image" in (name := keying.schema_name(op).lower()) and "decoder" in name]
+    upstream = keying.operators(keying.inputs_of(decoder)[0] for decoder in decoders)
+    encoded = [active.inputs[id(op)] for op in upstream if id(op) in active.inputs]
+    random = [operator for operator in operators if keying.schema_of(operator).HasRandomStateArg()]
+    return Graph(
+        names=tuple(outputs),
+        computed=computed,
+        passed=passed,
+        constants=constants,
+        feeds=tuple(active.inputs[id(operator)][0] for operator in operators if id(operator) in active.inputs),
+        images=frozenset(feed for feed, kind, _ in encoded if kind == "bytes"),
+        random_states=tuple(keying.key_operators(pipeline, random)),
+        operators=tuple(operators),
+        side_effects=tuple(side_effects),
+        co_sources=tuple(active.sources[1:]),
+        pipeline=pipeline,
+    )

@@ -19,3 +19,11 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the sample data in ../shared/data")
     return SHARED
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs an NVIDIA GPU")

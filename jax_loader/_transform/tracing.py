@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -119,14 +120,16 @@ def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool) -> 
 
     token = _active.set(active)
     try:
-        with warnings.catch_warnings():
-            # DALI's own RandAugment calls aliases that DALI has deprecated, and no user can change that.
-            warnings.filterwarnings("ignore", r".*fn\.experimental\.(filter|equalize)` is now deprecated")
+        with warnings.catch_warnings(record=True) as caught:
             pipeline = dali.pipeline_def(
                 define, enable_conditionals=True, batch_size=1, num_threads=1, device_id=None
             )()
     finally:
         _active.reset(token)
+    for warning in caught:
+        # DALI's own RandAugment calls aliases that DALI has deprecated, and overrides every filter to say so.
+        if not re.search(r"fn\.experimental\.(filter|equalize)` is now deprecated", str(warning.message)):
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return _graph(pipeline, active, results[0])
 
 

@@ -1,0 +1,68 @@
+"""Parses the command line, and turns failures into messages and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+
+from jax_loader._cli.printing import printable
+
+COMMANDS = ("demo", "doctor", "inspect", "check", "bench", "cache")
+FAILED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help()
+        return FAILED
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
+        return PIPE_CLOSED
+    except Exception as error:
+        if args.traceback:
+            raise
+        print(f"jax-loader {args.command}: {printable(error) or type(error).__name__}", file=sys.stderr)
+        return FAILED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jax-loader",
+        description="Look at, check, time and cache training data for JAX.",
+        epilog="jax-loader COMMAND --help describes each command.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name in COMMANDS:
+        if importlib.util.find_spec(f"jax_loader._cli.{name}") is None:
+            continue
+        module = importlib.import_module(f"jax_loader._cli.{name}")
+        about = module.__doc__ or ""
+        command = commands.add_parser(
+            name, help=about.partition("\n")[0], description=about, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        module.add_arguments(command)
+        command.add_argument("--traceback", action="store_true", help="show the Python traceback of an error")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jax-loader")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"

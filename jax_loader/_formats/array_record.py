@@ -14,7 +14,7 @@ from jax_loader._base.columns import Indices, Wanted
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import beyond, limits
 from jax_loader._formats.array_record_decoders import Decoder, Decoders, library
-from jax_loader._formats.array_record_layout import chunks, footer_offset
+from jax_loader._formats.array_record_layout import Chunk, chunks, footer_offset
 from jax_loader._formats.example import ExampleReader, index_kind
 from jax_loader._formats.example_schema import Survey
 from jax_loader._formats.shards import find_shards
@@ -58,9 +58,6 @@ class ArrayRecordReader(ExampleReader):
             decoded = self._decode(numbers)
         else:
             decoded = self._decoded.get_many(numbers, self._decode, lambda held: sum(map(len, held)) + 48 * len(held))
-        if self._files.local:
-            for shard in set(shards.tolist()):
-                self._files.check(shard)
         rows = zip(decoded, places.tolist(), strict=True)
         return [[chunk if isinstance(chunk, str) else chunk[place] for chunk, place in rows]]
 
@@ -80,6 +77,7 @@ class ArrayRecordReader(ExampleReader):
                 np.concatenate([starts, self._index["footer"][closed]]),
                 np.concatenate([np.where(sizes > limits.record_bytes, starts, stops), self._files.sizes[closed]]),
             )
+        found = list(map(Chunk, starts.tolist(), stops.tolist(), counts.tolist(), sizes.tolist()))
         tails = iter(data[len(numbers) :])
         decoded: list[Any] = [None] * len(numbers)
         for shard, rows, decoder in parts:
@@ -88,9 +86,11 @@ class ArrayRecordReader(ExampleReader):
                 try:
                     if sizes[row] > limits.record_bytes:
                         raise BadRecord(beyond("record_bytes", "The size in bytes of its group", int(sizes[row])))
-                    decoded[row] = decoder.decode(int(firsts[row]), int(counts[row]), int(starts[row]), data[row])
+                    decoded[row] = decoder.decode(found[row], int(firsts[row]), data[row])
                 except BadRecord as error:
                     decoded[row] = str(error)
+            if self._files.local:
+                self._files.check(shard)
         return decoded
 
 
@@ -104,7 +104,7 @@ def scan_array_record(raw: bool, files: FileSet, number: int) -> Found:
         if not raw and chunk.decoded_bytes <= limits.record_bytes:
             data = None if files.local else window.at(chunk.start, chunk.stop - chunk.start)
             with contextlib.suppress(BadRecord):  # It is reported when it is read.
-                for record in decoder.decode(records, chunk.records, chunk.start, data):
+                for record in decoder.decode(chunk, records, data):
                     survey.add(record)
         found.extend(chunk)
         records += chunk.records

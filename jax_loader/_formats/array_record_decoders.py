@@ -11,7 +11,6 @@ import os
 import tempfile
 import threading
 import weakref
-
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.extras import require
 from jax_loader._base.limits import limits
 from jax_loader._base.retry import retrying
+from jax_loader._formats.array_record_layout import Chunk
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.store import Data
 
@@ -33,6 +33,7 @@ class Decoder:
     def __init__(self, files: FileSet, number: int, tail: Data | None) -> None:
         """`tail` is a remote shard's bytes from the footer on."""
         self._files, self._number = files, number
+        self._doing = f"Reading {files.path(number)}"
         self._lock = threading.Lock()
         self._stand_in = None
         path: str | bytes = files.file(number).path
@@ -51,21 +52,29 @@ class Decoder:
             raise LoaderError(f"The footer of {files.path(number)} cannot be read: {error}. Copy it again") from None
         self.records: int = self._reader.num_records()
 
-    def decode(self, first: int, count: int, start: int, chunk: Data | None) -> list[bytes]:
-        """The records of one chunk. For a remote shard, `chunk` is its bytes, from offset `start`."""
+    def decode(self, chunk: Chunk, first: int, data: Data | None) -> list[bytes]:
+        """The records of one chunk, of which the first has this number. For a remote shard, `data` is its bytes."""
+
+        def read() -> list[bytes]:
+            records = self._reader.read(first, first + chunk.records)
+            if sum(map(len, records)) != chunk.decoded_bytes:  # The library gives empty records for a short read.
+                raise RuntimeError("read() failed: it came back short")
+            return records
+
         with self._lock:
-            if chunk is not None:
-                self._hold(start, chunk)
+            if data is not None:
+                self._hold(chunk.start, data)
             try:
-                return self._call(lambda: self._reader.read(first, first + count))
+                return self._call(read)
             except BadRecord as error:
-                raise BadRecord(f"Its chunk, at offset {start:,}, is damaged: {error}") from None
+                raise BadRecord(f"Its chunk, at offset {chunk.start:,}, is damaged: {error}") from None
             finally:
                 if self._stand_in is not None:
                     os.ftruncate(self._stand_in, 0)
 
     def _hold(self, offset: int, data: Data) -> None:
         assert self._stand_in is not None
+        os.ftruncate(self._stand_in, self._files.size(self._number))
         view = memoryview(data)
         while view:
             written = os.pwrite(self._stand_in, view, offset)
@@ -83,7 +92,7 @@ class Decoder:
                 self._files.check(self._number)
             raise OSError(errno.EIO, problem) if "() failed" in problem else BadRecord(problem)
 
-        return retrying(attempt, f"Reading {self._files.path(self._number)}")
+        return retrying(attempt, self._doing)
 
 
 class Decoders:

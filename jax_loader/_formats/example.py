@@ -57,42 +57,48 @@ def index_kind(name: str, raw: bool) -> str:
 
 
 def example_columns(records: Sequence[Data], schema: Mapping[str, Feature]) -> Columns:
-    examples = [parse_example(record) for record in records]
+    features = list(schema.values())
+    rows = [_row(record, features) for record in records]  # One message at a time, so that its memory is reused.
     return {
-        field: (_sequences if feature.sequence else _features)(
-            feature, [example[feature.sequence].get(feature.name) for example in examples]
-        )
-        for field, feature in schema.items()
+        field: _column(feature, list(values)) for (field, feature), *values in zip(schema.items(), *rows, strict=True)
     }
 
 
-def _features(feature: Feature, stored: list[Any]) -> Column:
-    lists = [() if one is None else _values(feature, one) for one in stored]
-    if feature.width != 1:
-        arrays = [_array(feature, values) for values in lists]
-        dense = feature.dtype != "bytes" and all(len(values) == feature.width for values in lists)
-        return np.stack(arrays) if dense else arrays
-    if all(lists):
-        firsts = [values[0] for values in lists]
-        return firsts if feature.dtype == "bytes" else np.array(firsts, feature.dtype)
+def _row(record: Data, features: Sequence[Feature]) -> list[Any]:
+    context, sequences = parse_example(record)
     return [
-        _array(feature, values)[0] if values else MISSING if one is None else None
-        for one, values in zip(stored, lists, strict=True)
+        _sequence(feature, sequences.get(feature.name, ()))
+        if feature.sequence
+        else _value(feature, context.get(feature.name))
+        for feature in features
     ]
 
 
-def _sequences(feature: Feature, stored: list[Any]) -> Column:
-    column: list[Any] = []
-    for steps in stored:
-        lists = [_values(feature, step) for step in steps or ()]
-        if feature.width == 1:
-            column.append(_array(feature, [values[0] for values in lists]))
-        elif feature.kind == "number":
-            flat = [_array(feature, values) for values in lists]
-            column.append(np.array(flat, feature.dtype).reshape(len(lists), feature.width or 0))
-        else:
-            column.append([_array(feature, values) for values in lists])
-    return column
+def _value(feature: Feature, stored: Any) -> Any:
+    values = () if stored is None else _values(feature, stored)
+    if feature.width != 1:
+        return _array(feature, values)
+    return values[0] if values else MISSING if stored is None else None
+
+
+def _sequence(feature: Feature, steps: Sequence[Any]) -> Any:
+    lists = [_values(feature, step) for step in steps]
+    if feature.width == 1:
+        return _array(feature, [values[0] for values in lists])
+    arrays = [_array(feature, values) for values in lists]
+    return (
+        np.array(arrays, feature.dtype).reshape(len(arrays), feature.width or 0) if feature.kind == "number" else arrays
+    )
+
+
+def _column(feature: Feature, values: list[Any]) -> Column:
+    if feature.sequence or feature.kind != "number" or feature.width is None:
+        return values
+    if feature.width != 1:
+        return np.stack(values) if all(len(value) == feature.width for value in values) else values
+    if None not in values and MISSING not in values:
+        return np.array(values, feature.dtype)
+    return [value if value is None or value is MISSING else np.dtype(feature.dtype).type(value) for value in values]
 
 
 def _values(feature: Feature, stored: Any) -> Any:

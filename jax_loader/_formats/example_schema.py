@@ -73,7 +73,7 @@ def schema_of(surveys: Iterable[str]) -> dict[str, Feature]:
     schema = {}
     for (sequence, name), vote in sorted(votes.items()):
         dtype = max(sorted(vote), key=vote.__getitem__, default=None)
-        widths = counts.get((sequence, name, dtype), {1})
+        widths = counts[sequence, name, dtype] if dtype else {1}
         if sequence:
             widths = widths | counts.get((True, name, None), set())
         field = f"sequence/{name}" if name in schema else name

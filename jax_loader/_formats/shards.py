@@ -55,9 +55,9 @@ class ShardReader(Reader):
     def expect_blocks(self, block: int) -> Reader:
         if self._files.local or not len(self):
             return self
-        pages = math.ceil(block * int(self._files.sizes.sum()) / len(self) / _PAGE_BYTES)
+        page = math.ceil(block / math.ceil(block * int(self._files.sizes.sum()) / len(self) / _PAGE_BYTES))
         reader = copy.copy(self)
-        reader._pages = BlockCache(self.location), block, math.ceil(block / pages)
+        reader._pages = BlockCache(self.location, page), block, page
         return reader
 
     @abc.abstractmethod

@@ -58,19 +58,30 @@ class BlockCache:
         self._location, self._block = location, block
         self._owner = next(_owners)
         self._seen: set[Any] = set()
-        self._reloads = self._uses = 0
+        self._enough = (block or 8) / 4  # Records used for each load, below which it was wasted.
+        self._reloads, self._rows = 0, 0.0
         self._warned = False
         weakref.finalize(self, _pool.drop, self._owner).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockCache, (self._location, self._block)
 
-    def get(self, key: Hashable, load: Callable[[], T], size: Callable[[T], int]) -> T:
-        """The block, from `load()` if it is not held. `size` gives its bytes. Threads that ask together load once."""
-        return self.get_many([key], lambda _: [load()], size)[0]
+    def get(self, key: Hashable, load: Callable[[], T], size: Callable[[T], int], rows: int | None = None) -> T:
+        """The block, from `load()` if it is not held. Threads that ask together load once.
+
+        `size` gives a block's bytes. `rows` is how many records the caller wants of it, which shows up thrashing.
+        """
+        (value,) = self._fetch([key], lambda _: [load()], size)
+        self._note_use(self._enough / 2 if rows is None else rows)
+        return value
 
     def get_many(self, keys: Sequence[K], load: Callable[[list[K]], Sequence[T]], size: Callable[[T], int]) -> list[T]:
-        """As `get`, with one call of `load` for all the keys that are not held."""
+        """As `get`, with a key for each record, and one call of `load` for all the blocks that are not held."""
+        values = self._fetch(keys, load, size)
+        self._note_use(len(keys))
+        return values
+
+    def _fetch(self, keys: Sequence[K], load: Callable[[list[K]], Sequence[T]], size: Callable[[T], int]) -> list[T]:
         found: dict[K, T] = {}
         while missing := [key for key in dict.fromkeys(keys) if key not in found]:
             mine, theirs, done = [], [], threading.Event()
@@ -80,7 +91,6 @@ class BlockCache:
                         if (held := _pool.blocks.get((self._owner, key))) is not None:
                             _pool.blocks.move_to_end((self._owner, key))
                             found[key] = held[0]
-                            self._count(key, loaded=False)
                         elif (self._owner, key) in _pool.loading:
                             theirs.append(_pool.loading[self._owner, key])
                         else:
@@ -91,7 +101,8 @@ class BlockCache:
                     with _pool.lock:
                         for key in mine:
                             _pool.put((self._owner, key), found[key], size(found[key]))
-                            self._count(key, loaded=True)
+                            self._reloads += key in self._seen
+                            self._seen.add(key)
             finally:
                 with _pool.lock:
                     for key in mine:
@@ -99,22 +110,18 @@ class BlockCache:
                 done.set()
             for event in theirs:
                 event.wait()
-        self._warn_if_thrashing()
         return [found[key] for key in keys]
 
-    def _count(self, key: Any, *, loaded: bool) -> None:
-        """A pass in order loads each block again every epoch too, but then uses it many times over."""
-        if loaded:
-            self._reloads += key in self._seen
-            self._seen.add(key)
-        self._uses += self._reloads > 0
-
-    def _warn_if_thrashing(self) -> None:
+    def _note_use(self, rows: float) -> None:
+        """A pass in order also loads each block again every epoch, but then it uses all of it."""
         with _pool.lock:
-            if self._warned or self._reloads < _EVIDENCE:
+            if self._warned or not self._reloads:
                 return
-            self._warned = thrashing = self._uses < 2 * self._reloads
-            self._reloads = self._uses = 0
+            self._rows += rows
+            if self._reloads < _EVIDENCE:
+                return
+            self._warned = thrashing = self._rows < self._enough * self._reloads
+            self._reloads, self._rows = 0, 0.0
         if thrashing:
             warnings.warn(
                 f"Reading {self._location} keeps loading the same blocks again, since they do not all fit in memory. "

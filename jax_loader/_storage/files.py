@@ -110,7 +110,7 @@ class FileSet:
             raise LoaderError(f"{path} has no bytes {starts[row]:,} to {stops[row]:,}. It is truncated or damaged")
         # With more files than may stay open, each mapping would serve one record, and cost more than a copy.
         if not self.local or len(self) > limits.open_files:
-            return self._copy_ranges(numbers, starts, stops)
+            return self.copy_ranges(numbers, starts, stops)
         data: list[Any] = [None] * len(numbers)
         unlent = []
         parts = groups(numbers)
@@ -124,7 +124,7 @@ class FileSet:
                 fill(data, rows, views)
         if unlent:
             rows = np.concatenate(unlent)
-            fill(data, rows, self._copy_ranges(numbers[rows], starts[rows], stops[rows]))
+            fill(data, rows, self.copy_ranges(numbers[rows], starts[rows], stops[rows]))
         return data
 
     def open(self, number: int, buffer: int = 0) -> BinaryIO:
@@ -140,7 +140,8 @@ class FileSet:
             yield view
         self.check(number)
 
-    def _copy_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
+    def copy_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
+        """As `read_ranges`, but never mapped. Ranges that lie close together are fetched as one."""
         spans, span_of = coalesce(numbers, starts, stops, 4096 if self.local else _REMOTE_GAP, _REMOTE_SPAN)
         files = self.files(np.array([span[0] for span in spans], np.int64))
         copies = self.store.read_spans([(file, span[1], span[2]) for file, span in zip(files, spans, strict=True)])

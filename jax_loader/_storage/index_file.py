@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from jax_loader._storage.cache_folder import atomic_write
 
 _MAGIC = b"JLINDEX1"
+_WORTH_MAPPING = 1 << 20  # A mapping holds a descriptor.
 _HEAD = struct.Struct("<8sII")  # The magic, the CRC-32 of all that follows the head, and the table's length.
 
 
@@ -55,7 +56,9 @@ def map_arrays(path: Path, stamp: str) -> dict[str, NDArray[Any]] | None:
                 checksum = zlib.crc32(piece, checksum)
             if magic != _MAGIC or checksum != expected:
                 return None
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            small = file.tell() < _WORTH_MAPPING
+            file.seek(0)
+            mapped = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         offset = _HEAD.size + length
         table = json.loads(mapped[_HEAD.size : offset])
         if table["stamp"] != stamp:

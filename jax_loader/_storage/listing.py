@@ -121,16 +121,13 @@ def _store_for(texts: Sequence[str], options: Options) -> tuple[Store, Callable[
 
 
 def _targets(store: Store, paths: Sequence[bytes]) -> Iterator[tuple[bytes, File | list[str]]]:
-    """A folder, and either one file in it or a glob below it. A name that exists is never taken as a pattern."""
+    """A folder, and either one file in it or a glob below it. A local name that exists is never taken as a pattern."""
+    if not store.local:  # A server may refuse, rather than deny having, a name with braces.
+        paths = [choice for path in paths for choice in _expanded(store, path)]
     for found in store.look(paths):
         choices = [found]
-        if found.size == ABSENT:
-            expanded = []
-            for text in expand_braces(decode(found.path)):
-                expanded.append(encode(text))
-                if len(expanded) > _MOST_EXPANSIONS:
-                    raise ValueError(f"{store.shown(found.path)} expands to over {_MOST_EXPANSIONS:,} paths")
-            choices = choices if expanded == [found.path] else store.look(expanded)
+        if found.size == ABSENT and (expanded := _expanded(store, found.path)) != [found.path]:
+            choices = store.look(expanded)
         for path, size, stamp in choices:
             if size >= 0:
                 yield posixpath.dirname(path), File(posixpath.basename(path), size, stamp)
@@ -142,11 +139,20 @@ def _targets(store: Store, paths: Sequence[bytes]) -> Iterator[tuple[bytes, File
                 raise FileNotFoundError(f"{store.shown(path)} does not exist. Check the path")
 
 
+def _expanded(store: Store, path: bytes) -> list[bytes]:
+    paths = [encode(text) for text in itertools.islice(expand_braces(decode(path)), _MOST_EXPANSIONS + 1)]
+    if len(paths) > _MOST_EXPANSIONS:
+        raise ValueError(f"{store.shown(path)} expands to over {_MOST_EXPANSIONS:,} paths")
+    return paths
+
+
 def _split_glob(store: Store, path: bytes) -> tuple[bytes, list[str]]:
     parts = decode(path).split("/")
     for count, part in enumerate(parts):
         if has_wildcard(part) and store.look([encode("/".join(parts[: count + 1]))])[0].size != FOLDER:
             break
+    else:
+        count = len(parts)
     base = encode("/".join(parts[:count])) or (b"/" if path.startswith(b"/") else b"")
     if store.look([base])[0].size == ABSENT:
         raise FileNotFoundError(f"{store.shown(base)} does not exist. Check the path")
@@ -166,6 +172,8 @@ def _matches(store: Store, base: bytes, glob: list[str], keep: Callable[[bytes],
 def _common_folder(folders: Sequence[bytes]) -> bytes:
     levels = zip(*(folder.split(b"/") for folder in set(folders)), strict=False)
     shared = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
+    if len(shared) == 2 and shared[0].endswith(b":"):  # Web addresses with different hosts.
+        shared.append(b"")
     return b"/".join(shared) or (b"/" if folders[0].startswith(b"/") else b"")
 
 

@@ -10,13 +10,14 @@ from typing import TypeVar
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.retry import may_pass, retrying
-from jax_loader._storage.parallel import run_io
+from jax_loader._storage.parallel import run_all, run_io
 from jax_loader._storage.patterns import is_clutter
 from jax_loader._storage.store import ABSENT, FOLDER, File, changed
 from jax_loader._storage.strings import decode
 
 T = TypeVar("T")
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_WORTH_TWO_THREADS = 16 << 20  # Bytes. Copying out of the page cache is then what takes the time.
 
 
 class LocalStore:
@@ -50,10 +51,14 @@ class LocalStore:
                 yield File(name, found.size, found.stamp)
 
     def read_files(self, files: Sequence[File]) -> list[bytes]:
-        return self.read_spans([(file, 0, file[1]) for file in files])
+        return self.read_spans([(file, 0, file.size) for file in files])
 
     def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
-        return run_io(_read_span, spans)
+        if len(spans) < 2 or sum(stop - start for _, start, stop in spans) < _WORTH_TWO_THREADS:
+            return run_io(_read_span, spans)
+        halves = spans[: len(spans) // 2], spans[len(spans) // 2 :]
+        first, second = run_all(lambda half: run_io(_read_span, half), halves)
+        return first + second
 
 
 def guarded(action: Callable[[], T], file: File) -> T:

@@ -59,6 +59,7 @@ class MappedFile:
         self.file = file
         self.pins = 0
         self.idle = 0
+        self._prune_at = 8
         self._loans: list[tuple[weakref.ref[Any], Indices, Indices]] = []
         self.descriptor = os.open(file.path, os.O_RDONLY)
         try:
@@ -73,12 +74,15 @@ class MappedFile:
 
     def lend(self, starts: Indices, stops: Indices) -> list[memoryview]:
         token = self.array[:]
-        self._loans = [*self._live_loans(), (weakref.ref(token), starts, stops)]
+        if len(self._loans) >= self._prune_at:
+            self._loans = self._live_loans()
+            self._prune_at = 2 * len(self._loans) + 8
+        self._loans.append((weakref.ref(token), starts, stops))
         whole = token.data
         return [whole[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
     def in_use(self) -> bool:
-        return bool(self.pins or self._live_loans())
+        return self.pins > 0 or any(loan[0]() is not None for loan in self._loans)
 
     def writer_waits(self) -> bool:
         return (

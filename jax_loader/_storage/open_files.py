@@ -6,6 +6,7 @@ import contextlib
 import os
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Iterator
 
 from jax_loader._base.columns import Indices
@@ -21,7 +22,7 @@ _IDLE_TICKS = 20
 class _OpenFiles:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._mapped: dict[File, MappedFile] = {}  # The least recently used comes first.
+        self._mapped: OrderedDict[File, MappedFile] = OrderedDict()  # The least recently used comes first.
         self._watcher: threading.Thread | None = None
 
     def lend(self, file: File, starts: Indices, stops: Indices) -> list[memoryview] | None:
@@ -38,6 +39,7 @@ class _OpenFiles:
                 mapped.pins -= 1
 
     def release_all(self) -> None:
+        """Lets go now of what would be let go once idle. Views on loan stay valid."""
         with self._lock:
             self._trim(0)
 
@@ -85,10 +87,8 @@ class _OpenFiles:
         mapped = self._mapped.get(file)
         if mapped is None:
             self._trim(limits.open_files - 1)
-            mapped = MappedFile(file)
-        else:
-            del self._mapped[file]
-        self._mapped[file] = mapped
+            mapped = self._mapped[file] = MappedFile(file)
+        self._mapped.move_to_end(file)
         mapped.idle = 0
         return mapped
 

@@ -13,6 +13,7 @@ R = TypeVar("R")
 
 WAITING_THREADS = 16
 _PROBE = 8
+_SLOW = 100e-6  # Seconds that an item waits for a disk.
 
 
 def run_all(work: Callable[[T], R], items: Sequence[T], threads: int = WAITING_THREADS) -> list[R]:
@@ -56,7 +57,7 @@ def run_io(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         wall, busy = time.perf_counter(), time.thread_time()
         results += map(work, items[start : start + _PROBE])
         waited = time.perf_counter() - wall - (time.thread_time() - busy)
-        if waited > _PROBE * 100e-6:
+        if waited > _PROBE * _SLOW:
             return results + run_all(work, items[start + _PROBE :])
         results += map(work, items[start + _PROBE : start + 4 * _PROBE])
     return results

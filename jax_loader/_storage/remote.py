@@ -12,9 +12,9 @@ from jax_loader._base.extras import require
 from jax_loader._base.retry import retrying
 from jax_loader._storage import requests
 from jax_loader._storage.parallel import run_all
-from jax_loader._storage.patterns import is_clutter
+from jax_loader._storage.patterns import expand_braces, is_clutter
 from jax_loader._storage.secrets import redact, scrub
-from jax_loader._storage.store import ABSENT, File, changed
+from jax_loader._storage.store import ABSENT, FOLDER, File, changed
 from jax_loader._storage.strings import decode, encode
 
 _IN_FLIGHT = 128
@@ -45,7 +45,7 @@ class RemoteStore:
         if url.startswith(("http://", "https://")):
             url, mark, query = url.partition("?")
             if mark:
-                self._queries[encode(url)] = mark + query
+                self._queries.update(dict.fromkeys(map(encode, [url, *expand_braces(url)]), mark + query))
             return encode(url)
         return encode(self.fs._strip_protocol(url.split("::")[0]))
 
@@ -60,9 +60,18 @@ class RemoteStore:
 
     def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
         top = folder.rstrip(b"/") + b"/" if folder else b""
-        for path, size, stamp in self._ask([(requests.find, folder)])[0] or ():
-            name = encode(path).removeprefix(top)
-            if name and not name.endswith(b"/") and not any(map(is_clutter, name.split(b"/"))) and keep(name):
+        # The top level alone comes first, so that a glob skips whole folders and the rest are listed side by side.
+        entries = [
+            (encode(path).removeprefix(top), *rest) for path, *rest in self._ask([(requests.ls, folder)])[0] or ()
+        ]
+        folders = {name.rstrip(b"/") for name, size, _ in entries if size == FOLDER and name != folder} - {b""}
+        below = self._ask(
+            [(requests.find, top + name) for name in sorted(folders) if not is_clutter(name) and enter(name)]
+        )
+        entries += [(encode(path).removeprefix(top), *rest) for found in below for path, *rest in found or ()]
+        for name, size, stamp in entries:
+            parts = name.split(b"/")
+            if size != FOLDER and all(parts) and not any(map(is_clutter, parts)) and keep(name):
                 yield File(name, size, stamp) if size is not None else self.look([top + name])[0]._replace(path=name)
 
     def read_files(self, files: Sequence[File]) -> list[bytes]:

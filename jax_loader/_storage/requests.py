@@ -1,14 +1,16 @@
-"""The three things that we ask of an fsspec file system, whether or not it is asynchronous."""
+"""What we ask of an fsspec file system, whether or not it is asynchronous."""
 
 from __future__ import annotations
 
 import datetime
-from collections.abc import Coroutine, Mapping
-from typing import Any
+from collections.abc import Coroutine, Iterable, Mapping
+from typing import Any, TypeAlias
 
 from jax_loader._state.identity import digest
+from jax_loader._storage.s3 import get_range
 from jax_loader._storage.store import FOLDER, File
 
+Entry: TypeAlias = tuple[str, int | None, int]  # A path, its size if the listing tells it, and its stamp.
 _VERSION_KEYS = (
     "generation",
     "ETag",
@@ -33,19 +35,28 @@ async def look(fs: Any, path: str) -> tuple[int, int]:
     return int(info["size"]), _stamp(info)
 
 
-async def find(fs: Any, folder: str) -> list[tuple[str, int | None, int]]:
-    """Path, size and stamp of each file below."""
+async def ls(fs: Any, folder: str) -> list[Entry]:
+    """What lies directly in a folder."""
     fs.invalidate_cache()
-    found = await _call(fs, "find", folder, detail=True)
+    return _entries(fs, await _call(fs, "ls", folder, detail=True))
+
+
+async def find(fs: Any, folder: str) -> list[Entry]:
+    """The files at any depth."""
+    return _entries(fs, (await _call(fs, "find", folder, detail=True)).values())
+
+
+def _entries(fs: Any, infos: Iterable[Mapping[str, Any]]) -> list[Entry]:
     fs.invalidate_cache()  # It would keep a dict for every file.
-    return [(path, info.get("size"), _stamp(info)) for path, info in found.items() if info["type"] != "directory"]
+    return [(info["name"], FOLDER if info["type"] == "directory" else info.get("size"), _stamp(info)) for info in infos]
 
 
 async def read(fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]:
     """The bytes, and whether they are known to come from the listed version of the file."""
     try:
         if "s3" in fs.protocol and hasattr(fs, "_call_s3"):
-            data, current = await _read_s3(fs, path, start, stop, file)
+            data, reply = await get_range(fs, path, start, stop)
+            current = _stamp(reply) == file.stamp and reply.get("ContentRange", "").endswith(f"/{file.size}")
         else:
             data, current = await _call(fs, "cat_file", path, start=start, end=stop), False
             if len(data) == file.size > stop - start:  # A server that ignores ranges.
@@ -59,18 +70,6 @@ async def read(fs: Any, path: str, start: int, stop: int, file: File) -> tuple[b
             raise
         return b"", False  # The file has changed, which the caller will see and report.
     return data, current
-
-
-async def _read_s3(fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]:
-    """`cat_file` drops the reply's headers, which name the version and so save a second round trip."""
-    bucket, key, version = fs.split_path(path)
-    extra = {**fs.req_kw, **({"VersionId": version} if version else {})}
-    reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **extra)
-    try:
-        data = await reply["Body"].read()
-    finally:
-        reply["Body"].close()
-    return data, _stamp(reply) == file.stamp and reply.get("ContentRange", "").endswith(f"/{file.size}")
 
 
 def is_refusal(error: Exception) -> bool:

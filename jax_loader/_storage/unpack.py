@@ -77,8 +77,12 @@ class Unpacked:
             if number < 0:
                 fill(data, rows, self.files.read_ranges(numbers[rows], starts[rows], stops[rows]))
             else:
-                fill(data, rows, self._use(number, functools.partial(_ranges, starts[rows], stops[rows])))
+                fill(data, rows, self._use(number, functools.partial(self._ranges, starts[rows], stops[rows])))
         return data
+
+    def _ranges(self, starts: Indices, stops: Indices, copy: FileSet, number: int) -> list[Data]:
+        read = copy.copy_ranges if len(self.files) > limits.open_files else copy.read_ranges
+        return read(np.full(len(starts), number), starts, stops)
 
     def _use(self, number: int, action: Callable[[FileSet, int], T]) -> T:
         if not self._codecs[number]:
@@ -128,10 +132,6 @@ class Unpacked:
 
 
 _ADVICE = "Raise jl.limits.unpacked_cache_bytes, or use shuffle(block=...) to read neighbouring records together"
-
-
-def _ranges(starts: Indices, stops: Indices, files: FileSet, number: int) -> list[Data]:
-    return files.read_ranges(np.full(len(starts), number), starts, stops)
 
 
 def _sniff(is_plain: Callable[[bytes], bool] | None, files: FileSet) -> Found:

@@ -1,0 +1,60 @@
+"""Fixtures for tests of storage and formats."""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import tempfile
+
+import pytest
+
+from jax_loader._base import retry
+from jax_loader._base.limits import limits
+from tests import s3
+
+
+@functools.cache
+def _server():
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(s3.serve(stack.enter_context(tempfile.TemporaryDirectory())))
+
+
+@dataclasses.dataclass
+class Bucket:
+    folder: object  # Files written here appear in the bucket.
+    url: str
+    options: dict
+
+
+@pytest.fixture
+def bucket():
+    if s3.find_rclone() is None:
+        pytest.skip(s3.MISSING)
+    server = _server()
+    folder = server.root / f"bucket-{len(list(server.root.iterdir()))}"
+    folder.mkdir()
+    return Bucket(folder, server.url(folder), server.options)
+
+
+@pytest.fixture
+def proxy(bucket):
+    with s3.Proxy(_server().port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("own-cache")
+    monkeypatch.setenv("JAX_LOADER_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture
+def limit(monkeypatch):
+    return functools.partial(monkeypatch.setattr, limits)
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES", (0,) * len(retry.PAUSES))

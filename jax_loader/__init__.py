@@ -1,6 +1,6 @@
 """A JAX-first functional data loader: `batch, state = loader.step(state)`."""
 
-from jax_loader import testing
+from jax_loader import testing, vision
 from jax_loader._base.errors import LoaderError, Origin, RecordError, StateMismatchError
 from jax_loader._base.limits import limits
 from jax_loader._constructors import concat, from_arrays, from_iterable, from_sequence, from_step, mix, zip
@@ -29,5 +29,6 @@ __all__ = [
     "read_audio",
     "read_images",
     "testing",
+    "vision",
     "zip",
 ]

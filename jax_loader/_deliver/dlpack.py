@@ -29,6 +29,12 @@ def samples(output: Any) -> list[Any]:
     return [_from_host(output[row]) for row in range(len(output))]
 
 
+def cast(array: Any, dtype: Any) -> Any:
+    """Stays on the array's own device, whatever mesh the caller has set."""
+    with jax.set_mesh(None):
+        return array.astype(dtype)
+
+
 def _on_gpu(output: Any) -> bool:
     return type(output).__name__ == "TensorListGPU"
 

@@ -16,7 +16,7 @@ from jax_loader._base.columns import Columns, Indices
 from jax_loader._base.errors import BadRecord, FieldError, RecordError
 from jax_loader._base.workers import Workers
 from jax_loader._deliver.assembly import Piece, deliver
-from jax_loader._deliver.dlpack import dense_output
+from jax_loader._deliver.dlpack import cast, dense_output
 from jax_loader._loader.program import VALID_TAKEN, Program
 from jax_loader._plan.batches import BatchPlan
 from jax_loader._plan.rows import Rows, flat_origins
@@ -190,10 +190,11 @@ class Producer:
         fields = stage.run(part.gpu, columns, plan.seed, int(plan.positions(part.rows[:1])[0]), len(part.rows))
         if self._program.split:
             fields = self._program.split.finish(fields, self._runtime.workers)
-        return {
+        arrays = {
             name: value if isinstance(value, np.ndarray | jax.Array) else dense_output(name, value)
             for name, value in fields.items()
         }
+        return arrays | {name: cast(arrays[name], dtype) for name, dtype in stage.casts.items()}
 
     def close(self, wait: float = 0) -> None:
         if self._stage:

@@ -29,7 +29,7 @@ class TransformStage:
     """One pipeline for each local GPU, or one for the CPU. They share the host's threads."""
 
     def __init__(self, graph: Graph, capacity: int, threads: int, gpus: Sequence[Any]) -> None:
-        self._graph = graph
+        self._graph, self.casts = graph, graph.casts
         each = max(1, threads // max(1, len(gpus)))
         self._runners = {gpu: Runner(graph, capacity, each, gpu and gpu.local_hardware_id) for gpu in gpus or [None]}
 
@@ -68,4 +68,5 @@ class TransformStage:
 def _column(columns: Sequence[Columns], feed: Feed) -> Any:
     if feed.field not in columns[feed.source]:
         raise FieldError(f"The transform uses the field {feed.field!r}, which these records lack")
-    return columns[feed.source][feed.field]
+    column = columns[feed.source][feed.field]
+    return feed.prepare(feed.field, column) if feed.prepare else column

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -25,10 +26,11 @@ class Feed(NamedTuple):
 
     source: int
     field: str
+    prepare: Callable[[str, Any], Any] | None = None  # From the field's name and column to the column that is fed.
 
     @property
     def name(self) -> str:
-        return f"source {self.source} field {self.field}"
+        return f"source {self.source} field {self.field}" + (f" prepared {id(self.prepare)}" if self.prepare else "")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Graph:
     computed: dict[str, Any]  # DALI nodes.
     passed: dict[str, Feed]  # These never enter DALI.
     constants: dict[str, Any]
+    casts: dict[str, Any]  # Computed fields that are delivered in a dtype which DALI lacks.
     feeds: tuple[Feed, ...]  # What `computed` needs.
     images: frozenset[Feed]  # The feeds that reach an image decoder.
     random_states: tuple[str, ...]
@@ -56,13 +59,15 @@ class _Trace:
         self.on_gpu = on_gpu
         self.sources: list[Any] = []
         self.inputs: dict[int, tuple[Feed, Kind, Any]] = {}  # By the id of the operator that feeds it.
+        self.casts: dict[str, Any] = {}  # By the node's name.
+
+    def node(self, feed: Feed, kind: Kind) -> Any:
+        node = import_dali().fn.external_source(name=feed.name, no_copy=True)
+        self.inputs[id(node.source)] = (feed, kind, node)
+        return node
 
     def add(self, source: Any, fields: Mapping[str, Kind]) -> _Fields:
-        nodes = _Fields()
-        for field, kind in fields.items():
-            feed = Feed(len(self.sources), field)
-            nodes[field] = node = import_dali().fn.external_source(name=feed.name, no_copy=True)
-            self.inputs[id(node.source)] = (feed, kind, node)
+        nodes = _Fields({field: self.node(Feed(len(self.sources), field), kind) for field, kind in fields.items()})
         self.sources.append(source)
         return nodes
 
@@ -86,6 +91,21 @@ def field_kind(node: Any) -> Kind:
     return entry[1] if entry else "number"
 
 
+def prepared(node: Any, prepare: Callable[[str, Any], Any], kind: Kind) -> Any:
+    """A field once `prepare` has checked or converted it on the host. What DALI has computed comes back as it is."""
+    active = _active.get()
+    if not active or not (entry := active.inputs.get(id(getattr(node, "source", None)))):
+        return node
+    return active.node(entry[0]._replace(prepare=functools.partial(prepare)), kind)  # A new object, for a new name.
+
+
+def delivered_as(node: Any, dtype: Any) -> Any:
+    """Marks `node` to be cast after DALI, should the transform return it."""
+    if active := _active.get():
+        active.casts[node.name] = dtype
+    return node
+
+
 def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str, Any]:
     if (active := _active.get()) is None:
         raise RuntimeError(
@@ -101,7 +121,7 @@ def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str
 
 
 # DALI rewrites every function that a transform calls, to find its `if`s. These have none of that kind.
-for _plain in (decoder_device, field_kind, co_source):
+for _plain in (decoder_device, field_kind, prepared, delivered_as, co_source):
     _plain.autograph_info__ = None  # type: ignore[attr-defined]
 
 
@@ -166,6 +186,7 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any) -> Graph:
         computed=computed,
         passed=passed,
         constants=constants,
+        casts={name: active.casts[node.name] for name, node in computed.items() if node.name in active.casts},
         feeds=tuple(active.inputs[id(operator)][0] for operator in operators if id(operator) in active.inputs),
         images=frozenset(feed for feed, kind, _ in encoded if kind == "bytes"),
         random_states=tuple(keying.key_operators(pipeline, random)),

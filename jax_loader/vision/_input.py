@@ -1,0 +1,82 @@
+"""The first step of every image preset: encoded bytes or arrays become RGB on the loader's device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import Column
+from jax_loader._base.errors import FieldError
+from jax_loader._read.conversion import check_present, numbers
+from jax_loader._transform.dali import import_dali
+from jax_loader._transform.presets import interval, number_in
+from jax_loader._transform.tracing import decoder_device, field_kind, prepared
+
+
+def on_device(node: Any) -> Any:
+    return node.gpu() if decoder_device() == "mixed" else node
+
+
+def decoded(node: Any) -> Any:
+    fn = import_dali().fn
+    if field_kind(node) == "bytes":
+        return fn.decoders.image(node, device=decoder_device())
+    return on_device(fn.reshape(prepared(node, _as_rgb, "number"), layout="HWC"))
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """A window of random area and shape, and whether to mirror it."""
+
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    flip: float
+
+    def of(self, node: Any) -> Any:
+        if field_kind(node) != "bytes":
+            return self.of_decoded(decoded(node))
+        # Only the window is decoded.
+        return import_dali().fn.decoders.image_random_crop(node, device=decoder_device(), **self._arguments())
+
+    def of_decoded(self, image: Any) -> Any:
+        start, shape = self.window(image.shape())
+        return import_dali().fn.slice(image, start=start, shape=shape, axes=(0, 1))
+
+    def window(self, shape: Any) -> Any:
+        return import_dali().fn.random_crop_generator(shape, **self._arguments())
+
+    def flips(self) -> Any:
+        return import_dali().fn.random.coin_flip(probability=self.flip)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"random_area": self.scale, "random_aspect_ratio": self.ratio}
+
+
+def checked_crop(scale: Any, ratio: Any, flip: Any) -> RandomCrop:
+    return RandomCrop(interval("scale", scale, 1), interval("ratio", ratio, 1000), chance_of_flip(flip))
+
+
+def chance_of_flip(flip: Any) -> float:
+    return 0.5 if flip is True else number_in("flip", flip, 0, 1)
+
+
+def _as_rgb(name: str, column: Column) -> Column:
+    if not isinstance(column, list):
+        return _three_channels(name, np.asarray(column), 1)
+    check_present(name, column)
+    # A Pillow image, as Hugging Face and torchvision datasets give, may hold palette indices or CMYK.
+    images = [image.convert("RGB") if hasattr(image, "getbands") else image for image in column]
+    return [_three_channels(name, numbers(name, image), 0) for image in images]
+
+
+def _three_channels(name: str, pixels: np.ndarray, leading: int) -> np.ndarray:
+    shape = pixels.shape[leading:]
+    if pixels.dtype != np.uint8 or len(shape) not in (2, 3) or shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+        raise FieldError(
+            f"The field {name!r} holds {pixels.dtype} arrays of shape {shape}. An image must be encoded bytes, or "
+            "uint8 of shape (height, width) or (height, width, 1 to 4 channels). Convert it with .map"
+        )
+    pixels = pixels if shape[2:] else pixels[..., None]
+    return pixels[..., :3] if pixels.shape[-1] >= 3 else np.concatenate([pixels[..., :1]] * 3, axis=-1)

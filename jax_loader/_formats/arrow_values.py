@@ -126,10 +126,7 @@ class Nullable(Values):
         return [next(found) if here else None for here in present.tolist()]
 
     def span(self, start: int, stop: int) -> Any:
-        if self.present[start:stop].all():
-            return self.values.span(start, stop)
-        # An object array, so that nothing downstream takes it for numbers.
-        return np.fromiter(self.take(np.arange(start, stop)), object, stop - start)
+        return self.values.span(start, stop) if self.present[start:stop].all() else super().span(start, stop)
 
 
 @dataclass(eq=False)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.errors import LoaderError
+from jax_loader._formats.manifest_labels import label_name
 
 
 class Annotations(NamedTuple):
@@ -43,7 +44,7 @@ def parse_annotations(document: Any, where: str) -> Annotations:
             yield entry
 
     try:
-        names = _by_id((entry["id"], str(entry["name"])) for entry in entries("categories"))
+        names = _by_id((entry["id"], label_name(entry["name"] or entry["id"])) for entry in entries("categories"))
         order = sorted(names, key=lambda id_: (isinstance(id_, str), id_))
         labels = {id_: label for label, id_ in enumerate(order)}
         images = _by_id((entry["id"], _image(entry)) for entry in entries("images"))

@@ -136,7 +136,7 @@ class ManifestReader(Reader):
         columns = self._table.read(indices, names)
         for name in self._linked.keys() & names:
             columns[name] = self._read_linked(name, indices)
-        if self._labels and self._label in names:
+        if self._labels and self._label and self._label in names:
             columns[self._label] = self._labels.take(indices)
         return columns
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,7 @@ def _build(data: Unpacked, dialect: Dialect, files: FileSet) -> Found:
             found |= _typed(name, chunks, [Style.TRUTH], numbers.to_truths)
         else:
             found[f"values {name}"] = _joined([chunk.cells for chunk in chunks])
+    _refuse_units({name: chunks[0] for name, chunks in columns.items()}, numeric.keys(), key)
     _refuse_totals([found[f"values {name}"] for name in columns], key)
     return found
 
@@ -135,6 +136,14 @@ def _ambiguous(name: str, chunks: list[Chunk], key: Callable[[int], str]) -> Loa
         f"{key(row)}: {_joined([chunk.cells for chunk in chunks])[row]!r} in the column {name!r} can be read in more "
         f"than one way. Name the decimal mark with decimal=',' or decimal='.', or pass text=[{name!r}]"
     )
+
+
+def _refuse_units(first: dict[str, Chunk], numeric: Container[str], key: Callable[[int], str]) -> None:
+    filled = {name: chunk for name, chunk in first.items() if chunk.cells[0]}
+    if len(first) > 1 and all(
+        name in numeric and (chunk.styles[0] == Style.TEXT or chunk.cells[0] == "-") for name, chunk in filled.items()
+    ):
+        raise LoaderError(f"{key(0)}: this row holds units or remarks where the rows below it hold numbers. Remove it")
 
 
 def _refuse_totals(columns: list[Any], key: Callable[[int], str]) -> None:

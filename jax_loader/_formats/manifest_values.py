@@ -60,9 +60,7 @@ def _numbers(value: Any, dtype: np.dtype[Any], depth: int, width: int) -> Any:
         return dtype.type(value)
     if not value:
         return np.empty((0, *[width] * (depth - 1)), dtype)
-    if None in value:  # NumPy would make it NaN.
-        return np.fromiter((_numbers(item, dtype, depth - 1, width) for item in value), object, len(value))
-    if depth == 1:
+    if depth == 1 and None not in value:  # NumPy would turn a null into NaN.
         return np.array(value, dtype)
     items = [_numbers(item, dtype, depth - 1, width) for item in value]
     regular = all(isinstance(item, np.ndarray) and item.shape == items[0].shape for item in items)

@@ -9,11 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jax_loader._base.columns import kind_of
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.arrow import ArrowReader
 from jax_loader._formats.parquet import ParquetReader
-from tests.formats.tables import flat_rows, plain, rows
+from tests.formats.tables import flat_rows, rows
 
 
 @pytest.fixture(params=["parquet", "file", "stream"])
@@ -89,10 +88,10 @@ def test_dense_where_the_schema_says_so(saved):
     assert isinstance(column(reader, "even", 0, 1), list)
 
 
-def test_a_permuted_tensor_reads_as_in_pyarrow(saved):
-    tensors = np.arange(72).reshape(3, 2, 3, 4).transpose(0, 2, 3, 1)
+def test_a_permuted_tensor_reads_as_it_was_written(saved):
+    tensors = np.arange(72).reshape(3, 2, 3, 4).transpose(0, 2, 1, 3)
     array = pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)
-    np.testing.assert_array_equal(column(saved({"x": array}), "x", 0, 1, 2), array.to_numpy_ndarray())
+    np.testing.assert_array_equal(column(saved({"x": array}), "x", 0, 1, 2), tensors)
 
 
 def test_a_null_is_never_a_number(saved):
@@ -101,8 +100,7 @@ def test_a_null_is_never_a_number(saved):
     assert null is None
     assert first.dtype == column(reader, "x", 0, 2).dtype == np.int16
     holed, whole = column(reader, "list", 0, 1)
-    assert plain(holed) == [1.0, None]
-    assert (kind_of(holed), whole.dtype) == ("object", np.float64)
+    assert (holed, whole.dtype) == ([1.0, None], np.float64)
 
 
 def test_lists_of_structs_become_parallel_lists(saved):

@@ -9,7 +9,7 @@ from jax_loader._formats.coco import CocoReader, read_coco
 from tests.formats.tables import records
 
 DOCUMENT = {
-    "categories": [{"id": 90, "name": "dog"}, {"id": 3, "name": "cat"}],
+    "categories": [{"id": 90, "name": "dog"}, {"id": 3, "name": " cat "}],
     "images": [
         {"id": 7, "file_name": "a.jpg", "width": 200, "height": 100},
         {"id": 2, "file_name": "sub\\b.jpg", "width": 10, "height": 10},
@@ -40,7 +40,7 @@ def write_coco(folder, document=DOCUMENT, encoding="utf-8"):
 def test_boxes_are_cleaned_and_labels_are_dense(tmp_path, encoding):
     source = read_coco(*write_coco(tmp_path, encoding=encoding))
     assert records(source) == EXPECTED
-    assert source.classes == ("cat", "dog")
+    assert source.classes == ["cat", "dog"]
     empty = source[1]
     assert (empty["boxes"].shape, empty["boxes"].dtype, empty["labels"].dtype) == ((0, 4), np.float32, np.int32)
 

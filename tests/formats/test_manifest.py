@@ -79,7 +79,7 @@ def test_a_missing_file_is_named_with_its_line(manifest, tmp_path):
 
 def test_labels_have_a_mapping_that_can_be_reused(manifest):
     train = read_manifest(manifest(label=["dog", "café", " dog", "cafe\u0301", None], n=range(5)), label="label")
-    assert train.classes == ("café", "dog")
+    assert train.classes == ["café", "dog"]
     assert [record["label"] for record in records(train)] == [1, 0, 1, 0, None]
     assert train[0]["label"].dtype == np.int32
     assert records(read_manifest(manifest("val", label=["dog"]), classes=train.classes)) == [{"label": 1}]
@@ -89,7 +89,7 @@ def test_labels_have_a_mapping_that_can_be_reused(manifest):
 
 
 def test_numbered_classes_sort_by_value(manifest):
-    assert read_manifest(manifest(kind=[10, 9, 100]), label="kind").classes == ("9", "10", "100")
+    assert read_manifest(manifest(kind=[10, 9, 100]), label="kind").classes == ["9", "10", "100"]
 
 
 @pytest.mark.parametrize("other", ["Cat", "cat.", "\uff43\uff41\uff54"])

@@ -4,7 +4,6 @@ import json
 import numpy as np
 import pytest
 
-from jax_loader._base.columns import kind_of
 from jax_loader._base.errors import LoaderError, RecordError
 from jax_loader._formats.manifest import read_manifest
 from jax_loader._formats.manifest_jsonl import JsonLines
@@ -51,7 +50,7 @@ def test_dtype_and_rank_do_not_depend_on_the_record(lines):
         np.float64,
         (0, 2),
     )
-    assert kind_of(source[2]["boxes"]) == "object"
+    assert source[2]["boxes"] == [[None, 1]]
 
 
 def test_lengths(lines, tmp_path):

@@ -151,6 +151,7 @@ def test_first_record(sheet, content, options, expected):
         ("x,x\n1,2\n", "two columns are named 'x'"),
         ("x\na\né\n".encode("cp1252"), "line 3: the byte 0xe9 is not utf-8 text"),
         (CLEAN + "Total,1232.75,\n", "line 5: this row holds the totals"),
+        (CLEAN.replace("\na", "\n,kg,\na"), "line 2: this row holds units"),
         (f"```csv\n{CLEAN}```\n", "Markdown code fence"),
         (b"PK\x03\x04....", r"\.xlsx workbook"),
     ],

@@ -19,7 +19,7 @@ def test_shared_files_match_pyarrow(shared):
             at = table.column_names.index("timestamp_col")
             table = table.set_column(at, "timestamp_col", table["timestamp_col"].cast(pa.int64()))
         assert rows(ParquetReader(path)) == flat_rows(table), path
-    assert read_parquet(shared / "parquet/hf_audio").classes == tuple("0123456789")
+    assert read_parquet(shared / "parquet/hf_audio").classes == list("0123456789")
 
 
 def test_a_folder_as_spark_leaves_it(tmp_path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSha
 from jax_loader._base.columns import Indices
 
 _BATCH_AXES = ("replica", "data", "batch", "dp", "fsdp")
+_MODEL_AXES = ("model", "tensor", "mp", "tp", "expert", "stage", "sequence", "seq", "context")
 
 
 class Lane(NamedTuple):
@@ -34,7 +37,8 @@ class Placement:
             if jax.process_count() > 1:
                 raise ValueError(
                     f"This job has {jax.process_count()} processes, so the loader must know how a batch is spread over them. "
-                    'Pass sharding=NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), PartitionSpec("data"))'
+                    'Pass sharding=NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), PartitionSpec("data")), '
+                    "or compile the loader under jax.set_mesh"
                 )
             device = jax.config.jax_default_device
             sharding = SingleDeviceSharding(
@@ -62,20 +66,25 @@ class Placement:
 
 def _divide(held: list[tuple[Any, range]], gpus: list[Any]) -> tuple[Indices, list[Lane]]:
     edges = sorted({edge for _, rows in held for edge in (rows.start, rows.stop)})
-    by_gpu: dict[Any, list[Indices]] = {}
-    for start, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-        holders = [(len(rows), device) for device, rows in held if start in rows]
-        if holders:
-            # Decode on the GPU that needs these rows most particularly. Replicas take turns.
-            closest = [device for size, device in holders if size == min(size for size, _ in holders)]
-            gpu = min(closest, key=lambda device: sum(map(len, by_gpu.get(device, ())))) if gpus else None
-            by_gpu.setdefault(gpu, []).append(np.arange(start, stop))
-    lanes = [Lane(gpu, np.concatenate(runs)) for gpu, runs in by_gpu.items()]
+    runs: dict[Any, list[Indices]] = {gpu: [] for gpu in gpus or [None]}
+    for start, stop in itertools.pairwise(edges):
+        if holders := [(device, len(rows)) for device, rows in held if start in rows]:
+            # Replicas take turns, so that no GPU's decoder or share of the threads stands idle.
+            takers = sorted(_closest(holders, gpus), key=lambda gpu: sum(map(len, runs[gpu])))
+            for gpu, run in zip(takers, np.array_split(np.arange(start, stop), len(takers)), strict=True):
+                runs[gpu].append(run)
+    lanes = [Lane(gpu, np.concatenate(own)) for gpu, own in runs.items() if any(map(len, own))]
     if not lanes:
         raise ValueError(f"The sharding has no device of process {jax.process_index()}. Use a mesh of jax.devices()")
     rows = lanes[0].rows if len(lanes) == 1 else np.sort(np.concatenate([lane.rows for lane in lanes]))
     rows.flags.writeable = False
     return rows, lanes
+
+
+def _closest(holders: list[tuple[Any, int]], gpus: list[Any]) -> list[Any]:
+    """The GPUs that need some rows most particularly: those that hold them in the smallest shard."""
+    fewest = min((size for device, size in holders if device in gpus), default=None)
+    return [gpu for gpu in gpus if fewest is None or (gpu, fewest) in holders] or [None]
 
 
 def _is_nvidia(device: Any) -> bool:
@@ -85,11 +94,7 @@ def _is_nvidia(device: Any) -> bool:
 def checked_sharding(sharding: Any) -> Any:
     """The `sharding` argument, or else one that follows the active mesh, or else `None`."""
     if sharding is None:
-        mesh = None if jax.sharding.get_abstract_mesh().empty else jax.sharding.get_mesh()
-        if mesh is None:
-            return None
-        axes = tuple(name for name in mesh.axis_names if name in _BATCH_AXES) or mesh.axis_names[:1]
-        return NamedSharding(mesh, PartitionSpec(axes if len(axes) > 1 else axes[0]))
+        return None if jax.sharding.get_abstract_mesh().empty else _over_active_mesh()
     given = list(sharding.values()) if isinstance(sharding, Mapping) else [sharding]
     if not given or not all(isinstance(own, Sharding) for own in given):
         raise TypeError(
@@ -97,6 +102,23 @@ def checked_sharding(sharding: Any) -> Any:
             'For example: NamedSharding(mesh, PartitionSpec("data"))'
         )
     return sharding
+
+
+def _over_active_mesh() -> NamedSharding:
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:
+        raise ValueError(
+            "JAX hides the active mesh's devices under jit. Call loader.init() once outside it, or pass sharding="
+        ) from None
+    named = [name for name in mesh.axis_names if name in _BATCH_AXES]
+    axes = named or [name for name in mesh.axis_names if name not in _MODEL_AXES][:1]
+    return NamedSharding(mesh, PartitionSpec(tuple(axes)) if len(axes) > 1 else PartitionSpec(*axes))
+
+
+def off_mesh() -> contextlib.AbstractContextManager[Any]:
+    """For work on single devices, which JAX refuses while the calling thread has a mesh set."""
+    return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
 
 
 def check_divides(sharding: Any, size: int, what: str, fix: str = "") -> None:

@@ -34,3 +34,17 @@ def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for name in expected:
         np.testing.assert_array_equal(found[name], expected[name], err_msg=name, strict=True)
+
+
+class Counting:
+    """A sequence of `{"x": index}` that notes every read."""
+
+    def __init__(self, count):
+        self.count, self.reads = count, []
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return {"x": index % 2**31}

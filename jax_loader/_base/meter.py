@@ -27,8 +27,8 @@ class Meter:
             total[1] += seconds
 
     def totals(self) -> dict[str, tuple[int, float]]:
-        with self._lock:
-            return {node_id: (int(records), seconds) for node_id, (records, seconds) in self._totals.items()}
+        # No lock: a forked child may have inherited it held.
+        return {node_id: (int(records), seconds) for node_id, (records, seconds) in self._totals.copy().items()}
 
 
 class _Timing:

@@ -49,15 +49,16 @@ class Workers:
     def submit(self, task: Callable[[], None]) -> None:
         """Runs `task`, which must not raise, on some thread: the caller's, once the pool is closed."""
         with self._starting:
-            closed = self.closed
-            if not closed:
-                self._tasks.put(task)
-                while len(self._threads) < self.count:
-                    thread = threading.Thread(target=_serve, args=(self._tasks,), name=self._name, daemon=True)
-                    thread.start()
-                    self._threads.append(thread)
-        if closed:
-            task()
+            self._start_threads()
+        self._tasks.put(task)
+        if self.closed:  # Checked last: `close` takes no lock, so the threads may have ended at any point above.
+            _drain(self._tasks)
+
+    def _start_threads(self) -> None:
+        while len(self._threads) < self.count and not self.closed:
+            thread = threading.Thread(target=_serve, args=(self._tasks,), name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
 
     def map(self, fn: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """`fn` of each item. The caller works too, so nested calls cannot starve. Raises the first item's failure."""
@@ -93,17 +94,17 @@ class Workers:
             for busy in helpers:
                 with busy:
                     pass
+            if failures:
+                raise failures[min(failures)]
         finally:
             abandoned = True
-        if failures:
-            raise failures[min(failures)]
+            failures.clear()  # Their tracebacks hold this frame, and the cycle would keep a whole batch alive.
         return results
 
     def close(self, wait: float = 0) -> None:
         """Ends the threads once their tasks are done. Without `wait` it never blocks, so a finaliser may call it."""
         self.closed = True
-        for _ in range(self.count + 1):
-            self._tasks.put(None)
+        self._tasks.put(None)
         deadline = time.monotonic() + wait
         for thread in self._threads if wait else ():
             if thread is not threading.current_thread():
@@ -114,12 +115,18 @@ def _serve(tasks: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     while (task := tasks.get()) is not None:
         task()
         del task  # An idle thread must not keep a batch alive.
-    while not tasks.empty():
-        # A task that raced with `close` still has someone waiting for it.
-        try:
-            late = tasks.get_nowait()
-        except queue.Empty:
-            break
-        if late is not None:
-            late()
-    tasks.put(None)
+    tasks.put(None)  # For the next thread.
+
+
+def _drain(tasks: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    """A task that raced with `close` still has someone waiting for it."""
+    late = []
+    try:
+        while True:
+            late.append(tasks.get_nowait())
+    except queue.Empty:
+        pass
+    finally:
+        tasks.put(None)
+    for task in filter(None, late):
+        task()

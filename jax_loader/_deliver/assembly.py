@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from jax_loader._base.columns import Indices, empty_aligned
 from jax_loader._base.errors import FieldError
-from jax_loader._layout import Placement
+from jax_loader._layout import Placement, off_mesh
 from jax_loader._read.conversion import ragged
 
 
@@ -23,8 +24,18 @@ class Piece(NamedTuple):
     arrays: Mapping[str, Any]  # Of NumPy, or of JAX on some device.
 
 
+class _Cut(NamedTuple):
+    rest: tuple[slice, ...]  # The axes after the rows, or nothing if they are whole.
+    targets: dict[Any, SingleDeviceSharding]  # By the device that holds it.
+
+
 def deliver(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[str, jax.Array]:
     """Involves no other host, so it is safe on a background thread."""
+    with off_mesh():
+        return _fields(pieces, size, placement)
+
+
+def _fields(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[str, jax.Array]:
     first = pieces[0]
     if len(pieces) == 1 and len(first.rows) == size and not placement.committed:
         return {name: jax.device_put(array) for name, array in first.arrays.items()}
@@ -46,20 +57,25 @@ def _field(name: str, parts: list[tuple[Indices, Any]], size: int, placement: Pl
     if not placement.committed:
         return jax.device_put(_block(parts, range(size), None))
     sharding = placement.sharding(name, len(shape))
+    holders = {device for _, array in parts if isinstance(array, jax.Array) for device in array.devices()}
     shards = []
-    for rows, rest, devices in _shards(name, sharding, shape):
-        # A replica that already holds the rows goes first, and the others copy from it.
-        holders = {device for _, array in parts if isinstance(array, jax.Array) for device in array.devices()}
-        home, *replicas = sorted(devices, key=lambda device: device not in holders)
-        block = _block(parts, rows, home)
-        shard = jax.device_put(block[(slice(None), *rest)] if rest else block, home)
-        shards += [shard, *(jax.device_put(shard, device) for device in replicas)]
+    for rows, cuts in _shards(name, sharding, shape).items():
+        # Rows are joined once, on a device that has made some, and replicas copy from device to device.
+        block = _block(parts, rows, _nearest([device for _, targets in cuts for device in targets], holders))
+        for rest, targets in cuts:
+            home = _nearest(list(targets), holders)
+            shard = jax.device_put(block[(slice(None), *rest)] if rest else block, targets[home])
+            shards += [shard, *(jax.device_put(shard, to) for device, to in targets.items() if device != home)]
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
+def _nearest(devices: list[Any], holders: set[Any]) -> Any:
+    return next((device for device in devices if device in holders), devices[0])
+
+
 @functools.lru_cache(maxsize=256)
-def _shards(name: str, sharding: Any, shape: tuple[int, ...]) -> list[tuple[range, tuple[slice, ...], list[Any]]]:
-    """Each distinct shard on this host: its rows, its other axes if they are split, and the devices that hold it."""
+def _shards(name: str, sharding: Any, shape: tuple[int, ...]) -> dict[range, list[_Cut]]:
+    """The distinct shards on this host, by their rows."""
     try:
         indices = sharding.addressable_devices_indices_map(shape)
         sharding.shard_shape(shape)
@@ -71,10 +87,12 @@ def _shards(name: str, sharding: Any, shape: tuple[int, ...]) -> list[tuple[rang
     groups: dict[tuple[range, ...], list[Any]] = {}
     for device, index in indices.items():
         groups.setdefault(tuple(range(size)[part] for size, part in zip(shape, index, strict=True)), []).append(device)
-    return [
-        (rows, () if tuple(map(len, rest)) == shape[1:] else tuple(slice(r.start, r.stop) for r in rest), devices)
-        for (rows, *rest), devices in groups.items()
-    ]
+    shards: dict[range, list[_Cut]] = {}
+    for (rows, *rest), devices in groups.items():
+        slices = () if tuple(map(len, rest)) == shape[1:] else tuple(slice(axis.start, axis.stop) for axis in rest)
+        targets = {device: SingleDeviceSharding(device, memory_kind=sharding.memory_kind) for device in devices}
+        shards.setdefault(rows, []).append(_Cut(slices, targets))
+    return shards
 
 
 def _block(parts: list[tuple[Indices, Any]], rows: range, device: Any) -> Any:
@@ -90,12 +108,7 @@ def _block(parts: list[tuple[Indices, Any]], rows: range, device: Any) -> Any:
         return found[0][1]
     shape, dtype = (len(rows), *parts[0][1].shape[1:]), np.result_type(*(array.dtype for _, array in parts))
     if any(isinstance(array, jax.Array) for _, array in found):
-        # Gathering from a concatenation compiles once for each set of sizes, wherever the gaps are.
-        arrays = [np.zeros((1, *shape[1:]), dtype), *(array for _, array in found)]
-        source = np.zeros(len(rows), np.int32)
-        source[np.concatenate([own for own, _ in found])] = 1 + np.arange(sum(len(own) for own, _ in found))
-        with jax.set_mesh(None):
-            return jnp.concatenate(jax.device_put(arrays, device))[source]
+        return _joined_on(device, sorted(found, key=lambda part: part[0][0]), len(rows))
     block = empty_aligned(shape, jax.dtypes.canonicalize_dtype(dtype))
     if sum(len(own) for own, _ in found) < len(rows):
         block[...] = 0
@@ -104,8 +117,16 @@ def _block(parts: list[tuple[Indices, Any]], rows: range, device: Any) -> Any:
     return block
 
 
+def _joined_on(device: Any, parts: list[tuple[Indices, Any]], count: int) -> jax.Array:
+    joined = jnp.concatenate(jax.device_put([array for _, array in parts], device))
+    rows = np.concatenate([own for own, _ in parts])
+    if np.array_equal(rows, np.arange(count)):
+        return joined
+    # A gather compiles once for each set of sizes, wherever the gaps are.
+    source = np.full(count, len(rows), np.int32)
+    source[rows] = np.arange(len(rows))
+    return joined.at[source].get(mode="fill", fill_value=0)
+
+
 def _cut(array: Any, start: int, stop: int) -> Any:
-    if isinstance(array, np.ndarray):
-        return array[start:stop]
-    with jax.set_mesh(None):
-        return jax.lax.slice_in_dim(array, start, stop)
+    return array[start:stop] if isinstance(array, np.ndarray) else jax.lax.slice_in_dim(array, start, stop)

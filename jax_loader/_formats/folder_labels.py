@@ -22,7 +22,7 @@ def checked_classes(classes: Iterable[str] | None) -> tuple[str, ...] | None:
     if classes is None:
         return None
     if isinstance(classes, str | bytes | set | frozenset) or not isinstance(classes, Iterable):
-        raise TypeError(f"classes must be a list of folder names in label order, not {type(classes).__name__}")
+        raise TypeError(f"classes must be a list of names in label order, not {type(classes).__name__}")
     names = tuple(_composed(str(name)) for name in classes)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"classes lists {_some(repeated)} more than once")
@@ -31,7 +31,7 @@ def checked_classes(classes: Iterable[str] | None) -> tuple[str, ...] | None:
 
 def label_by_folder(
     files: FileSet, classes: tuple[str, ...] | None
-) -> tuple[tuple[str, ...], NDArray[np.int32]] | tuple[None, None]:
+) -> tuple[tuple[str, ...] | None, NDArray[np.int32] | None]:
     """The class names and each file's label, or neither for a flat folder."""
     if classes == ():
         return None, None

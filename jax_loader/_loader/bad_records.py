@@ -5,39 +5,50 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import deque
+from collections.abc import Sequence
 
-from jax_loader._base.errors import LoaderError, Origin
-from jax_loader._loader.producer import Made
+from jax_loader._base.errors import LoaderError, Origin, RecordError
 
 _WINDOW = 1000
-_ENOUGH_TO_JUDGE = 100
+_FEWEST_JUDGED = 100
 _MOST_WARNINGS = 10_000
 
 
 class BadRecords:
     def __init__(self, policy: str, max_share: float) -> None:
-        self._policy, self._max_share = policy, max_share
-        self.rows = 0
+        self._verb, self._max_share = "Masked" if policy == "mask" else "Replaced", max_share
         self._warned: set[Origin] = set()
-        self._recent: deque[bool] = deque(maxlen=_WINDOW)
+        self._totals = deque([(0, 0)])  # Rows and bad rows so far, at each batch's end within the window.
         self._lock = threading.Lock()
 
-    def note(self, made: Made) -> None:
+    @property
+    def rows(self) -> int:
+        return self._totals[-1][1]
+
+    def note(self, rows: int, errors: Sequence[RecordError]) -> None:
+        """A batch that is refused leaves no trace, so the same state is refused again in the same words."""
+        if not rows:
+            return
         with self._lock:
-            self.rows += len(made.bad)
-            # Spread through the batch, so that one larger than the window is judged fairly.
-            edges = [row * len(made.bad) // made.rows for row in range(made.rows + 1)] if made.bad else None
-            self._recent.extend(map(int.__ne__, edges, edges[1:]) if edges else [False] * min(made.rows, _WINDOW))
-            if not made.bad:
-                return
-            bad, seen = sum(self._recent), len(self._recent)
-            new = {error.origin: error for error in made.bad if error.origin not in self._warned}
-            fresh = list(new.values())[: _MOST_WARNINGS - len(self._warned)]
-            self._warned.update(error.origin for error in fresh)
-        if seen >= _ENOUGH_TO_JUDGE and bad > self._max_share * seen:
-            raise LoaderError(
-                f"{bad} of the last {seen} rows were bad, past max_bad_share={self._max_share}. The latest was "
-                f"{made.bad[-1]}. List them with `jax-loader check`, or raise max_bad_share"
-            ) from made.bad[-1]
-        for error in fresh:
-            warnings.warn(f"{'Masked' if self._policy == 'mask' else 'Replaced'} a bad record. {error}", stacklevel=4)
+            totals = self._totals
+            all_rows, all_bad = totals[-1][0] + rows, totals[-1][1] + len(errors)
+            while len(totals) > 1 and all_rows - totals[1][0] >= _WINDOW:
+                totals.popleft()
+            seen, bad = all_rows - totals[0][0], all_bad - totals[0][1]
+            if errors and bad > self._max_share * max(seen, _FEWEST_JUDGED):
+                raise LoaderError(
+                    f"{bad} of the last {seen} rows were bad, past max_bad_share={self._max_share}. The latest was "
+                    f"{errors[-1]}. List them with `jax-loader check`, or raise max_bad_share"
+                ) from errors[-1]
+            totals.append((all_rows, all_bad))
+        for error in errors:
+            if self._is_new(error.origin):
+                last = len(self._warned) == _MOST_WARNINGS
+                text = f"{self._verb} a bad record. {error}" + ". Later ones are only counted, in stats()" * last
+                warnings.warn(text, stacklevel=4)
+
+    def _is_new(self, origin: Origin) -> bool:
+        with self._lock:
+            if new := origin not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(origin)
+            return new

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import weakref
 from typing import Any
 
 import jax
@@ -41,8 +40,6 @@ class Core:
             if self._engine is None:
                 self._program = self._program or Program(self.settings)
                 self._engine = Engine(self._program, self.ledger)
-                self._finalizer = weakref.finalize(self, self._engine.close)
-                self._finalizer.atexit = False
             return self._engine
 
     @property
@@ -55,7 +52,6 @@ class Core:
         with self._lock:
             engine, self._engine = self._engine, None
             if engine:
-                self._finalizer.detach()
                 engine.close(_WAIT_ON_CLOSE)
 
     @functools.cached_property

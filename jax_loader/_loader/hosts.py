@@ -9,12 +9,15 @@ import jax
 import numpy as np
 
 from jax_loader._base.errors import StateMismatchError
+from jax_loader._layout import off_mesh
 from jax_loader._loader.program import Program
 from jax_loader._plan.mix import Mix
 from jax_loader._state import table
 from jax_loader._state.cursor import Outline
 from jax_loader._state.identity import digest
 from jax_loader._state.state import LoaderState
+
+_NAMED = 8
 
 
 def check_hosts(program: Program, state: LoaderState) -> None:
@@ -34,7 +37,7 @@ def check_hosts(program: Program, state: LoaderState) -> None:
         "step": digest(state.step),
         "place in the stream": digest(nodes[:, table.EPOCH :], np.asarray(state._leaves.payload)),
     }
-    with jax.set_mesh(None):
+    with off_mesh():
         gathered = multihost_utils.process_allgather(np.array(list(aspects.values()), np.uint32))
     if differences := disagreements(list(aspects), np.asarray(gathered).reshape(-1, len(aspects)).tolist()):
         raise StateMismatchError(
@@ -44,13 +47,21 @@ def check_hosts(program: Program, state: LoaderState) -> None:
 
 
 def disagreements(aspects: Sequence[str], by_host: Sequence[Sequence[int]]) -> list[str]:
-    """Each host that differs from the most common answer, and how. In a tie, the first host counts as right."""
-    usual = Counter(map(tuple, by_host)).most_common(1)[0][0]
-    return [
-        f"process {host} differs in its {', '.join(name for name, a, b in zip(aspects, own, usual, strict=True) if a != b)}"
-        for host, own in enumerate(by_host)
-        if tuple(own) != usual
-    ]
+    """The hosts that differ from the most common answer, and how. In a tie, the first host counts as right."""
+    answers = list(map(tuple, by_host))
+    usual = Counter(answers).most_common(1)[0][0]
+    odd: dict[str, list[int]] = {}
+    for host, own in enumerate(answers):
+        if own != usual:
+            how = ", ".join(name for name, a, b in zip(aspects, own, usual, strict=True) if a != b)
+            odd.setdefault(how, []).append(host)
+    return [f"{_subject(hosts)} from process {answers.index(usual)} in the {how}" for how, hosts in odd.items()]
+
+
+def _subject(hosts: list[int]) -> str:
+    more = f" and {len(hosts) - _NAMED:,} more" if len(hosts) > _NAMED else ""
+    listed = ", ".join(map(str, hosts[:_NAMED])) + more
+    return f"process {listed} differs" if len(hosts) == 1 else f"processes {listed} differ"
 
 
 def _flat(outlines: Sequence[Outline]) -> Iterator[Outline]:

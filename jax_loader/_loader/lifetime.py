@@ -6,17 +6,20 @@ import atexit
 import ctypes
 import os
 import sys
+import threading
 import time
 import weakref
 from typing import Any
 
 from jax_loader._base.errors import LoaderError
+from jax_loader._transform.runner import wait_for_runs
 
-_WAIT_AT_EXIT = 2.0
+_WAIT_AT_EXIT = 1.0  # For users' code. DALI's runs are awaited in full.
 # The prefetcher of an abandoned loader stays in here until its threads have ended.
 _prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()
 _started = False
 _forked = False
+_exiting = False
 
 
 def watch(prefetcher: Any) -> None:
@@ -40,10 +43,21 @@ def is_forked() -> bool:
     return _forked
 
 
+def end_thread_if_exiting() -> None:
+    """Lets a user's daemon thread that is still stepping end without a traceback."""
+    if _exiting and threading.current_thread() is not threading.main_thread():
+        raise SystemExit
+
+
 def _stop_all() -> None:
-    prefetchers, deadline = [] if _forked else list(_prefetchers), time.monotonic() + _WAIT_AT_EXIT
+    global _exiting
+    if _forked:
+        return
+    _exiting, prefetchers = True, list(_prefetchers)
     for prefetcher in prefetchers:
         prefetcher.close()
+    wait_for_runs()
+    deadline = time.monotonic() + _WAIT_AT_EXIT
     for prefetcher in prefetchers:
         prefetcher.close(max(0.01, deadline - time.monotonic()))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from concurrent.futures import CancelledError
 from time import perf_counter
 
 from jax_loader._base.limits import limits
@@ -51,7 +52,11 @@ class Prefetcher:
             made = self._producer.make(self._producer.plan(place))
             self._clock(began)
             return made
-        job.done.wait()
+        try:
+            job.done.wait()
+        except BaseException:
+            self._guesses.appendleft(job)  # After Ctrl-C, the same state finds its batch still on the way.
+            raise
         outcome, job.outcome = job.outcome, None
         if not isinstance(outcome, Made):
             assert outcome is not None
@@ -66,8 +71,9 @@ class Prefetcher:
         return outcome
 
     def _claim(self, place: Place) -> _Job | None:
-        while self._guesses:
-            job = self._guesses.popleft()
+        guesses = self._guesses  # `close` may replace it at any moment.
+        while guesses:
+            job = guesses.popleft()
             if job.place == place:
                 return job
             job.unwanted = True
@@ -87,6 +93,8 @@ class Prefetcher:
     def _work(self, job: _Job) -> None:
         began = perf_counter()
         try:
+            if self._workers.closed:
+                raise CancelledError
             if not job.unwanted:
                 planned = self._producer.plan(job.place)
                 job.after = planned.after
@@ -100,6 +108,7 @@ class Prefetcher:
             job.outcome = error
         finally:
             job.done.open()
+            del job  # A failure's traceback holds this frame.
 
     def _clock(self, began: float) -> None:
         if perf_counter() - began < _WORTH_A_THREAD:
@@ -108,7 +117,11 @@ class Prefetcher:
             self._quick_streak = max(self._quick_streak - 2, 0)  # One hiccup does not start the threads.
 
     def close(self, wait: float = 0) -> None:
+        """Takes no lock, since the garbage collector may call it on any thread. `wait` is for all threads together."""
+        deadline = perf_counter() + wait
+        self._producer.close()
         self._workers.close()
-        self._producer.close(wait)
-        self._workers.close(wait)
         self._guesses, self._newest = deque(), None
+        if wait:
+            self._workers.close(wait)
+            self._producer.close(max(0, deadline - perf_counter()))

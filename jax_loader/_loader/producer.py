@@ -75,7 +75,8 @@ class Producer:
         with self._meter.timing("plan", self._settings.batch_size):
             plan = self._program.batching.plan(self._runtime, place)
             real, parts = plan.stretches[0].size, []
-            for gpu, rows in self._placement.share(plan.size)[1]:
+            held, lanes = self._placement.share(plan.size)
+            for gpu, rows in lanes if self._stage else [(None, held)]:  # Without DALI, one read serves every GPU.
                 own = rows if real == plan.size else rows[rows < real]
                 if len(own):
                     parts.append(Part(gpu, own, [stretch.at(own, 0) for stretch in plan.stretches]))
@@ -94,7 +95,7 @@ class Producer:
         if pad := self._settings.bucketing:
             width = pad.bucket(plan.stretches[0].whole())
             pieces = [
-                Piece(rows, arrays | {name: arrays[name][:, :width] for name in pad.padded_among(arrays)})
+                Piece(rows, {**arrays, **{name: arrays[name][:, :width] for name in pad.padded_among(arrays)}})
                 for rows, arrays in pieces
             ]
         if self._runtime.workers.closed:

@@ -48,7 +48,7 @@ def arrays_in_use(node: Node, path: str = "", wanted: set[str] | None = None) ->
         wanted = {*wanted, *node.names}
     if node.upstream:
         return arrays_in_use(node.upstream, path, wanted)
-    found = {}
+    found: dict[tuple[str, str], Any] = {}
     for name, child in node.children.items():
         own = (
             {field.removeprefix(name + "/") for field in wanted} if wanted and isinstance(node, IndexedZip) else wanted
@@ -108,7 +108,7 @@ def _projected(node: Node, columns: Columns) -> Columns:
     )
 
 
-def where(rows: jax.Array, yes: jax.Array, no: jax.Array) -> jax.Array:
+def where(rows: jax.Array, yes: jax.Array, no: Any) -> jax.Array:
     return jnp.where(rows.reshape(-1, *[1] * (yes.ndim - 1)), yes, no)
 
 
@@ -155,7 +155,7 @@ def stepped(
         )
 
     cursor = past_short_tail(cursor)
-    start = (cursor, _remainder(cursor.offset, chunk), source.traced_step(cursor.state), False, True)
+    start: Any = (cursor, _remainder(cursor.offset, chunk), source.traced_step(cursor.state), False, True)
     (cursor, *_), (columns, real) = jax.lax.scan(body, start, length=count)
     for node in reversed(list(root.walk())):
         columns = _projected(node, columns)

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned, kind_of
+from jax_loader._base.errors import FieldError
+from jax_loader._layout import off_mesh
 from jax_loader._read.reader import Reader
 from jax_loader._state.identity import Identity, digest
 
@@ -66,12 +68,22 @@ def _as_array(name: str, value: Any) -> Any:
 
 @jax.jit
 def _take_on_device(array: jax.Array, indices: jax.Array) -> jax.Array:
-    return array.at[indices].get(mode="promise_in_bounds")
+    sharding = jax.typeof(array).sharding
+    # On explicit axes, JAX must be told where rows from a sharded array go.
+    whole = sharding.update(spec=jax.sharding.PartitionSpec()) if any(sharding.spec) else None
+    return array.at[indices].get(mode="promise_in_bounds", out_sharding=whole)
 
 
 def _take(array: Any, indices: Indices) -> Any:
     if not isinstance(array, np.ndarray):
-        return _take_on_device(array, indices.astype(np.int32))
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            raise FieldError(
+                "from_arrays was given a JAX array that is split over hosts, and hosts read without talking. Give "
+                "each the whole array, in NumPy or replicated"
+            )
+        own = array if array.is_fully_addressable else array.addressable_data(0)
+        with off_mesh():
+            return _take_on_device(own, indices.astype(np.int32))
     if array.dtype.kind in "OUT" and array.ndim == 1:
         return array[indices].tolist()
     if array.ndim == 1 or not array.flags.c_contiguous or not array.flags.aligned or not array.dtype.isnative:

@@ -42,7 +42,7 @@ def to_array(name: str, column: Column) -> Any:
         column = _stacked(name, column)
     else:
         return column
-    dtype = _held_as(column.dtype, jax.config.jax_enable_x64)
+    dtype = _held_as(column.dtype, jax.enable_x64.value)
     if dtype is None:
         raise FieldError(f"The field {name!r} " + _FIXES[kind_of(column)].format(column.dtype))
     if dtype == column.dtype:

@@ -41,7 +41,8 @@ class UserState:
 
     def __init__(self, example: Any, *, jit: bool) -> None:
         self._jit = jit
-        flat, self._structure = jax.tree.flatten_with_path(example)
+        flat, structure = jax.tree.flatten_with_path(example)
+        self._structure: Any = structure
         self._paths = ["state" + jax.tree_util.keystr(path) for path, _ in flat]
         self._leaves = [self._describe(path, value) for path, (_, value) in zip(self._paths, flat, strict=True)]
         self.size = sum(leaf.size for leaf in self._leaves)

@@ -20,6 +20,7 @@ from jax_loader._storage.files import FileSet
 from jax_loader._storage.index_file import map_arrays, write_arrays
 from jax_loader._storage.parallel import run_all
 from jax_loader._storage.strings import Strings, bounds_of, encode
+from jax_loader._storage.window import on_progress
 
 # Each value is a `Strings`, or an array of numbers with at least one axis.
 Found: TypeAlias = Mapping[str, Any]
@@ -79,8 +80,20 @@ def scan_each(scan: Callable[[FileSet, int], Found], files: FileSet) -> list[Fou
     with progress_bar(f"Indexing {files.location}", int(files.sizes.sum()), unit="B") as bar:
 
         def one(number: int) -> Found:
-            found = scan(files, number)
-            bar.update(files.size(number))
+            done = 0
+
+            def reach(offset: int) -> None:
+                nonlocal done
+                if (step := min(offset, files.size(number)) - done) > 0:
+                    done += step
+                    bar.update(step)
+
+            token = on_progress.set(reach)
+            try:
+                found = scan(files, number)
+            finally:
+                on_progress.reset(token)
+            reach(files.size(number))
             return found
 
         return run_all(one, range(len(files)), min(usable_cores(), 8) if files.local else 8)
@@ -89,7 +102,7 @@ def scan_each(scan: Callable[[FileSet, int], Found], files: FileSet) -> list[Fou
 def fingerprint(*parts: Any) -> str:
     hasher = hashlib.sha256()
     for part in parts:
-        hasher.update(hashlib.sha256(part if isinstance(part, np.ndarray) else encode(str(part))).digest())
+        hasher.update(hashlib.sha256(part.data if isinstance(part, np.ndarray) else encode(str(part))).digest())
     return hasher.hexdigest()[:32]
 
 

@@ -60,15 +60,15 @@ class RemoteStore:
 
     def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
         top = folder.rstrip(b"/") + b"/" if folder else b""
+
+        def listed(request: Any, folders: Sequence[bytes]) -> list[tuple[bytes, int | None, int]]:
+            answers = self._ask([(request, path) for path in folders])
+            return [(encode(path).removeprefix(top), size, stamp) for found in answers for path, size, stamp in found or ()]
+
         # The top level alone comes first, so that a glob skips whole folders and the rest are listed side by side.
-        entries = [
-            (encode(path).removeprefix(top), *rest) for path, *rest in self._ask([(requests.ls, folder)])[0] or ()
-        ]
+        entries = listed(requests.ls, [folder])
         folders = {name.rstrip(b"/") for name, size, _ in entries if size == FOLDER and name != folder} - {b""}
-        below = self._ask(
-            [(requests.find, top + name) for name in sorted(folders) if not is_clutter(name) and enter(name)]
-        )
-        entries += [(encode(path).removeprefix(top), *rest) for found in below for path, *rest in found or ()]
+        entries += listed(requests.find, [top + name for name in folders if not is_clutter(name) and enter(name)])
         for name, size, stamp in entries:
             parts = name.split(b"/")
             if size != FOLDER and all(parts) and not any(map(is_clutter, parts)) and keep(name):

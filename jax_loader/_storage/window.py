@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
+
+# Told how far the scan on this thread has come, so that a progress bar moves within one large shard.
+on_progress: ContextVar[Callable[[int], None] | None] = ContextVar("on_progress", default=None)
 
 
 class Window:
@@ -22,5 +26,7 @@ class Window:
             self._ahead = self._least if skipped else min(2 * self._ahead, self._most)
             self._data = self._read(offset, offset + max(size, self._ahead))
             self._start, self._stop = offset, offset + len(self._data)
+            if report := on_progress.get():
+                report(offset)
         self._reached = offset + size
         return self._data[offset - self._start : offset - self._start + size]

@@ -2,14 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
+
+from jax_loader._base.errors import BadRecord
+from jax_loader._base.limits import beyond, limits
+from jax_loader._transform import images_jpeg, images_pillow
+from jax_loader._transform.images_header import declared_size, format_of
+
+_NOT_IN_DALI = ("GIF", "AVIF", "HEIF")
 
 
 def screened(encoded: list[Any]) -> list[Any]:
     """The column to decode. Raises `BadRecord` if an image must not reach the decoder."""
-    return encoded
+    limit, is_ordinary = limits.image_pixels, images_jpeg.is_ordinary
+    # Values of other types get their error when they are fed.
+    return [
+        data if not isinstance(data, bytes | memoryview | bytearray) or is_ordinary(data, limit) else _screened(data)
+        for data in encoded
+    ]
 
 
 def repaired(encoded: Any) -> bytes | None:
     """Another encoding of an image that DALI failed on, or `None` if there is nothing to try."""
+    with contextlib.suppress(BadRecord):
+        return images_pillow.as_bitmap(encoded, checked_format(encoded))
     return None
+
+
+def checked_format(data: Any) -> str:
+    """Pillow's name for the format of an image that is within the limit."""
+    name = format_of(data)
+    width, height = declared_size(data, name)
+    if width * height > limits.image_pixels:
+        raise BadRecord(beyond("image_pixels", f"the number of pixels in this {width} x {height} image", width * height))
+    return name
+
+
+def _screened(data: Any) -> Any:
+    name = checked_format(data)
+    if name in _NOT_IN_DALI:
+        return images_pillow.as_bitmap(data, name)
+    return images_jpeg.with_end_marker(data) if name == "JPEG" else data

@@ -50,10 +50,8 @@ def device_of(operator: Any) -> str:
 
 
 def display_name(operator: Any) -> str:
-    from nvidia.dali.fn import _to_snake_case
-
     *modules, name = schema_name(operator).split("__")
-    return ".".join(["fn", *modules, _to_snake_case(name)])
+    return ".".join(["fn", *modules, import_dali().fn._to_snake_case(name)])
 
 
 def side_effects(pipeline: Any) -> list[Any]:

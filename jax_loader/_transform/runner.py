@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from typing import Any
@@ -20,11 +21,22 @@ _OUT_OF_MEMORY = (
 )
 
 
+_building = threading.Lock()  # Pipelines of one graph share its Python operators.
+_in_flight: set[Latch] = set()
+
+
+def wait_for_runs() -> None:
+    """A thread that is inside DALI when the interpreter ends aborts the process."""
+    for done in _in_flight.copy():
+        done.wait()
+
+
 class _Queue:
     """A pipeline and its runs in flight, which finish in the order in which they were fed."""
 
     def __init__(self, pipeline: Any, forms: tuple[Any, ...]) -> None:
         self.pipeline, self.forms = pipeline, forms
+        self.pending: deque[Any] = deque()  # The inputs of each run not yet collected. DALI has not copied them.
         self.spoilt = False
         self.last = Latch()
         self.last.open()
@@ -45,15 +57,20 @@ class Runner:
         inputs = {**inputs, **{name: keying.random_state(seed, ordinal, position, count) for ordinal, name in states}}
         forms = tuple(form_of(data) for data in inputs.values())
         tensors = {name: as_tensors(data) for name, data in inputs.items()}
+        queue: _Queue | None
         while True:
             done = Latch()
             try:
+                _in_flight.add(done)
                 queue, earlier = self._feed(tensors, forms, done)
                 earlier.wait()
-                if not queue.spoilt:  # Otherwise an earlier run failed, and this one goes to a new pipeline.
+                if queue.pending[0] is tensors:
                     return self._collect(queue)
+                queue.spoilt = True  # An earlier run failed or was interrupted, so this one goes to a new pipeline.
             finally:
                 done.open()
+                _in_flight.discard(done)
+                queue = None  # A failure's traceback must not keep the pipeline's threads.
 
     def _feed(self, tensors: Mapping[str, Any], forms: tuple[Any, ...], done: Latch) -> tuple[_Queue, Latch]:
         with self._feeding:
@@ -63,6 +80,7 @@ class Runner:
             if queue is None or queue.spoilt or queue.forms != forms:
                 queue = self._queue = _Queue(self._build(), forms)
             try:
+                queue.pending.append(tensors)
                 for name, data in tensors.items():
                     keying.feed(queue.pipeline, name, data)
                 queue.pipeline.schedule_run()
@@ -76,12 +94,15 @@ class Runner:
         try:
             outputs = queue.pipeline.share_outputs()
             queue.pipeline.release_outputs()
+            queue.pending.popleft()
             return list(outputs)
         except BaseException as error:
             queue.spoilt = True
             if isinstance(error, Exception):
-                raise self._explained(error) from error
+                raise self._explained(error) from error.with_traceback(None)
             raise
+        finally:
+            del queue  # Nor through this frame, or DALI's.
 
     def _explained(self, error: Exception) -> Exception:
         reason = dali_reason(error)
@@ -107,7 +128,8 @@ class Runner:
         for node in self._graph.side_effects:
             pipeline.add_sink(node)
         try:
-            pipeline.build()
+            with _building:
+                pipeline.build()
         except (RuntimeError, MemoryError) as error:
             explained = self._explained(error)
             raise (

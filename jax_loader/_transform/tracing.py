@@ -122,7 +122,7 @@ def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str
 
 # DALI rewrites every function that a transform calls, to find its `if`s. These have none of that kind.
 for _plain in (decoder_device, field_kind, prepared, delivered_as, co_source):
-    _plain.autograph_info__ = None  # type: ignore[attr-defined]
+    vars(_plain)["autograph_info__"] = None
 
 
 def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool) -> Graph:

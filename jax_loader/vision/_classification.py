@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jax_loader._base.workers import Workers
 from jax_loader._transform.dali import import_dali
 from jax_loader._transform.presets import field_of, with_others
+from jax_loader._transform.stage import Split
 from jax_loader._transform.tracing import Transform
+from jax_loader.vision import _host
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
 from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output, height_and_width
+
+_DRAW = "jax_loader: flip or window"
 
 
 def train(
@@ -82,12 +87,20 @@ class Train:
     augment: tuple[Step, ...]
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        image, flip = self._drawn(fields)
-        image = augmented(self.output.resized(image), self.augment, self.output)
-        return with_others(fields, {self.field: self.output.finished(image, flip)})
+        drawn = self._before_resize(fields)
+        flip = drawn.pop(_DRAW)
+        image = augmented(self.output.resized(drawn[self.field]), self.augment, self.output)
+        return {**drawn, self.field: self.output.finished(image, flip)}
 
-    def _drawn(self, fields: Mapping[str, Any]) -> tuple[Any, Any]:
-        return self.crop.of(field_of(fields, self.field)), self.crop.flips()
+    def _before_resize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return with_others(fields, {self.field: self.crop.of(field_of(fields, self.field)), _DRAW: self.crop.flips()})
+
+    def _on_cpu(self) -> Split | None:
+        return Split(self._before_resize, self._finish) if _host.is_faster(self.output) and not self.augment else None
+
+    def _finish(self, fields: dict[str, Any], workers: Workers) -> dict[str, Any]:
+        fields[self.field] = _host.finished(self.output, fields[self.field], workers, flips=fields.pop(_DRAW))
+        return fields
 
 
 @dataclass(frozen=True)
@@ -97,10 +110,21 @@ class Eval:
     cover: tuple[int, int]
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        drawn = self._before_resize(fields)
+        window = drawn.pop(_DRAW)
+        image = self.output.resized(drawn[self.field], roi_start=window[:2], roi_end=window[2:])
+        return {**drawn, self.field: self.output.finished(image)}
+
+    def _before_resize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         image = decoded(field_of(fields, self.field))
-        start, end = centre_window(image.shape()[:2], self.cover, self.output.size)
-        image = self.output.resized(image, roi_start=start, roi_end=end)
-        return with_others(fields, {self.field: self.output.finished(image)})
+        return with_others(fields, {self.field: image, _DRAW: centre_window(image.shape()[:2], self.cover, self.output.size)})
+
+    def _on_cpu(self) -> Split | None:
+        return Split(self._before_resize, self._finish) if _host.is_faster(self.output) else None
+
+    def _finish(self, fields: dict[str, Any], workers: Workers) -> dict[str, Any]:
+        fields[self.field] = _host.finished(self.output, fields[self.field], workers, windows=fields.pop(_DRAW))
+        return fields
 
 
 def checked_cover(resize: Size | None, output: Output) -> tuple[int, int]:
@@ -112,8 +136,8 @@ def checked_cover(resize: Size | None, output: Output) -> tuple[int, int]:
     return cover
 
 
-def centre_window(shape: Any, cover: tuple[int, int], size: tuple[int, int]) -> tuple[Any, Any]:
-    """The corners, in the image's own pixels, of what a resize to `cover` and a centre crop would keep."""
+def centre_window(shape: Any, cover: tuple[int, int], size: tuple[int, int]) -> Any:
+    """The top, left, bottom and right, in the image's pixels, that a resize to `cover` and a centre crop keep."""
     dali = import_dali()
     height, width = shape[0], shape[1]
     resized = dali.fn.stack(
@@ -122,4 +146,4 @@ def centre_window(shape: Any, cover: tuple[int, int], size: tuple[int, int]) -> 
     kept = dali.types.Constant(list(size), device="cpu")
     spare = resized - kept
     start = (spare + (spare // 2 & 1)) // 2  # Halves round to even, as in Python.
-    return start * shape / resized, (start + kept) * shape / resized
+    return dali.fn.cat(start * shape / resized, (start + kept) * shape / resized)

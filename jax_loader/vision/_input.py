@@ -11,6 +11,7 @@ from jax_loader._base.columns import Column
 from jax_loader._base.errors import FieldError
 from jax_loader._read.conversion import check_present, numbers
 from jax_loader._transform.dali import import_dali
+from jax_loader._transform.images_pillow import as_rgb
 from jax_loader._transform.presets import interval, number_in
 from jax_loader._transform.tracing import decoder_device, field_kind, prepared
 
@@ -67,7 +68,7 @@ def _as_rgb(name: str, column: Column) -> Column:
         return _three_channels(name, np.asarray(column), 1)
     check_present(name, column)
     # A Pillow image, as Hugging Face and torchvision datasets give, may hold palette indices or CMYK.
-    images = [image.convert("RGB") if hasattr(image, "getbands") else image for image in column]
+    images = [as_rgb(image) if hasattr(image, "getbands") else image for image in column]
     return [_three_channels(name, numbers(name, image), 0) for image in images]
 
 

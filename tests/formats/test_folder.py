@@ -98,7 +98,7 @@ def test_classes_keep_labels_stable(clean, tmp_path):
     [
         (["cat", "élan"], ValueError, "does not list: Zebra, cat 2"),
         (["cat", "cat"], ValueError, "cat more than once"),
-        ("cat", TypeError, "list of folder names"),
+        ("cat", TypeError, "list of names"),
         ({"cat"}, TypeError, "label order"),
     ],
 )

@@ -1,0 +1,75 @@
+"""A loader with one DALI pipeline for each GPU: on CPU devices that stand in for GPUs, and on real ones."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_loader as jl
+from jax_loader._deliver.dlpack import dense_output
+from jax_loader._transform.runner import Runner
+from tests.deliver.shardings import KINDS, assert_placed, cpus, treat_as_gpus
+from tests.support import write_photos
+
+SOURCE = jl.from_arrays({"image": np.zeros((21, 8, 2), np.float32), "label": np.arange(21)}).shuffle()
+
+
+def noisy(s):
+    from nvidia.dali import fn
+
+    return {"image": fn.noise.gaussian(s["image"]), "label": s["label"]}
+
+
+def batches(source, size, steps, **options):
+    with source.compiled(size, last_batch="pad", **options) as loader:
+        return [batch for batch, _ in loader.iterate(loader.init(), steps)]
+
+
+def stand_in(monkeypatch):
+    """Runs each GPU's pipeline on the CPU and leaves its outputs on that device. Gives (ordinal, threads) for each."""
+    made, by_ordinal = [], {device.local_hardware_id: device for device in cpus()}
+
+    class OnCpu(Runner):
+        def __init__(self, graph, capacity, threads, gpu):
+            super().__init__(graph, capacity, threads, None)
+            self.device = by_ordinal[gpu]
+            made.append((gpu, threads))
+
+        def run(self, *arguments):
+            return [jax.device_put(dense_output("", output), self.device) for output in super().run(*arguments)]
+
+    treat_as_gpus(monkeypatch, cpus())
+    monkeypatch.setattr("jax_loader._transform.stage.Runner", OnCpu)
+    return made
+
+
+@pytest.mark.parametrize("name", ["data", "model x data", "spatial", "interleaved", "some devices", "by field"])
+def test_many_lanes_give_the_batches_of_one(name, monkeypatch):
+    expected = batches(SOURCE, 16, 3, transform=noisy, sharding=KINDS["one device"](AxisType.Auto))
+    made, sharding = stand_in(monkeypatch), KINDS[name](AxisType.Auto)
+    for batch, plain in zip(
+        batches(SOURCE, 16, 3, transform=noisy, sharding=sharding, threads=16), expected, strict=True
+    ):
+        assert_placed(batch, plain, sharding)
+    assert made == ([(3, 8), (6, 8)] if name == "some devices" else [(ordinal, 2) for ordinal in range(8)])
+
+
+def test_without_a_transform_one_read_serves_every_gpu(monkeypatch):
+    treat_as_gpus(monkeypatch, cpus())
+    reader, sharding, sizes = type(SOURCE._node.upstream.reader), KINDS["interleaved"](AxisType.Auto), []
+    read = reader.read
+    monkeypatch.setattr(reader, "read", lambda self, rows, wanted: sizes.append(len(rows)) or read(self, rows, wanted))
+    (batch,) = batches(SOURCE, 16, 1, sharding=sharding, prefetch=0)
+    assert sizes == [16]
+    assert_placed(batch, batches(SOURCE, 16, 1)[0], sharding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", [P("data"), P()], ids=["rows", "replicated"])
+def test_all_real_gpus_give_the_pixels_of_one(spec, tmp_path):
+    gpus, source = jax.local_devices(), jl.read_images(write_photos(tmp_path, 21)).shuffle()
+    sharding, options = NamedSharding(Mesh(np.array(gpus), ("data",)), spec), {"transform": jl.vision.train(16)}
+    expected = batches(source, 4 * len(gpus), 8, **options)
+    for batch, plain in zip(batches(source, 4 * len(gpus), 8, sharding=sharding, **options), expected, strict=True):
+        assert_placed(batch, plain, sharding)

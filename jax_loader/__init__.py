@@ -1,10 +1,20 @@
 """A JAX-first functional data loader: `batch, state = loader.step(state)`."""
 
-from jax_loader import testing, vision
+from jax_loader import audio, testing, vision
 from jax_loader._base.errors import LoaderError, Origin, RecordError, StateMismatchError
 from jax_loader._base.limits import limits
-from jax_loader._constructors import concat, from_arrays, from_iterable, from_sequence, from_step, mix, zip
+from jax_loader._constructors import concat, from_arrays, from_iterable, from_sequence, from_step, mix, read_cache, zip
+from jax_loader._formats.array_record import read_array_record
+from jax_loader._formats.arrow import read_arrow
+from jax_loader._formats.coco import read_coco
 from jax_loader._formats.folder import read_audio, read_images
+from jax_loader._formats.manifest import read_manifest
+from jax_loader._formats.numpy import read_numpy
+from jax_loader._formats.parquet import read_parquet
+from jax_loader._formats.text import read_text
+from jax_loader._formats.tfrecord import read_tfrecord
+from jax_loader._formats.tokens import read_tokens
+from jax_loader._formats.webdataset import read_webdataset
 from jax_loader._loader.loader import Loader
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
@@ -18,6 +28,7 @@ __all__ = [
     "RecordError",
     "Source",
     "StateMismatchError",
+    "audio",
     "concat",
     "decoder_device",
     "from_arrays",
@@ -26,8 +37,19 @@ __all__ = [
     "from_step",
     "limits",
     "mix",
+    "read_array_record",
+    "read_arrow",
     "read_audio",
+    "read_cache",
+    "read_coco",
     "read_images",
+    "read_manifest",
+    "read_numpy",
+    "read_parquet",
+    "read_text",
+    "read_tfrecord",
+    "read_tokens",
+    "read_webdataset",
     "testing",
     "vision",
     "zip",

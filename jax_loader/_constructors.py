@@ -1,4 +1,4 @@
-"""Sources from Python values, and from other sources."""
+"""Sources from Python values, from a cache, and from other sources."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jax_loader._cache.reader import Cached, CacheReader
 from jax_loader._plan.combine import concatenated, zipped
 from jax_loader._plan.mix import Mix
 from jax_loader._plan.node import Node
@@ -15,6 +16,7 @@ from jax_loader._read.iterable import Iterated
 from jax_loader._read.sequence import SequenceLeaf
 from jax_loader._read.stepping import Stepper
 from jax_loader._source import Source, source_of
+from jax_loader._storage.listing import Options, Path
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Source:
@@ -57,6 +59,16 @@ def from_iterable(factory: Callable[[int], Iterable[Any]]) -> Source:
         factory: `factory(seed)` makes one epoch's iterator, with the same items for the same 31-bit seed.
     """
     return Source(Iterated(factory))
+
+
+def read_cache(folder: Path, *, storage_options: Options = None) -> Source:
+    """Reads what `Source.cache` or `jax-loader cache` wrote, where the source itself is not at hand.
+
+    Args:
+        folder: The cache's folder, local or an fsspec URL.
+        storage_options: Passed to fsspec, for credentials and endpoints.
+    """
+    return Source(Cached(CacheReader(folder, storage_options)))
 
 
 def zip(sources: Mapping[str, Source]) -> Source:

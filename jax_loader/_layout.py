@@ -32,15 +32,15 @@ class Placement:
     def __init__(self, sharding: Sharding | Mapping[str, Sharding] | None) -> None:
         self.by_field = dict(sharding) if isinstance(sharding, Mapping) else {}
         # Without a sharding, arrays stay uncommitted, so that `jit` may move them to wherever the model is.
-        self.committed = sharding is not None or jax.config.jax_default_device is not None
+        self.committed = sharding is not None or jax.default_device.value is not None
         if sharding is None:
             if jax.process_count() > 1:
                 raise ValueError(
-                    f"This job has {jax.process_count()} processes, so the loader must know how a batch is spread over them. "
-                    'Pass sharding=NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), PartitionSpec("data")), '
-                    "or compile the loader under jax.set_mesh"
+                    f"This job has {jax.process_count()} processes, so the loader must know how a batch is spread. "
+                    'Make mesh = jax.make_mesh((jax.device_count(),), ("data",)) and pass '
+                    'sharding=NamedSharding(mesh, PartitionSpec("data")), or compile the loader under jax.set_mesh'
                 )
-            device = jax.config.jax_default_device
+            device = jax.default_device.value
             sharding = SingleDeviceSharding(
                 device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
             )
@@ -54,6 +54,14 @@ class Placement:
 
     def sharding(self, field: str, rank: int) -> Any:
         return _for_rank(self.by_field.get(field, self.default), rank)
+
+    def everywhere(self, array: Any) -> jax.Array:
+        """A copy on each device that holds rows, made without a word to other hosts."""
+        if not self.committed:
+            return jax.numpy.asarray(array)
+        if isinstance(array, jax.Array) and array.sharding.device_set == self.default.device_set:
+            return array
+        return jax.make_array_from_callback(array.shape, _for_rank(self.default, 0), lambda _: array)
 
     def share(self, size: int) -> tuple[Indices, list[Lane]]:
         """This host's rows of a batch of `size`, in order and read-only, and the lanes that make them."""

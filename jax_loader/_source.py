@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
 
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from jax_loader._base.columns import Record
+from jax_loader._cache.caching import Request, cached
 from jax_loader._layout import checked_sharding
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
@@ -27,6 +29,7 @@ from jax_loader._read.projection import Rename, Select
 from jax_loader._read.reader import Reader
 from jax_loader._read.tokenizing import Tokenize
 from jax_loader._transform.tracing import co_source
+from jax_loader._views.summaries import source_html
 
 
 class Source:
@@ -35,6 +38,8 @@ class Source:
     Where it has an index, `len(source)`, `source[i]` and `source[a:b]` work. Calling it inside a `transform` gives a
     dict of that step's rows from it: a co-source, which cycles by itself.
     """
+
+    autograph_info__ = None  # Keeps DALI from rewriting `__call__`, and all the code that it reaches.
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -134,6 +139,35 @@ class Source:
         """
         return Source(Pack(self._node, length, strategy, overlong, window))
 
+    def cache(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        max_side: int | None = None,
+        images: str | Sequence[str] | None = None,
+        version: str | int | None = None,
+        memory: int | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        rebuild: bool = False,
+        shard: tuple[int, int] | None = None,
+        shard_records: int | None = None,
+    ) -> Source:
+        """Writes the records once as fast shards, and reads those. It is new data, with an identity of its own.
+
+        Args:
+            folder: New, empty, or the cache of an earlier call, which is checked against the source and finished.
+            max_side: Shrinks encoded images whose longer side is greater.
+            images: The fields to shrink or decode, where a record has several images.
+            version: Change it when you change a `map`.
+            memory: In place of a folder: keeps records in this many bytes of memory, with their images decoded.
+            on_error: `"skip"` leaves out records that cannot be read or mapped, with a warning.
+            rebuild: Replaces a stale cache, which is otherwise an error.
+            shard: `(i, n)` writes only every `n`-th shard from number `i`, and returns this source unchanged.
+            shard_records: Records in a shard. By default, as many as make up to 512 MiB.
+        """
+        request = Request(folder, max_side, images, version, memory, on_error, rebuild, shard, shard_records)
+        return Source(cached(self._node, request))
+
     def compiled(
         self,
         batch_size: int,
@@ -181,8 +215,6 @@ class Source:
     def __call__(self) -> dict[str, Any]:
         return co_source(self._node, lambda: fields_of(self._node))
 
-    __call__.autograph_info__ = None  # type: ignore[attr-defined]  # Keeps DALI from rewriting it.
-
     def __len__(self) -> int:
         return known_length(self._node)
 
@@ -206,6 +238,9 @@ class Source:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduced(Source, self._node)
+
+    def _repr_html_(self) -> str:
+        return source_html(self._node)
 
     def __repr__(self) -> str:
         return drawing.draw(self._node)

@@ -142,7 +142,9 @@ def filtered(inner):
     source = inner.source.filter(lambda record: record["x"] % 4 != 3)
     indexed = inner.indexed and not inner.shuffled
     length = sum(x % 4 != 3 for x in inner.epoch(0, "", 0)) if indexed else None
-    return inner.then("filter", source, lambda *at: (x for x in inner.epoch(*at) if x % 4 != 3), indexed=indexed, length=length)
+    return inner.then(
+        "filter", source, lambda *at: (x for x in inner.epoch(*at) if x % 4 != 3), indexed=indexed, length=length
+    )
 
 
 def sliced(inner):
@@ -216,7 +218,11 @@ def mixed(children, schedule):
 def batches(model, seed, size, policy):
     """(values, epoch, offset): each batch's real rows, and the place after it."""
     if policy == "fill":
-        places = ((x, number, offset) for number in itertools.count() for offset, x in enumerate(model.epoch(seed, "", number)))
+        places = (
+            (x, number, offset)
+            for number in itertools.count()
+            for offset, x in enumerate(model.epoch(seed, "", number))
+        )
         rows = [next(places)]
         while True:
             rows = [rows[-1], *itertools.islice(places, size)]

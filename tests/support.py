@@ -1,5 +1,7 @@
 """Small datasets and comparisons that many tests share."""
 
+import io
+
 import numpy as np
 from PIL import Image
 
@@ -19,6 +21,17 @@ def write_photos(root, count=12, classes=("cat", "dog", "emu"), size=(64, 48)):
         picture = Image.fromarray(coarse).resize((size[0] + at % 5, size[1] + at % 3), Image.Resampling.BICUBIC)
         picture.save(folder / f"{at:04d}.jpg", quality=90)
     return root
+
+
+def encoded(pixels, kind="PNG"):
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def first_batch(source, transform=None, seed=0, **options):
+    """A whole epoch as one batch of NumPy arrays."""
+    with source.compiled(len(source), transform=transform, **options) as loader:
+        return run(loader, loader.init(seed), 1)[0]
 
 
 def run(loader, state, steps):

@@ -15,7 +15,10 @@ STEPS = 9
 
 def random_graph(rng, depth):
     if not depth or rng.random() < 0.1:
-        kind, start = rng.choice(["arrays", "arrays", "sequence", "step", "chunked", "iterable", None]), rng.randrange(50) * 100
+        kind, start = (
+            rng.choice(["arrays", "arrays", "sequence", "step", "chunked", "iterable", None]),
+            rng.randrange(50) * 100,
+        )
         return model.leaf(kind, rng.choice([1, 2, 5, 8, 13]), start) if kind else model.uneven(start)
     inner = random_graph(rng, depth - 1)
     step = rng.choice(["shuffle", "shuffle", "map", "random_map", "filter", "slice", "take", "concat", "zip", "mix"])
@@ -24,7 +27,12 @@ def random_graph(rng, depth):
     if step == "slice" and inner.indexed and not inner.shuffled:
         return model.sliced(inner)
     # A filter moves ahead of a trailing shuffle, which tests/read/test_filter.py covers.
-    if step == "filter" and not inner.random and not (inner.indexed and "shuffle" in inner.chain) and never_empties(inner):
+    if (
+        step == "filter"
+        and not inner.random
+        and not (inner.indexed and "shuffle" in inner.chain)
+        and never_empties(inner)
+    ):
         return model.filtered(inner)
     if step in ("map", "random_map"):
         return (model.mapped if step == "map" else model.random_mapped)(inner)
@@ -35,7 +43,11 @@ def random_graph(rng, depth):
         return model.concatenated([model.taken(m, 6) if m.endless else m for m in (inner, *others)])
     if step == "zip":
         count = min(inner.length or 7, others[0].length or 7)
-        return model.zipped(inner, inner) if inner.endless else model.zipped(model.taken(inner, count), model.taken(others[0], count))
+        return (
+            model.zipped(inner, inner)
+            if inner.endless
+            else model.zipped(model.taken(inner, count), model.taken(others[0], count))
+        )
     if step == "mix":
         rows = [0, *rng.sample(range(1, 30), rng.choice([0, 0, 2]))]
         schedule = {row: rng.sample([1, *(rng.choice([0, 1, 2, 7]) for _ in others)], len(others) + 1) for row in rows}

@@ -35,7 +35,9 @@ SOURCES = {
     "from_iterable": lambda: jl.from_iterable(lambda seed: np.random.default_rng(seed).random(6 + seed % 5)),
     "zip and concat": lambda: jl.zip({"a": jl.concat([numbers(4), numbers(7, 50)]).shuffle(), "b": numbers(11)}),
     "mix": lambda: jl.mix({"a": numbers(5).shuffle(), "b": numbers(3, 50)}, {"a": 0.7, "b": 0.3}),
-    "filtered mix": lambda: jl.mix({"a": numbers(5).shuffle(), "b": numbers(3, 50)}).filter(lambda r: r["x"] % 2).take(9),
+    "filtered mix": lambda: (
+        jl.mix({"a": numbers(5).shuffle(), "b": numbers(3, 50)}).filter(lambda r: r["x"] % 2).take(9)
+    ),
     "pad": lambda: documents().shuffle().pad(8),
     "concat pack": lambda: documents().shuffle().pack(4, window=4),
     "best_fit pack": lambda: documents().shuffle().pack(8, strategy="best_fit", window=4),
@@ -66,7 +68,8 @@ def test_an_impure_source_fails(impure):
 
 
 @pytest.mark.parametrize(
-    ("policy", "count"), [case for case in itertools.product(["fill", "pad", "drop", "partial"], [3, 8, 10]) if case != ("drop", 3)]
+    ("policy", "count"),
+    [case for case in itertools.product(["fill", "pad", "drop", "partial"], [3, 8, 10]) if case != ("drop", 3)],
 )
 def test_a_chain_of_restarts_equals_one_run(policy, count, tmp_path):
     """Each step is taken by a new loader, from a save that followed a restore."""

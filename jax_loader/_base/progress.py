@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 
-def progress_bar(label: str, total: int | None, *, unit: str = "record", asked: bool = False) -> Any:
+def progress_bar(label: str, total: int | None, *, unit: str = "record", asked: bool = False, done: int = 0) -> Any:
     """A tqdm bar. Unless the user `asked` for it, it shows only once the work has taken a second."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # In a notebook without ipywidgets, tqdm warns and then falls back to text.
@@ -18,6 +18,7 @@ def progress_bar(label: str, total: int | None, *, unit: str = "record", asked: 
     return tqdm(
         desc=label,
         total=total,
+        initial=done,
         unit=unit,
         unit_scale=unit == "B",
         delay=0 if asked else 1,

@@ -129,5 +129,5 @@ def warn_of_touch(folder: str) -> None:
         f"The source's files were modified after the cache in {folder} was begun, though their names, their sizes "
         "and some sample records are unchanged. If their contents changed, pass rebuild=True. "
         "If not, jl.read_cache(folder) reads the cache without looking at its source",
-        stacklevel=6,
+        stacklevel=7,
     )

@@ -78,11 +78,11 @@ class CacheReader(Reader):
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         return {field: self._column(self._members[field], indices) for field in wanted or self._members}
 
-    def origins(self, index: int, prefix: str, alone: str | None) -> Origins:
-        """As the source gave them. Its parts' names now follow `prefix`, and a lone source is called `alone`."""
+    def origins(self, index: int, prefix: str) -> Origins:
+        """As the source gave them. Its parts' names now follow `prefix`."""
         names = self._sources[locate(self._bounds, np.array(index))]
         joined = self.manifest.recipe["joined"]
-        names = [prefix + name if joined else prefix[:-1] or alone or name for name in names]
+        names = [prefix + name if joined else prefix[:-1] or name for name in names]
         return decode_origins(self._column(ORIGINS, np.array([index]))[0], names)
 
     def verify(self) -> None:
@@ -117,12 +117,8 @@ class Cached(Leaf):
 
     reader: CacheReader
 
-    def __init__(self, reader: CacheReader, source: str | None = None) -> None:
-        super().__init__(reader)
-        self._source = source
-
     def origin(self, scope: Scope, index: int) -> Origin:
-        return self.reader.origins(index, scope.path, self._source)  # type: ignore[return-value]  # Packed: a list.
+        return self.reader.origins(index, scope.path)  # type: ignore[return-value]  # Packed: a list.
 
 
 def _listed(folder: Path, options: Options) -> tuple[Manifest, FileSet]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import zipfile
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,15 @@ class Layout(NamedTuple):
 
 
 def read_header(files: FileSet, number: int) -> dict[str, Any]:
-    with opened(files.open(number, 1 << 14), files.path(number)) as archive:
+    return _header(files.open(number, 1 << 14), files.path(number))
+
+
+def header_at(path: Path) -> dict[str, Any]:
+    return _header(path.open("rb"), str(path))
+
+
+def _header(file: BinaryIO, shown: str) -> dict[str, Any]:
+    with opened(file, shown) as archive:
         header: dict[str, Any] = json.loads(archive.read(HEADER))
         return header
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.metadata
-import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
-from jax_loader._cli.printing import printable
+from jax_loader._base.markup import printable
 
 COMMANDS = ("demo", "doctor", "inspect", "check", "bench", "cache")
 FAILED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
@@ -23,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return FAILED
     try:
-        status: int = args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status: int = args.run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -39,6 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"Warning: {printable(message)}", file=sys.stderr)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jax-loader",
@@ -48,8 +54,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name in COMMANDS:
-        if importlib.util.find_spec(f"jax_loader._cli.{name}") is None:
-            continue
         module = importlib.import_module(f"jax_loader._cli.{name}")
         about = module.__doc__ or ""
         command = commands.add_parser(

@@ -1,15 +1,13 @@
-"""Output that is safe on a terminal, whatever the file names hold."""
+"""Reports as text or as JSON."""
 
 from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Mapping
 from typing import Any
 
-
-def printable(text: object) -> str:
-    """One line, with control characters and undecodable bytes spelled out."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+from jax_loader._base.markup import printable
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -18,3 +16,11 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2))
+
+
+def print_facts(facts: Mapping[str, Any], indent: str = "") -> None:
+    """Two columns that are safe on a terminal, whatever the file names hold."""
+    names = [printable(name) for name in facts]
+    for name, value in zip(names, facts.values(), strict=True):
+        shown = f"{value:,}" if type(value) is int else printable(value)
+        print(f"{indent}{name:<{max(map(len, names))}}  {shown}")

@@ -45,6 +45,6 @@ def _from_host(tensor: Any) -> Any:
 
 
 def _from_gpu(name: str, tensor: Any) -> Any:
-    if str(tensor.dtype).upper().endswith(("INT64", "FLOAT64")) and not jax.config.jax_enable_x64:
+    if str(tensor.dtype).upper().endswith(("INT64", "FLOAT64")) and not jax.enable_x64.value:
         return to_array(name, np.array(tensor.as_cpu()))  # JAX would wrap these without a word.
     return jax.dlpack.from_dlpack(tensor)  # JAX hands DALI its stream, and DALI orders the buffer on it.

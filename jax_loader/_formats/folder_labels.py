@@ -66,10 +66,14 @@ def label_by_folder(
     return classes, np.array([labels[folder] for folder in folders], np.int32)[codes]
 
 
-def _refuse_splits(files: FileSet, folders: Sequence[str]) -> None:
+def splits_among(folders: Sequence[str]) -> list[str]:
     """A class may be called "train", so most of the folders must look like splits."""
     splits = [folder for folder in folders if _SPLIT.search(folder)]
-    if len(splits) == len(folders) or (len(splits) > 1 and 2 * len(splits) >= len(folders)):
+    return splits if len(splits) == len(folders) or (len(splits) > 1 and 2 * len(splits) >= len(folders)) else []
+
+
+def _refuse_splits(files: FileSet, folders: Sequence[str]) -> None:
+    if splits := splits_among(folders):
         first = next((folder for folder in splits if "train" in folder.lower()), splits[0])
         raise ValueError(
             f"{files.location} holds splits ({_some([f'{name}/' for name in splits])}) rather than classes. Read one, "

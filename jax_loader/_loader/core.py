@@ -66,10 +66,7 @@ class Core:
         with jax.ensure_compile_time_eval():
             for (_, name), array in found.items():
                 if id(array) not in moved:
-                    # With several processes, an array on one device could not meet the others' under jit.
-                    moved[id(array)] = (
-                        to_array(name, array) if jax.process_count() > 1 else jax.numpy.asarray(to_array(name, array))
-                    )
+                    moved[id(array)] = self.program.placement.everywhere(to_array(name, array))
         return {key: moved[id(array)] for key, array in found.items()}
 
     @functools.cached_property

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import jax
+from jax.extend.core import find_top_trace
 
 from jax_loader._base.arguments import whole_number
 from jax_loader._base.errors import Origin
@@ -22,6 +23,9 @@ from jax_loader._plan import drawing
 from jax_loader._state.cursor import Place
 from jax_loader._state.keys import seed_number
 from jax_loader._state.state import LoaderState, from_tree, register_with_flax
+from jax_loader._views.picture import Picture
+from jax_loader._views.summaries import loader_html
+from jax_loader._views.tiles import draw_batch
 
 
 class Loader:
@@ -42,7 +46,7 @@ class Loader:
             return engine.program.state(engine.program.batching.start(engine.runtime, seed_number(seed)), 0)
 
     def step(self, state: LoaderState) -> tuple[Batch, LoaderState]:
-        """The batch at `state`, as a dict of `jax.Array`, and the state after it. The same state gives the same pair."""
+        """The batch at `state`, as a dict of `jax.Array`, and the next state. Always the same for one state."""
         if self._arrays is not None or _is_traced(state):
             refuse_untraceable(self._core.settings)
             return traced_step(self._core.program, self._arrays or self._core.arrays, state, self.init())
@@ -181,8 +185,20 @@ class Loader:
             [id_ for name, node in nodes for _, id_, _ in drawing.steps(node, name and name + "/")]
         )
 
+    def show(self, state: LoaderState, rows: int | Iterable[int] = 16) -> Picture:
+        """A picture of the batch at `state`: images with classes, boxes and masks, spectrograms, or packed rows.
+
+        A notebook displays it. Elsewhere, call its `save("batch.png")` or `save("batch.html")`.
+
+        Args:
+            state: Which batch.
+            rows: How many rows to draw, or their numbers. On several hosts, only this host's can be drawn.
+        """
+        settings = self._core.settings
+        return draw_batch(state, self.step(state)[0], self.origins(state), rows, settings.root, settings.transform)
+
     def close(self) -> None:
-        """Frees threads, pipelines and prefetched batches. Optional: dropping the loader does too. A later call reopens it."""
+        """Frees threads, pipelines and prefetched batches, as dropping the loader does. Later use reopens it."""
         self._core.close()
 
     def __enter__(self) -> Loader:
@@ -193,6 +209,12 @@ class Loader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduced(Loader, self._core.settings)
+
+    def _repr_html_(self) -> str:
+        settings = self._core.settings
+        names = ("batch_size", "last_batch", "on_error", "transform", "jax_transform", "sharding")
+        given = {name: getattr(settings, name) for name in names} | {"steps_per_epoch": self.steps_per_epoch}
+        return loader_html(settings.root, given, lambda: self.spec)
 
     def __repr__(self) -> str:
         settings = self._core.settings
@@ -205,7 +227,8 @@ class Loader:
 
 
 def _is_traced(state: Any) -> bool:
-    return isinstance(state, LoaderState) and not state._known and isinstance(state._leaves.header, jax.core.Tracer)
+    """Also for a concrete state under a trace, whose one batch would otherwise be compiled in."""
+    return isinstance(state, LoaderState) and type(find_top_trace(())).__name__ != "EvalTrace"
 
 
 def _flatten(loader: Loader) -> tuple[list[Any], Core]:

@@ -85,13 +85,7 @@ class Producer:
     def make(self, planned: Planned) -> Made:
         plan, parts = planned
         bad: list[RecordError] = []
-        if len(parts) == 1:
-            pieces = self._lane(plan, bad, parts[0])
-        else:
-            pieces = [
-                piece for lane in self._lanes.map(functools.partial(self._lane, plan, bad), parts) for piece in lane
-            ]
-        pieces = pieces or [Piece(np.arange(0), self.example(plan.seed))]
+        pieces = self.pieces(planned, bad) or [Piece(np.arange(0), self.example(plan.seed))]
         if pad := self._settings.bucketing:
             width = pad.bucket(plan.stretches[0].whole())
             pieces = [
@@ -104,6 +98,13 @@ class Producer:
         with self._meter.timing("deliver", rows):
             batch = deliver(pieces, plan.size, self._placement)
         return Made(batch, plan, rows, bad, sum(array.nbytes for piece in pieces for array in piece.arrays.values()))
+
+    def pieces(self, planned: Planned, bad: list[RecordError]) -> list[Piece]:
+        """This host's rows, read and transformed. Bad ones that the policy tolerates are added to `bad`."""
+        plan, parts = planned
+        if len(parts) == 1:
+            return self._lane(plan, bad, parts[0])
+        return [piece for lane in self._lanes.map(functools.partial(self._lane, plan, bad), parts) for piece in lane]
 
     def example(self, seed: int = 0) -> dict[str, np.ndarray]:
         """Each field with no rows: the shapes and dtypes, learnt from the first good row of the stream."""

@@ -51,7 +51,7 @@ class Program:
         self.shared_readers = used_twice(self.batching.nodes.values())
 
     def state(self, place: Place, step: int) -> LoaderState:
-        return at_place(self.outlines, place, step)
+        return at_place(self.outlines, place, step, self.batching.length)
 
     def open(self, runtime: Runtime, state: LoaderState, allow_changed: Collection[str] = ()) -> tuple[Place, int]:
         """The place and the step, once the state is known to fit this graph."""
@@ -64,7 +64,7 @@ class Program:
             return known[1], known[2]
         seed, step, saved = table.decode(state._leaves)
         cursors = Matcher(allow_changed).cursors(Scope(runtime, seed), self.batching.nodes, self.outlines, saved)
-        return Place(seed, cursors), step
+        return self.batching.settled(runtime, Place(seed, cursors)), step
 
     def specs(self, example: Mapping[str, np.ndarray]) -> list[dict[str, jax.ShapeDtypeStruct]]:
         """A whole batch's fields: one dict for each length bucket, or just one."""

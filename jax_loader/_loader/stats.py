@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from jax_loader._base import markup
 from jax_loader._base.meter import Meter
 from jax_loader._loader.bad_records import BadRecords
 
@@ -26,7 +27,7 @@ class NodeStats:
 
 @dataclass(frozen=True)
 class Stats(Mapping[str, NodeStats]):
-    """A mapping from node id to `NodeStats`. Beside the ids that `repr(source)` shows are "plan", "transform" and "deliver".
+    """A mapping from node id to `NodeStats`. The ids are those in `repr(source)`, "plan", "transform" and "deliver".
 
     Attributes:
         steps: Batches delivered.
@@ -55,16 +56,24 @@ class Stats(Mapping[str, NodeStats]):
     def __len__(self) -> int:
         return len(self.nodes)
 
+    def _repr_html_(self) -> str:
+        rows = [
+            (name, node.records, node.seconds, node.waiting, "bottleneck" if name == self.bottleneck else "")
+            for name, node in self.nodes.items()
+        ]
+        return markup.card(self._summary(), markup.table(("node", "records", "seconds", "waiting", ""), rows, marked=4))
+
+    def _summary(self) -> str:
+        waited = f"waited {self.waiting:.3f} of {self.elapsed:.3f} s"
+        return f"{self.steps:,} steps; {waited}; {self.bad_records:,} bad records"
+
     def __repr__(self) -> str:
         width = max(map(len, ["node", *self.nodes]))
         lines = [f"{'node':<{width}}  {'records':>11}  {'seconds':>9}  {'waiting':>9}"]
         for node_id, node in self.nodes.items():
             mark = "  <- bottleneck" if node_id == self.bottleneck else ""
             lines.append(f"{node_id:<{width}}  {node.records:>11,}  {node.seconds:>9.3f}  {node.waiting:>9.3f}{mark}")
-        lines.append(
-            f"{self.steps:,} steps; waited {self.waiting:.3f} of {self.elapsed:.3f} s; {self.bad_records:,} bad records"
-        )
-        return "\n".join(lines)
+        return "\n".join([*lines, self._summary()])
 
 
 class Ledger:

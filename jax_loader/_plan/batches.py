@@ -72,8 +72,7 @@ class Batching:
 
     def plan(self, runtime: Runtime, place: Place) -> BatchPlan:
         scope = Scope(runtime, place.seed)
-        if self.policy == "drop":
-            place = self._past_short_tail(scope, place)
+        place = self.settled(runtime, place)
         cursor = place.cursors[0]
         marks = [(0, self._position(cursor))]
         if self.policy != "fill":
@@ -93,9 +92,7 @@ class Batching:
             extra, own = node.cycle(scope.child(name), own, stretch.size)
             stretches.append(extra)
             cursors.append(own)
-        after = Place(place.seed, tuple(cursors))
-        if self.policy == "drop":
-            after = self._past_short_tail(scope, after)
+        after = self.settled(runtime, Place(place.seed, tuple(cursors)))
         size = stretch.size if self.policy == "partial" else self.size
         return BatchPlan(place.seed, size, tuple(stretches), tuple(marks), after)
 
@@ -113,7 +110,11 @@ class Batching:
             kept[0] = ((scope.seed, cursor), taken)
         return taken
 
-    def _past_short_tail(self, scope: Scope, place: Place) -> Place:
+    def settled(self, runtime: Runtime, place: Place) -> Place:
+        """Past a tail that "drop" skips. A state from another batch size may stand in one."""
+        if self.policy != "drop":
+            return place
+        scope = Scope(runtime, place.seed)
         while True:
             cursor = place.cursors[0]
             left = self.length - cursor.offset if self.length else self._take(scope, cursor)[0].size

@@ -13,6 +13,7 @@ import numpy as np
 from jax_loader._base.arguments import function, name_of, whole_number
 from jax_loader._base.columns import Columns, Record, interleave, to_columns
 from jax_loader._base.errors import FieldError, LoaderError, Origin, RecordError
+from jax_loader._base.retry import retrying
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Stretch
 from jax_loader._plan.scope import Scope
@@ -106,7 +107,7 @@ class Stepper(Node):
 
     def _step_once(self, scope: Scope, cursor: Cursor, done: int, state: Any) -> tuple[Record, Any]:
         try:
-            result = self.step(state)
+            result = retrying(lambda: self.step(state), self.label())
         except (StopIteration, LoaderError, MemoryError):
             raise
         except Exception as error:

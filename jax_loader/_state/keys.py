@@ -69,7 +69,9 @@ def seed_number(seed: Any) -> int:
         seed = jax.random.key_data(seed)
     if getattr(seed, "dtype", None) == np.uint32 and seed.shape in ((2,), (4,)):
         words = np.asarray(seed).tolist()
-        return join_words(words if len(words) == 2 else fold((words[0], words[1]), (words[2], words[3])))
+        if len(words) == 4:  # Salted, since a bare fold is what `jax.random.split` computes.
+            words = named_key(fold((words[0], words[1]), (words[2], words[3])), "wide key")
+        return join_words(words)
     return whole_number("seed", seed, 0, 2**64 - 1)
 
 

@@ -11,9 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_loader._base import markup
 from jax_loader._base.errors import StateMismatchError
 from jax_loader._state import table
 from jax_loader._state.cursor import Outline, Place
+from jax_loader._state.description import state_html
 from jax_loader._state.keys import join_words
 from jax_loader._state.table import Leaves
 
@@ -26,6 +28,7 @@ class LoaderState:
 
     # A state from a loader holds its place, and makes its arrays only when asked. One from a pytree holds arrays.
     _known: tuple[tuple[Outline, ...], Place, int] | None = None
+    _epoch_length: int | None = None  # For display only.
 
     def __init__(self) -> None:
         raise TypeError("Get a LoaderState from loader.init(seed), or from a checkpoint with loader.restore(tree)")
@@ -76,6 +79,12 @@ class LoaderState:
     def __reduce__(self) -> tuple[Any, ...]:
         return from_leaves, tuple(np.asarray(leaf) for leaf in self._leaves)
 
+    def _repr_html_(self) -> str:
+        try:
+            return state_html(self._leaves, self._epoch_length)
+        except (StateMismatchError, TypeError, RuntimeError):
+            return markup.card(repr(self))
+
     def __repr__(self) -> str:
         try:
             return f"LoaderState(step={self.step}, epoch={self.epoch}, offset={self.offset}, seed={self.seed})"
@@ -87,9 +96,10 @@ def _is_concrete(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
-def at_place(outlines: tuple[Outline, ...], place: Place, step: int) -> LoaderState:
+def at_place(outlines: tuple[Outline, ...], place: Place, step: int, epoch_length: int | None) -> LoaderState:
     state = object.__new__(LoaderState)
     state.__dict__["_known"] = (outlines, place, step)
+    state.__dict__["_epoch_length"] = epoch_length
     return state
 
 

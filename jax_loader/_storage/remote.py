@@ -63,7 +63,9 @@ class RemoteStore:
 
         def listed(request: Any, folders: Sequence[bytes]) -> list[tuple[bytes, int | None, int]]:
             answers = self._ask([(request, path) for path in folders])
-            return [(encode(path).removeprefix(top), size, stamp) for found in answers for path, size, stamp in found or ()]
+            return [
+                (encode(path).removeprefix(top), size, stamp) for found in answers for path, size, stamp in found or ()
+            ]
 
         # The top level alone comes first, so that a glob skips whole folders and the rest are listed side by side.
         entries = listed(requests.ls, [folder])

@@ -35,12 +35,19 @@ def checked_format(data: Any) -> str:
     name = format_of(data)
     width, height = declared_size(data, name)
     if width * height > limits.image_pixels:
-        raise BadRecord(beyond("image_pixels", f"the number of pixels in this {width} x {height} image", width * height))
+        raise BadRecord(
+            beyond("image_pixels", f"the number of pixels in this {width} x {height} image", width * height)
+        )
     return name
+
+
+def _is_webp_with_exif(data: Any) -> bool:
+    """DALI would leave it on its side."""
+    return data[8:16] == b"WEBPVP8X" and bool(data[20] & 0x08)
 
 
 def _screened(data: Any) -> Any:
     name = checked_format(data)
-    if name in _NOT_IN_DALI:
+    if name in _NOT_IN_DALI or _is_webp_with_exif(data):
         return images_pillow.as_bitmap(data, name)
     return images_jpeg.with_end_marker(data) if name == "JPEG" else data

@@ -7,7 +7,6 @@ import re
 import struct
 from typing import Any
 
-from jax_loader._base.errors import BadRecord
 from jax_loader._transform import images_jpeg, images_pillow
 from jax_loader._transform.junk import not_a
 

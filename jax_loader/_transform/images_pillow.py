@@ -35,12 +35,14 @@ def opened(data: Any, name: str) -> Any:
     return Image.OPEN[name][0](io.BytesIO(data), "")
 
 
-def upright(data: Any, name: str) -> Any:
-    """The first frame, decoded and turned as its EXIF says."""
+def upright(data: Any, name: str, at_least: int | None = None) -> Any:
+    """The first frame, decoded and turned as its EXIF says. A JPEG may shrink until its longer side is `at_least`."""
     from PIL import ImageOps
 
     with blaming_the_file(name):
         image = opened(data, name)
+        if at_least:
+            image.draft(None, tuple(max(1, side * at_least // max(image.size)) for side in image.size))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return image

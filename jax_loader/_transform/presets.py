@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_loader._base.errors import FieldError
-from jax_loader._transform.tracing import field_kind
+from jax_loader._transform.tracing import decoder_device, field_kind
 
 
 def field_of(fields: Mapping[str, Any], name: str, argument: str = "field") -> Any:
@@ -22,6 +22,10 @@ def field_of(fields: Mapping[str, Any], name: str, argument: str = "field") -> A
             "load them with read_manifest(files=...) or .map"
         )
     return fields[name]
+
+
+def on_device(node: Any) -> Any:
+    return node.gpu() if decoder_device() == "mixed" else node
 
 
 def with_others(fields: Mapping[str, Any], made: Mapping[str, Any]) -> dict[str, Any]:

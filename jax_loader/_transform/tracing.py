@@ -144,6 +144,11 @@ def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool) -> 
             pipeline = dali.pipeline_def(
                 define, enable_conditionals=True, batch_size=1, num_threads=1, device_id=None
             )()
+    except Exception as error:
+        # DALI swaps an error whose type it does not know for one of its own, which no `except` of the user's expects.
+        if type(error).__name__ == "StagingError" and error.__context__:
+            raise error.__context__ from error.__context__.__cause__
+        raise
     finally:
         _active.reset(token)
     for warning in caught:

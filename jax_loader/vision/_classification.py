@@ -117,7 +117,9 @@ class Eval:
 
     def _before_resize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         image = decoded(field_of(fields, self.field))
-        return with_others(fields, {self.field: image, _DRAW: centre_window(image.shape()[:2], self.cover, self.output.size)})
+        return with_others(
+            fields, {self.field: image, _DRAW: centre_window(image.shape()[:2], self.cover, self.output.size)}
+        )
 
     def _on_cpu(self) -> Split | None:
         return Split(self._before_resize, self._finish) if _host.is_faster(self.output) else None

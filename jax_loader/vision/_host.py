@@ -86,7 +86,9 @@ def _store(output: Output, pixels: np.ndarray, mirror: bool, out: np.ndarray) ->
 
 @functools.lru_cache(maxsize=16)
 def _lines(output: Output) -> tuple[np.ndarray, np.ndarray]:
-    mean, std = (np.tile(255 * np.array(values), output.size[1]).astype(np.float32) for values in (output.mean, output.std))
+    mean, std = (
+        np.tile(255 * np.array(values), output.size[1]).astype(np.float32) for values in (output.mean, output.std)
+    )
     return mean, 1 / std
 
 

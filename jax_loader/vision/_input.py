@@ -12,18 +12,14 @@ from jax_loader._base.errors import FieldError
 from jax_loader._read.conversion import check_present, numbers
 from jax_loader._transform.dali import import_dali
 from jax_loader._transform.images_pillow import as_rgb
-from jax_loader._transform.presets import interval, number_in
+from jax_loader._transform.presets import interval, number_in, on_device
 from jax_loader._transform.tracing import decoder_device, field_kind, prepared
 
 
-def on_device(node: Any) -> Any:
-    return node.gpu() if decoder_device() == "mixed" else node
-
-
-def decoded(node: Any) -> Any:
+def decoded(node: Any, *, upright: bool = True) -> Any:
     fn = import_dali().fn
     if field_kind(node) == "bytes":
-        return fn.decoders.image(node, device=decoder_device())
+        return fn.decoders.image(node, device=decoder_device(), adjust_orientation=upright)
     return on_device(fn.reshape(prepared(node, _as_rgb, "number"), layout="HWC"))
 
 

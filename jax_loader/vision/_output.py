@@ -36,6 +36,10 @@ class Output:
         interpolation = getattr(dali.types, _DALI_FILTERS[self.interpolation])
         return dali.fn.resize(image, **{"size": self.size, **where}, interp_type=interpolation, antialias=True)
 
+    def of_window(self, image: Any, start: Any, extent: Any) -> Any:
+        """Resizes the part at `start`. Both are fractions of the height and the width."""
+        return self.resized(image, roi_start=start, roi_end=start + extent, roi_relative=True)
+
     def finished(self, image: Any, flip: Any = None, layout: str = "HWC") -> Any:
         dali = import_dali()
         if self.dtype == "uint8":

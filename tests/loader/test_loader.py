@@ -68,14 +68,18 @@ def test_seek_and_origins_read_nothing():
 def test_origins_name_files_and_mark_padding(tmp_path):
     loader = jl.read_images(write_photos(tmp_path, 3)).select("label").compiled(4, last_batch="pad")
     *real, padding = loader.origins(loader.init())
-    assert real == [jl.Origin(str(tmp_path), at, key) for at, key in enumerate(["cat/0000.jpg", "dog/0001.jpg", "emu/0002.jpg"])]
+    assert real == [
+        jl.Origin(str(tmp_path), at, key) for at, key in enumerate(["cat/0000.jpg", "dog/0001.jpg", "emu/0002.jpg"])
+    ]
     assert padding is None
 
 
 def test_spec_describes_the_batch():
     sharding = NamedSharding(jax.make_mesh((4,), ("data",)), PartitionSpec("data"))
     source = jl.from_arrays({"x": np.ones((9, 3)), "y": np.arange(9)})
-    loader = source.compiled(4, sharding=sharding, last_batch="pad", jax_transform=lambda b, key: {**b, "z": b["x"][:, 0]})
+    loader = source.compiled(
+        4, sharding=sharding, last_batch="pad", jax_transform=lambda b, key: {**b, "z": b["x"][:, 0]}
+    )
     batch, _ = loader.step(loader.init())
     assert {name: (field.shape, field.dtype) for name, field in loader.spec.items()} == {
         "x": ((4, 3), np.float32),
@@ -144,7 +148,11 @@ def test_progress_bars(capsys):
 
 def test_a_loader_works_in_a_spawned_process(tmp_path):
     scale = 3
-    photos = jl.read_images(write_photos(tmp_path)).shuffle().map(lambda record: {**record, "label": record["label"] * scale})
+    photos = (
+        jl.read_images(write_photos(tmp_path))
+        .shuffle()
+        .map(lambda record: {**record, "label": record["label"] * scale})
+    )
     sharding = NamedSharding(jax.make_mesh((2,), ("data",)), PartitionSpec("data"))
     loader = jl.mix({"a": photos, "b": photos}).compiled(4, transform=jl.vision.train(16), sharding=sharding)
     state = loader.step(loader.init(3))[1]
@@ -170,7 +178,11 @@ def test_a_loader_works_in_a_spawned_process(tmp_path):
         (lambda: numbers(5).compiled(2).step({"header": 1}), TypeError, "loader.restore"),
         (lambda: (loader := numbers(5).compiled(2)).seek(loader.init()), TypeError, "exactly one"),
         (lambda: (loader := numbers(5).compiled(2)).seek(loader.init(), step=-1), ValueError, "at least 0"),
-        (lambda: numbers(5).compiled(4).seek((one := numbers(5).compiled(1)).step(one.init())[1], step=0), ValueError, "before the start"),
+        (
+            lambda: numbers(5).compiled(4).seek((one := numbers(5).compiled(1)).step(one.init())[1], step=0),
+            ValueError,
+            "before the start",
+        ),
         (lambda: numbers(5).rename({"x": "valid"}).compiled(2, last_batch="pad").init(), jl.LoaderError, "'valid'"),
         (lambda: jl.from_sequence([{"valid": 1}]).compiled(2, last_batch="pad").spec, jl.LoaderError, "'valid'"),
     ],

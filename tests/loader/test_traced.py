@@ -16,13 +16,24 @@ def walk(state):
 
 
 def walker(**options):
-    return jl.from_step(lambda key: {"key": key, "n": 1, "scale": 1.0, "flags": jnp.array([True, False, True])}, walk, jit=True, **options)
+    return jl.from_step(
+        lambda key: {"key": key, "n": 1, "scale": 1.0, "flags": jnp.array([True, False, True])},
+        walk,
+        jit=True,
+        **options,
+    )
 
 
 SOURCES = {
-    "shuffled": lambda: jl.from_arrays({"x": np.arange(11), "y": np.ones((11, 2)), "name": ["a"] * 11}).select("x", "y").shuffle(),
-    "large": lambda: numbers(1000).filter(lambda r: r["x"] % 7).split({"a": 0.5, "b": 0.5})["a"][::-1].shuffle().take(13),
-    "combined": lambda: jl.zip({"a": jl.concat([numbers(4).shuffle(), numbers(5, 9)]), "b": numbers(9).shuffle(seed=2)}),
+    "shuffled": lambda: (
+        jl.from_arrays({"x": np.arange(11), "y": np.ones((11, 2)), "name": ["a"] * 11}).select("x", "y").shuffle()
+    ),
+    "large": lambda: (
+        numbers(1000).filter(lambda r: r["x"] % 7).split({"a": 0.5, "b": 0.5})["a"][::-1].shuffle().take(13)
+    ),
+    "combined": lambda: jl.zip(
+        {"a": jl.concat([numbers(4).shuffle(), numbers(5, 9)]), "b": numbers(9).shuffle(seed=2)}
+    ),
     "chunks": lambda: walker(chunk=3, length=10).rename({"n": "m"}),
 }
 

@@ -55,7 +55,12 @@ def test_no_pattern_between_neighbours_or_epochs(size):
         assert stats.chisquare(np.bincount(steps.ravel(), minlength=size)[1:]).pvalue > SURPRISE
     assert stats.chisquare(np.bincount(((drawn[1:] - drawn[:-1]) % size).ravel())).pvalue > SURPRISE
     assert stats.chisquare(np.bincount(((drawn - np.arange(size)) % size).ravel())).pvalue > SURPRISE
-    assert stats.chisquare(np.bincount(drawn[:, 0] * 10 // size), np.bincount(np.arange(size) * 10 // size) * 2000 / size).pvalue > SURPRISE
+    assert (
+        stats.chisquare(
+            np.bincount(drawn[:, 0] * 10 // size), np.bincount(np.arange(size) * 10 // size) * 2000 / size
+        ).pvalue
+        > SURPRISE
+    )
 
 
 def test_seeds_and_epochs_give_unrelated_orders():

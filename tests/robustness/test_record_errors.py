@@ -151,7 +151,12 @@ READERS = {
     "from_iterable": iterating,
     "from_step": stepping,
 }
-PASSING = [OSError(errno.EIO, "Input/output error"), OSError(errno.ESTALE, "Stale"), ConnectionResetError(), TimeoutError()]
+PASSING = [
+    OSError(errno.EIO, "Input/output error"),
+    OSError(errno.ESTALE, "Stale"),
+    ConnectionResetError(),
+    TimeoutError(),
+]
 
 
 @pytest.mark.parametrize("error", PASSING, ids=repr)

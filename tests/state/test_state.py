@@ -40,7 +40,12 @@ def test_the_structure_is_the_same_for_every_graph_and_small_for_an_indexed_one(
 
 def test_seeds_keep_all_their_bits():
     loader = numbers(1000).shuffle().compiled(8)
-    assert loader.init(5) == loader.init(jax.random.key(5)) == loader.init(jax.random.PRNGKey(5)) == loader.init(np.int64(5))
+    assert (
+        loader.init(5)
+        == loader.init(jax.random.key(5))
+        == loader.init(jax.random.PRNGKey(5))
+        == loader.init(np.int64(5))
+    )
     seeds = [1, 2**32 + 1, 2**64 - 1, *jax.random.split(jax.random.key(1)), jax.random.key(1, impl="rbg")]
     assert len({tuple(loader.step(loader.init(seed))[0]["x"].tolist()) for seed in seeds}) == len(seeds)
     for seed, error in ((-1, ValueError), (2**64, ValueError), (1.5, TypeError), (None, TypeError)):
@@ -68,11 +73,14 @@ def version_one(folder, state, target):
 
 def msgpack(folder, state, target):
     data = flax.serialization.to_bytes({"data": state})
-    return (flax.serialization.from_bytes({"data": target}, data) if target else flax.serialization.msgpack_restore(data))["data"]
+    return (
+        flax.serialization.from_bytes({"data": target}, data) if target else flax.serialization.msgpack_restore(data)
+    )["data"]
 
 
 @pytest.mark.parametrize("trip", [standard, pytree, version_one, msgpack])
 @pytest.mark.parametrize("with_target", [True, False])
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_positions_past_32_bits_survive_checkpoints_and_jit(trip, with_target, tmp_path):
     items = Counting(2**40 + 3)
     loader = jl.from_sequence(items).shuffle().compiled(2000, prefetch=0)
@@ -89,7 +97,9 @@ def test_positions_past_32_bits_survive_checkpoints_and_jit(trip, with_target, t
 def test_an_abstract_target_and_a_donated_state(tmp_path):
     loader = numbers(10).compiled(4)
     state = loader.seek(loader.init(), step=2)
-    assert standard(tmp_path / "state", state, jax.eval_shape(lambda: jax.tree.map(jnp.asarray, loader.init()))) == state
+    assert (
+        standard(tmp_path / "state", state, jax.eval_shape(lambda: jax.tree.map(jnp.asarray, loader.init()))) == state
+    )
     assert loader.step(jax.jit(lambda state: state, donate_argnums=0)(state))[1].step == 3
     assert state.offset == 8
 

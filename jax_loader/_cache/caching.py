@@ -1,0 +1,114 @@
+"""`Source.cache`: checks what was asked for, and hands it to a folder or to memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jax_loader._base.arguments import one_of, whole_number
+from jax_loader._base.columns import Record
+from jax_loader._base.cores import usable_cores
+from jax_loader._cache.folder import claim
+from jax_loader._cache.freshness import recipe_of, sample, stamps_of, summarise
+from jax_loader._cache.images import chosen_fields
+from jax_loader._cache.manifest import Manifest
+from jax_loader._cache.memory import InMemory
+from jax_loader._cache.reader import Cached, CacheReader
+from jax_loader._cache.values import flatten
+from jax_loader._cache.writing import Writer
+from jax_loader._plan.node import Node
+from jax_loader._plan.reorder import index_length
+from jax_loader._plan.scope import Runtime, Scope
+
+_SHARD_BYTES = 512 << 20
+_MOST_IN_A_SHARD = 1 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: str | os.PathLike[str] | None
+    max_side: int | None = None
+    images: str | Sequence[str] | None = None
+    version: str | int | None = None
+    memory: int | None = None
+    on_error: str = "raise"
+    rebuild: bool = False
+    shard: tuple[int, int] | None = None
+    shard_records: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.folder is None) == (self.memory is None):
+            raise TypeError("cache takes either a folder or memory=, a budget in bytes. For both, call it twice")
+        if self.folder is not None and "://" in os.fspath(self.folder):
+            raise ValueError("cache writes to a local or mounted folder. Upload it afterwards, and use jl.read_cache")
+        if self.memory is not None and (self.shard or self.shard_records or self.rebuild or self.on_error != "raise"):
+            raise TypeError("shard, shard_records, rebuild and on_error are for a cache in a folder")
+        for name in ("max_side", "memory", "shard_records"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+        if not isinstance(self.version, str | int | None):
+            raise TypeError(f"version must be text or an integer, not {self.version!r}")
+        one_of("on_error", self.on_error, ("raise", "skip"))
+        if self.shard is not None:
+            if not isinstance(self.shard, tuple | list) or len(self.shard) != 2:
+                raise TypeError(f"shard must be a pair, (this machine's number, machines), not {self.shard!r}")
+            whole_number("shard's first number", self.shard[0], 0, whole_number("shard's count", self.shard[1], 1) - 1)
+
+
+def cached(node: Node, request: Request) -> Node:
+    """With `shard`, the other machines may not have finished, so the answer is the source as it was."""
+    if random := next((step for step in node.walk() if step.reorders or step.randomises), None):
+        raise ValueError(
+            f"cache cannot follow {random.label()}: one epoch's randomness would be repeated for ever. Cache first"
+        )
+    if node.endless:
+        raise ValueError("cache cannot write an endless source. Give it an end with .take(n)")
+    if node.length() == 0:
+        raise ValueError("This source is empty, so there is nothing to cache")
+    if request.folder is None:
+        return _in_memory(node, request)
+    folder = Path(request.folder).expanduser()
+    _write(node, folder, request)
+    return node if request.shard else Cached(CacheReader(folder))
+
+
+def _in_memory(node: Node, request: Request) -> Node:
+    index_length(node, "cache(memory=...)")
+    with Runtime(1) as runtime:
+        images = chosen_fields(sample(node, Scope(runtime)), request.images, needed=bool(request.max_side))
+    return InMemory(node, request.memory or 0, images, request.max_side)
+
+
+def _write(node: Node, folder: Path, request: Request) -> None:
+    if request.shard:
+        index_length(node, "cache(shard=...)")
+    with Runtime(1) as runtime:
+        samples = sample(node, Scope(runtime))
+    images = chosen_fields(samples, request.images, needed=True) if request.max_side else []
+    classes = node.classes()
+    wanted = Manifest(
+        recipe_of(node, max_side=request.max_side, images=images, version=request.version, on_error=request.on_error),
+        [summarise(record) for record in samples],
+        stamps_of(node),
+        None if classes is None else list(classes),
+        node.length() if node.indexed else None,
+        request.shard_records or _records_in_a_shard(samples, images, request.max_side or 0),
+    )
+    manifest = claim(folder, wanted, request.rebuild)
+    with Runtime(usable_cores()) as runtime:
+        Writer(node, Scope(runtime), folder, manifest).write(*(request.shard or (0, 1)))
+
+
+def _records_in_a_shard(samples: Sequence[Record | None], images: Sequence[str], max_side: int) -> int:
+    """From the source alone, so that machines which share no disk choose alike."""
+
+    def size(name: str, value: Any) -> int:
+        stored = len(flatten(name, value)[2])
+        return min(stored, max_side**2 // 3) if name in images else stored
+
+    total = sum(size(*field) for record in samples if record for field in record.items())
+    fitting = _SHARD_BYTES * len(samples) // max(1, total)
+    return min(_MOST_IN_A_SHARD, 1 << max(0, fitting.bit_length() - 1))

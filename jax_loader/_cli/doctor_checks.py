@@ -1,0 +1,117 @@
+"""The checks of `jax-loader doctor`. Each says what it saw, or raises."""
+
+from __future__ import annotations
+
+import functools
+import io
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+import jax_loader as jl
+from jax_loader._layout import Placement
+from jax_loader._transform.dali import import_dali
+
+_ROWS = 24
+_TOLERANCE = 4  # Levels of 255. Decoders round differently; another crop or flip is off by ten times as much.
+
+
+class Skipped(Exception):
+    pass
+
+
+@functools.cache
+def _photos() -> jl.Source:
+    from PIL import Image
+
+    records = []
+    for number in range(_ROWS):
+        coarse = np.random.default_rng(number).integers(0, 256, (6, 8, 3), np.uint8)
+        Image.fromarray(coarse).resize((320, 240)).save(file := io.BytesIO(), "JPEG", quality=95)
+        records.append({"image": file.getvalue()})
+    return jl.from_sequence(records)
+
+
+def _augmented(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """On a GPU, the noise is a random operator that runs there."""
+    image = jl.vision.train(64, dtype="uint8")(fields)["image"]
+    return {"image": import_dali().fn.noise.gaussian(image, stddev=8)}
+
+
+def _loader(size: int, transform: Any = _augmented, **options: Any) -> jl.Loader:
+    if sys.platform != "linux":
+        raise Skipped("DALI runs on Linux only")
+    return _photos().compiled(size, transform=transform, **options)
+
+
+def _pixels(size: int, rows: int = _ROWS, seed: int = 0, **options: Any) -> np.ndarray:
+    with _loader(size, **options) as loader:
+        return np.concatenate([batch["image"] for batch, _ in loader.iterate(loader.init(seed), -(-rows // size))])[
+            :rows
+        ]
+
+
+def _require(condition: Any, failure: str) -> None:
+    if not condition:
+        raise AssertionError(failure)
+
+
+def _keyed() -> str:
+    first = _pixels(_ROWS, 2 * _ROWS)
+    _require(np.array_equal(first, _pixels(_ROWS, 2 * _ROWS)), "a second loader gave other pixels for the same seed")
+    distinct = {row.tobytes() for row in (*first, *_pixels(_ROWS, seed=1))}
+    _require(len(distinct) == 3 * _ROWS, "two epochs or seeds gave the same augmentation")
+    return "the same for one seed, and different for another seed or epoch"
+
+
+def _elastic() -> str:
+    whole = _pixels(_ROWS, threads=1)
+    for size, threads in (1, 1), (3, 4), (8, 2):
+        _require(np.array_equal(_pixels(size, threads=threads), whole), f"batch size {size} changed the pixels")
+    return "bit-identical at batch sizes 1, 3, 8 and 24"
+
+
+def _cpu_and_gpu() -> str:
+    if not (gpus := Placement(None).gpus):
+        raise Skipped('JAX sees no NVIDIA GPU. If there is one, run: pip install ".[cuda12]"')
+    preset = jl.vision.train(64, dtype="uint8")
+    on_gpu, on_cpu = (
+        _pixels(8, transform=preset, sharding=SingleDeviceSharding(device)).astype(int)
+        for device in (gpus[0], jax.local_devices(backend="cpu")[0])
+    )
+    worst = np.abs(on_gpu - on_cpu).mean((1, 2, 3)).max()
+    _require(worst <= _TOLERANCE, f"an image differs by {worst:.1f} levels of 255, past the tolerance of {_TOLERANCE}")
+    return f"no image differs by more than {worst:.2f} levels of 255 on average"
+
+
+def _owned() -> str:
+    expected = _pixels(4, 48)
+    with _loader(4) as loader:
+        held = [batch["image"] for batch, _ in loader.iterate(loader.init(), 12)]
+    _require(np.array_equal(np.concatenate(held), expected), "a later step overwrote a batch that was still held")
+    return "12 batches outlived later steps and their loader"
+
+
+def _sharded() -> str:
+    devices = jax.local_devices()
+    spread = NamedSharding(Mesh(np.array(devices), ("data",)), PartitionSpec("data"))
+    with jl.from_arrays({"x": np.arange(1000)}).compiled(2 * len(devices), sharding=spread) as loader:
+        shards = loader.step(loader.init())[0]["x"].addressable_shards
+    found = {shard.device: np.asarray(shard.data).tolist() for shard in shards}
+    _require(found == {device: [2 * at, 2 * at + 1] for at, device in enumerate(devices)}, "a device got other rows")
+    if sys.platform == "linux":
+        _require(np.array_equal(_pixels(2 * len(devices), sharding=spread), _pixels(8)), "sharding changed the pixels")
+    return f"each of {len(devices)} got its own rows"
+
+
+CHECKS: dict[str, Callable[[], str]] = {
+    "Random operators are keyed": _keyed,
+    "Batch size changes nothing": _elastic,
+    "CPU and GPU agree": _cpu_and_gpu,
+    "Held batches stay intact": _owned,
+    "Devices share a batch": _sharded,
+}

@@ -1,0 +1,128 @@
+"""Say what a dataset or a checkpoint holds.
+
+For data: the format, the count of records, the fields, the classes, and code that loads it.
+For an Orbax checkpoint, or a CheckpointManager's folder: the loader states in it.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import kind_of
+from jax_loader._base.markup import printable
+from jax_loader._cli.checkpoints import saved_trees, states_in
+from jax_loader._cli.media import media_of, samples_of
+from jax_loader._cli.printing import add_json_option, print_facts, print_json
+from jax_loader._cli.recognition import Reading, add_source_arguments, recognise
+
+_CLASSES_NAMED = 10
+_PRESETS = {"image": "jl.vision.train(224", "audio": "jl.audio.log_mel(300", "video": "jl.vision.video(8, 224"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if trees := saved_trees(Path(args.path)):
+        if not (states := [state for tree in trees for state in states_in(tree)]):
+            raise ValueError(f"{args.path} is an Orbax checkpoint, but it holds no loader state")
+        report, show = {"format": "checkpoint", "states": states}, _print_states
+    else:
+        report, show = _dataset(recognise(args)), _print_dataset
+    (print_json if args.json else show)(report)
+    return 0
+
+
+def _dataset(reading: Reading) -> dict[str, Any]:
+    splits = {name: len(reading.split(name).whole()) for name in reading.splits}
+    if splits:
+        reading = reading.split(max(splits, key=splits.__getitem__))
+    source = reading.open()
+    samples, media = samples_of(source), media_of(source)
+    names = dict.fromkeys([*(source._node.fields() or ()), *(name for record in samples for name in record)])
+    values = {name: [record[name] for record in samples if record.get(name) is not None] for name in names}
+    fields = {name: f"encoded {media[name]}" if name in media else _form(own) for name, own in values.items()}
+    regular = [name for name in names if len(values[name]) == len(samples) and _is_regular(values[name])]
+    return {
+        "format": reading.format,
+        "records": len(source),
+        "splits": splits,
+        "fields": fields,
+        "classes": source.classes,
+        "code": _code(reading, media, fields, regular),
+    }
+
+
+def _is_regular(values: list[Any]) -> bool:
+    arrays = [_as_array(value) for value in values]
+    return bool(arrays) and all(array is not None and array.shape == np.shape(arrays[0]) for array in arrays)
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    return np.asarray(value) if kind_of(value) == "number" and not isinstance(value, list | tuple) else None
+
+
+def _form(values: list[Any]) -> str:
+    if not values:
+        return "null in the records sampled"
+    if (array := _as_array(values[0])) is None:
+        return {"bytes": "bytes", "text": "text"}.get(kind_of(values[0]), type(values[0]).__name__)
+    shape = array.shape if _is_regular(values) else ("n", *array.shape[1:])
+    return f"{array.dtype}[{', '.join(map(str, shape))}]" if shape else str(array.dtype)
+
+
+def _code(reading: Reading, media: dict[str, str], fields: dict[str, str], regular: list[str]) -> str:
+    steps, transform, kept = "", "", regular
+    texts = [name for name, form in fields.items() if form in ("text", "bytes")]
+    ragged = [name for name, form in fields.items() if "[n]" in form]
+    if reading.format == "coco":
+        kept, transform = list(fields), ", transform=jl.vision.detection(512)"
+    elif media:
+        field, medium = next(iter(media.items()))
+        kept = [field, *regular]
+        transform = f", transform={_PRESETS[medium]}{'' if field == medium else f', field={field!r}'})"
+    elif "text" in texts or (texts and not regular and not ragged):
+        kept = ["text" if "text" in texts else texts[0]]
+        steps = f".tokenize(lambda text: list(text.encode()), field={kept[0]!r}).pack(1024)"
+    elif ragged and not regular:
+        kept, steps = ragged[:1], ".pack(1024)"
+    selection = "" if set(kept) == set(fields) or not kept else f".select({', '.join(map(repr, kept))})"
+    lines = [
+        "import jax_loader as jl",
+        "",
+        f"source = {reading.code()}{selection}",
+        f"loader = source.shuffle(){steps}.compiled(32{transform})",
+        "batch, state = loader.step(loader.init(seed=0))",
+    ]
+    return "\n".join(lines)
+
+
+def _print_dataset(report: dict[str, Any]) -> None:
+    facts = {"format": report["format"], "records": report["records"]}
+    if report["splits"]:
+        facts["records"] = ", ".join(f"{count:,} in {name}" for name, count in report["splits"].items())
+    if classes := report["classes"]:
+        facts["classes"] = f"{len(classes):,}: " + ", ".join(
+            classes[:_CLASSES_NAMED] + ["..."] * (len(classes) > _CLASSES_NAMED)
+        )
+    print_facts(facts)
+    print("fields")
+    print_facts(report["fields"], "  ")
+    print("", *map(printable, report["code"].splitlines()), sep="\n")
+
+
+def _print_states(report: dict[str, Any]) -> None:
+    for state in report["states"]:
+        print(printable(state["path"]))
+        facts = {name: state[name] for name in ("step", "epoch", "offset")} | {"seed": str(state["seed"])}
+        for node in state["nodes"]:
+            size = f"{node['records']:,} records" if node["records"] else "a stream"
+            place = f"; epoch {node['epoch']:,}, offset {node['offset']:,}" * bool(node["epoch"] or node["offset"])
+            facts[f"source {node['name']}"] = size + place
+        print_facts(facts, "  ")

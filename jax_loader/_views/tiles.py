@@ -1,0 +1,130 @@
+"""Works out what a batch's fields are, and draws and labels some of its rows."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_loader._base.arguments import whole_number
+from jax_loader._base.errors import Origin
+from jax_loader._plan.node import Node
+from jax_loader._plan.rows import Origins, flat_origins
+from jax_loader._state.state import LoaderState
+from jax_loader._views import painting
+from jax_loader._views.picture import Picture, Tile
+
+_Row = dict[str, np.ndarray]
+_ORIGINS_NAMED = 6
+_VALUES_SHOWN = 8
+
+
+def draw_batch(
+    state: LoaderState,
+    batch: Mapping[str, jax.Array],
+    origins: Sequence[Origins | None],
+    rows: int | Iterable[int],
+    root: Node,
+    transform: Any,
+) -> Picture:
+    held = _held_rows({name: array for name, array in batch.items() if array.shape[:1] == (len(origins),)})
+    if isinstance(rows, numbers.Integral):
+        chosen = list(held)[: whole_number("rows", rows, 1)]
+    else:
+        chosen = [whole_number("A row", row) for row in rows]  # type: ignore[union-attr]
+    if not chosen or not set(chosen) <= set(held):
+        raise ValueError(f"show can draw this host's rows, from {min(held)} to {max(held)}, not {chosen}")
+    painter, joined = _Painter(root.classes() or (), transform), any(node.children for node in root.walk())
+    tiles = [
+        Tile(painter.image(held[at]), f"{at}: {painter.caption(held[at])}", _named(origins[at], joined))
+        for at in chosen
+    ]
+    return Picture(f"Step {state.step:,}, epoch {state.epoch:,}: {len(tiles)} of {len(origins):,} rows", tiles)
+
+
+def _held_rows(batch: Mapping[str, jax.Array]) -> dict[int, _Row]:
+    """The rows of which this host has every field. Parts of a row that lie on other hosts stay zero."""
+    arrays, held = {}, None
+    for name, array in batch.items():
+        arrays[name], own = np.zeros(array.shape, array.dtype), set[int]()
+        for shard in array.addressable_shards:
+            arrays[name][shard.index] = shard.data
+            own.update(range(len(array))[shard.index[0]])
+        held = own if held is None else held & own
+    return {row: {name: array[row] for name, array in arrays.items()} for row in sorted(held or ())}
+
+
+def _named(origins: Origins | None, joined: bool) -> str:
+    def name(origin: Origin) -> str:
+        return (f"{origin.source}: " if joined else "") + (origin.key or f"record {origin.index:,}")
+
+    if origins is None:
+        return "padding"
+    parts = flat_origins([origins])
+    more = f" and {len(parts) - _ORIGINS_NAMED} more" if len(parts) > _ORIGINS_NAMED else ""
+    return ", ".join(map(name, parts[:_ORIGINS_NAMED])) + more
+
+
+class _Painter:
+    def __init__(self, classes: Sequence[str], transform: Any) -> None:
+        self._classes, self._transform = classes, transform
+
+    def image(self, row: _Row) -> Any:
+        if "segment_ids" in row:
+            return painting.segments(row["segment_ids"])
+        photos = [value for value in row.values() if value.ndim >= 3 and value.shape[-1] <= 4 and value.size]
+        planes = {name: value for name, value in row.items() if value.ndim == 2 and min(value.shape) > 4}
+        if photos:
+            masks = [p for p in planes.values() if p.dtype.kind in "iub" and p.shape == photos[0].shape[-3:-1]]
+            return self._photo(row, self._pixels(photos[0]), masks[0].astype(int) if masks else None)
+        for name, plane in planes.items():
+            if name == "audio" or hasattr(self._transform, "mels"):
+                return painting.spectrogram(plane)
+            return painting.photo(painting.stretched(plane)[..., None])
+        return None
+
+    def _photo(self, row: _Row, pixels: np.ndarray, mask: np.ndarray | None) -> Any:
+        _, boxes_name, labels_name = getattr(self._transform, "names", ("image", "boxes", "labels"))
+        if (boxes := row.get(boxes_name)) is None or boxes.shape[1:] != (4,):
+            return painting.photo(pixels, mask)
+        boxes = boxes[: row.get(f"{boxes_name}_length", len(boxes))].astype(float)
+        labels = row[labels_name][: len(boxes)].astype(int).tolist() if labels_name in row else [0] * len(boxes)
+        names = [self._class(label) if labels_name in row else "" for label in labels]
+        return painting.with_boxes(painting.photo(pixels, mask, large=True), boxes, labels, names)
+
+    def _pixels(self, values: np.ndarray) -> np.ndarray:
+        if values.dtype == np.uint8:
+            return values
+        if (output := getattr(self._transform, "output", None)) and values.shape[-1] == 3:
+            levels = (np.nan_to_num(values.astype(np.float32)) * output.std + output.mean) * 255
+            return levels.round().clip(0, 255).astype(np.uint8)
+        return painting.stretched(values)
+
+    def caption(self, row: _Row) -> str:
+        if "valid" in row and not row["valid"]:
+            return "not valid"
+        if "segment_ids" in row:
+            return f"{row['segment_ids'].max()} segments, {np.mean(row['segment_ids'] > 0):.1%} full"
+        drawn = any(value.ndim >= 2 and value.size > 16 for value in row.values())
+        words = [self._label(row["label"])] if "label" in row and row["label"].ndim <= 1 else []
+        for name, value in row.items():
+            if name not in ("label", "valid") and not (drawn and value.ndim):
+                shown = ", ".join(f"{item:.4g}" if type(item) is float else str(item) for item in _first(value))
+                words.append(f"{name}={shown}" if not value.ndim else f"{name}=[{shown}]")
+        return ", ".join(words)
+
+    def _label(self, label: np.ndarray) -> str:
+        if not label.ndim:
+            return self._class(label.item())
+        likeliest = np.argsort(-label.astype(float))[:2].tolist()
+        return " + ".join(f"{float(label[at]):.2f} {self._class(at)}" for at in likeliest if label[at] > 0.005)
+
+    def _class(self, label: Any) -> str:
+        return self._classes[label] if type(label) is int and 0 <= label < len(self._classes) else f"label {label}"
+
+
+def _first(value: np.ndarray) -> list[Any]:
+    return value.reshape(-1)[:_VALUES_SHOWN].tolist() + ["…"] * (value.size > _VALUES_SHOWN)

@@ -1,0 +1,100 @@
+"""Mixup and CutMix. They blend rows, so they run in JAX, as a `jax_transform`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from jax_loader._base.arguments import whole_number
+from jax_loader._base.errors import FieldError
+from jax_loader._loader.jax_transform import Batch
+from jax_loader._transform.presets import number_in
+
+JaxTransform = Callable[[Batch, jax.Array], Batch]
+
+
+def mixup(
+    num_classes: int, *, alpha: float = 0.2, smoothing: float = 0.0, field: str = "image", label: str = "label"
+) -> JaxTransform:
+    """A `jax_transform` that blends each row with the one before it (Zhang et al., 2018).
+
+    The label becomes float32 probabilities of shape `(batch, num_classes)`. Rows that are not `valid` are never mixed.
+
+    Args:
+        num_classes: The number of classes.
+        alpha: Each row's own share is drawn from Beta(alpha, alpha).
+        smoothing: The share of probability to spread over all classes.
+        field: The field to blend.
+        label: The field of class numbers, or of probabilities.
+    """
+    return _checked(False, num_classes, alpha, smoothing, field, label)
+
+
+def cutmix(
+    num_classes: int, *, alpha: float = 1.0, smoothing: float = 0.0, field: str = "image", label: str = "label"
+) -> JaxTransform:
+    """A `jax_transform` that pastes a rectangle from the row before into each image (Yun et al., 2019).
+
+    The labels are mixed by the area that was pasted. The arguments are those of `mixup`.
+    """
+    return _checked(True, num_classes, alpha, smoothing, field, label)
+
+
+def _checked(cut: bool, num_classes: int, alpha: float, smoothing: float, field: str, label: str) -> Mixing:
+    classes = whole_number("num_classes", num_classes, 2)
+    return Mixing(
+        cut, classes, number_in("alpha", alpha, 1e-3, 1e3), number_in("smoothing", smoothing, 0, 1), field, label
+    )
+
+
+@dataclass(frozen=True)
+class Mixing:
+    cut: bool
+    num_classes: int
+    alpha: float
+    smoothing: float
+    field: str
+    label: str
+
+    def __call__(self, batch: Batch, key: jax.Array) -> Batch:
+        if absent := [name for name in (self.field, self.label) if name not in batch]:
+            raise FieldError(f"There is no field {absent[0]!r} to mix, only {list(batch)}. Pass field= and label=")
+        images, labels = batch[self.field], batch[self.label]
+        share_key, place_key = jax.random.split(key)
+        other_share = jax.random.beta(share_key, self.alpha, self.alpha, (len(images),), jnp.float32)
+        if "valid" in batch:
+            other_share *= batch["valid"] & _before(batch["valid"])
+        if self.cut:
+            images, other_share = _pasted(images, other_share, place_key)
+        else:
+            blend = _blend(images.astype(jnp.float32), other_share)
+            images = (blend if jnp.issubdtype(images.dtype, jnp.floating) else blend.round()).astype(images.dtype)
+        chances = jax.nn.one_hot(labels, self.num_classes, dtype=jnp.float32) if labels.ndim == 1 else labels
+        chances = _blend(chances, other_share) * (1 - self.smoothing) + self.smoothing / self.num_classes
+        if labels.ndim == 1:  # A label out of range would become all zeros and train on, so make the loss show it.
+            chances = jnp.where(((labels >= 0) & (labels < self.num_classes))[:, None], chances, jnp.nan)
+        return {**batch, self.field: images, self.label: chances}
+
+
+def _before(rows: jax.Array) -> jax.Array:
+    return jnp.roll(rows, 1, axis=0)  # On a mesh, only one row crosses between devices.
+
+
+def _blend(rows: jax.Array, other_share: jax.Array) -> jax.Array:
+    return rows + other_share.reshape(-1, *[1] * (rows.ndim - 1)) * (_before(rows) - rows)
+
+
+def _pasted(images: jax.Array, share: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The images, and the share of each that really is its neighbour's once the rectangle is cut at the edges."""
+    if images.ndim < 4:
+        raise FieldError(f"cutmix needs images of shape (batch, height, width, channels), not {images.shape}")
+    centres = jax.random.uniform(key, (2, len(images), 1), jnp.float32)
+    down, across = (
+        abs((jnp.arange(side) + 0.5) / side - centre) < jnp.sqrt(share)[:, None] / 2
+        for side, centre in zip(images.shape[-3:-1], centres, strict=True)
+    )
+    inside = jnp.expand_dims(down[:, :, None] & across[:, None, :], (*range(1, images.ndim - 3), -1))
+    return jnp.where(inside, _before(images), images), (down.mean(1) * across.mean(1)).astype(jnp.float32)

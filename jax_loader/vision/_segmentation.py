@@ -1,0 +1,96 @@
+"""A preset that moves a mask with the pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import Column, kind_of
+from jax_loader._base.errors import BadRecord
+from jax_loader._read.conversion import check_present, numbers
+from jax_loader._transform import images_pillow
+from jax_loader._transform.dali import import_dali
+from jax_loader._transform.images import checked_format
+from jax_loader._transform.presets import field_of, on_device, with_others
+from jax_loader._transform.tracing import Transform, prepared
+from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
+from jax_loader.vision._input import RandomCrop, checked_crop, decoded
+from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def segmentation(
+    size: Size,
+    *,
+    train: bool = True,
+    dtype: Any = "float32",
+    augment: Augment = None,
+    field: str = "image",
+    mask: str = "mask",
+    scale: tuple[float, float] = (0.25, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    flip: float = 0.5,
+    mean: Channels = MEAN,
+    std: Channels = STD,
+) -> Transform:
+    """One random crop, resize and flip, applied to an image and its mask alike.
+
+    The field `mask` holds class numbers: a 2-D integer array, or an encoded grey or palette image. It may have another
+    resolution than the image. It becomes int32 of shape `(batch, height, width)`, with no number that it did not hold.
+    With `train=False` the whole image is resized, and nothing is random. The other arguments are those of `train`.
+    """
+    steps = checked_augment(augment, beside="mask")
+    if steps and not train:
+        raise ValueError("augment is for training, and train=False was given")
+    crop = checked_crop(scale, ratio, flip) if train else None
+    return Segmentation(field, mask, checked_output(size, dtype, mean, std), crop, steps)
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    field: str
+    mask: str
+    output: Output
+    crop: RandomCrop | None
+    augment: tuple[Step, ...]
+
+    def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        dali = import_dali()
+        image = decoded(field_of(fields, self.field))
+        mask = prepared(field_of(fields, self.mask, "mask"), _class_numbers, "number")
+        mask = on_device(dali.fn.reshape(mask, layout="HWC"))
+        where, flip = {}, None
+        if self.crop is not None:
+            sides = image.shape(dtype=dali.types.FLOAT)[:2]
+            start, extent = self.crop.window(image.shape())
+            where = {"roi_start": start / sides, "roi_end": (start + extent) / sides, "roi_relative": True}
+            flip = self.crop.flips()
+        image = augmented(self.output.resized(image, **where), self.augment, self.output)
+        mask = dali.fn.resize(mask, size=self.output.size, interp_type=dali.types.INTERP_NN, antialias=False, **where)
+        if flip is not None:
+            mask = dali.fn.flip(mask, horizontal=flip)
+        mask = dali.fn.cast(dali.fn.squeeze(mask, axes=2), dtype=dali.types.INT32)
+        return with_others(fields, {self.field: self.output.finished(image, flip), self.mask: mask})
+
+
+def _class_numbers(name: str, column: Column) -> Column:
+    check_present(name, values := list(column))
+    masks = []
+    for value in values:
+        # DALI would look a palette's colours up, where a mask's meaning is in the indices.
+        encoded = kind_of(value) == "bytes"
+        mask = numbers(name, images_pillow.upright(value, checked_format(value)) if encoded else value)
+        if mask.ndim < 2 or mask.shape[2:] not in ((), (1,)) or mask.dtype.kind not in "biu":
+            raise BadRecord(
+                f"its {name!r} is {mask.dtype} of shape {mask.shape}, not one class number for each pixel. "
+                "Turn colours into numbers with .map"
+            )
+        if mask.dtype.itemsize > 2 and max(-int(mask.min()), int(mask.max())) > _EXACT_IN_FLOAT32:
+            raise BadRecord(f"its {name!r} holds class numbers past {_EXACT_IN_FLOAT32:,}. Renumber them with .map")
+        masks.append(mask.reshape(*mask.shape[:2], 1))
+    dtype = np.uint8 if all(mask.dtype in (np.uint8, np.bool_) for mask in masks) else np.float32
+    return [mask.astype(dtype, copy=False) for mask in masks]

@@ -1,0 +1,81 @@
+"""The presets' GPU graphs, checked against DALI's schemas where there is no GPU, and run where there is one."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import SingleDeviceSharding
+from nvidia.dali import Pipeline, fn
+
+import jax_loader as jl
+from jax_loader._transform import keying
+from jax_loader._transform.tracing import trace
+from tests.support import write_photos
+
+AUGMENTS = ["rand_augment", "trivial_augment", "color_jitter", "grayscale", "blur", "erase"]
+PRESETS = {
+    **{f"train {dtype}": jl.vision.train(32, dtype=dtype) for dtype in ("uint8", "float32", "float16", "bfloat16")},
+    **{f"train {augment}": jl.vision.train(32, augment=augment) for augment in AUGMENTS},
+    "eval": jl.vision.eval(32),
+    "views": jl.vision.views(32),
+    **{
+        f"{name} train={train}": preset(32, train=train)
+        for train in (True, False)
+        for name, preset in {
+            "detection": jl.vision.detection,
+            "segmentation": jl.vision.segmentation,
+            "video": lambda size, train: jl.vision.video(4, size, train=train),
+            "log_mel": jl.audio.log_mel,
+        }.items()
+    },
+}
+
+
+def validated(transform, kind):
+    fields = {"image": kind, "mask": kind, "audio": kind, "video": "bytes", "boxes": "number", "labels": "number"}
+    graph = trace(transform, fields, on_gpu=True)
+    for operator in graph.operators:
+        schema, device, name = keying.schema_of(operator), keying.device_of(operator), keying.display_name(operator)
+        assert device in schema.GetSupportedBackends(), name
+        inputs = keying.inputs_of(operator)
+        regular = operator.spec.NumRegularInput()
+        assert schema.MinNumInput() <= regular <= schema.MaxNumInput(), name
+        for at, node in enumerate(inputs[:regular]):
+            assert schema.GetInputDevice(at, node.device, device) in (node.device, "mixed", None), (name, at)
+            assert device != "mixed" or node.device == "cpu", name
+        assert all(node.device == "cpu" for node in inputs[regular:]), name
+        assert schema.HasRandomStateArg() == any(node.name in graph.random_states for node in inputs[regular:]), name
+    pipeline = Pipeline(batch_size=4, num_threads=1, device_id=None, exec_dynamic=True)
+    pipeline.set_outputs(*graph.computed.values())
+    assert pipeline.serialize()
+    return graph
+
+
+@pytest.mark.parametrize("kind", ["bytes", "number"])
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_operator_of_a_presets_gpu_graph_is_valid(name, kind):
+    graph = validated(PRESETS[name], kind)
+    heavy = [node.device for field, node in graph.computed.items() if field in ("image", "mask", "audio", "video")]
+    assert set(heavy) == {"gpu"}
+
+
+def test_a_cpu_only_operator_on_the_gpu_is_caught():
+    with pytest.raises((ValueError, RuntimeError), match=r"peek_image_shape|PeekImageShape"):
+        validated(lambda s: {"shape": fn.peek_image_shape(s["image"].gpu())}, "bytes")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in PRESETS if name.split()[0] in ("train", "eval", "views")])
+def test_presets_conform_on_a_gpu(name, tmp_path):
+    jl.testing.check_source(jl.read_images(write_photos(tmp_path)).shuffle(), transform=PRESETS[name], steps=3)
+
+
+@pytest.mark.gpu
+def test_a_gpu_agrees_with_the_cpu(tmp_path):
+    source, batches = jl.read_images(write_photos(tmp_path)).shuffle(), []
+    for device in jax.devices("gpu")[0], jax.devices("cpu")[0]:
+        loader = source.compiled(
+            12, transform=jl.vision.train(32, dtype="uint8"), sharding=SingleDeviceSharding(device)
+        )
+        batches.append(loader.step(loader.init())[0]["image"])
+        assert batches[-1].devices() == {device}
+    assert np.abs(np.asarray(batches[0], int) - np.asarray(batches[1], int)).mean((1, 2, 3)).max() < 4

@@ -1,0 +1,1 @@
+"""jax_loader beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,110 @@
+"""Runs contenders in turns, each in a process of its own that is stopped while another is timed."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection
+from typing import Any, TypeAlias
+
+# Called once to set up. Each item of the iterator is the number of records in one batch that it has just made.
+Contender: TypeAlias = Callable[[], Iterator[int]]
+_WARM_UP = 0.5  # Of each round, so that no queue that filled beforehand is counted.
+
+
+class NotRun(Exception):
+    pass
+
+
+def race(contenders: Mapping[str, Contender], rounds: int, seconds: float) -> dict[str, list[float] | str]:
+    """Each contender's rate in each round, or why it did not run."""
+    results: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        running = {}
+        for name, contender in contenders.items():
+            child = stack.enter_context(_Child(_serve, contender))
+            try:
+                child.ask(seconds / 2)
+                running[name], results[name] = child, []
+            except NotRun as reason:
+                results[name] = str(reason)
+        for number in range(rounds):
+            for name in list(running)[:: -1 if number % 2 else 1]:
+                results[name].append(running[name].ask(seconds))
+    return results
+
+
+def alone(measure: Callable[[], Any]) -> Any:
+    """The result of `measure()` in a new process."""
+    with _Child(_answer, measure) as child:
+        return child.ask(0)
+
+
+class _Child:
+    def __init__(self, target: Callable[..., None], work: Callable[[], Any]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_main, args=(target, work, theirs))
+        self._process.start()
+        theirs.close()
+
+    def ask(self, seconds: float) -> Any:
+        self._signal(signal.SIGCONT)
+        self._pipe.send(seconds)
+        try:
+            answer = self._pipe.recv()
+        except EOFError:
+            raise RuntimeError("A contender failed. Its traceback is above") from None
+        self._signal(signal.SIGSTOP)
+        if isinstance(answer, NotRun):
+            raise answer
+        return answer
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid or 0, number)
+
+    def __enter__(self) -> _Child:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._signal(signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+
+
+def _main(target: Callable[..., None], work: Callable[[], Any], pipe: Connection) -> None:
+    os.setsid()  # A peer's own workers then stop and start with it.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Contenders share the GPU.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        target(work, pipe)
+    except ModuleNotFoundError as error:
+        pipe.send(NotRun(f"{error.name} is not installed"))
+    except NotRun as reason:
+        pipe.send(reason)
+
+
+def _answer(measure: Callable[[], Any], pipe: Connection) -> None:
+    pipe.recv()
+    pipe.send(measure())
+
+
+def _serve(contender: Contender, pipe: Connection) -> None:
+    batches = None
+    while seconds := pipe.recv():
+        if batches is None:
+            next(batches := contender())
+        _rate(batches, seconds * _WARM_UP)
+        pipe.send(_rate(batches, seconds))
+
+
+def _rate(batches: Iterator[int], seconds: float) -> float:
+    began, records = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < seconds:
+        records += next(batches)
+    return records / elapsed

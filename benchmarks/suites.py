@@ -1,0 +1,190 @@
+"""Each suite's contenders and targets."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import accuracy, dali, image_peers, measures, rows, shards, tokens
+from benchmarks.harness import Contender, NotRun, alone, race
+from benchmarks.results import Figure, Rates, Result, ratio
+from tests import s3
+
+PRESET, OWN_GRAPH, CACHED = "jax_loader, preset", "jax_loader, own DALI graph", "jax_loader, preset, cached at 256"
+BARE, FLOOR = "Bare DALI", "DALI's cropped decode alone"
+
+
+@dataclass(frozen=True)
+class Setting:
+    photos: Path
+    small_photos: Path
+    scratch: Path
+    rounds: int
+    seconds: float
+
+    def race(self, contenders: Mapping[str, Contender]) -> Rates:
+        return race(contenders, self.rounds, self.seconds)
+
+
+def photos(at: Setting) -> Result:
+    folder = partial(shards.from_folder, at.photos)
+    rates = at.race(
+        {
+            CACHED: partial(dali.preset, partial(shards.from_cache, at.photos, at.scratch)),
+            FLOOR: partial(dali.bare, at.photos, dali.cropped),
+            PRESET: partial(dali.preset, folder),
+            BARE: partial(dali.bare, at.photos, dali.augmented),
+            OWN_GRAPH: partial(dali.ours, folder, dali.augmented),
+            "DALI's JAX iterator": partial(dali.jax_iterator, at.photos),
+            "Grain, threads": partial(image_peers.grain_loader, at.photos, processes=False),
+            "Grain, processes": partial(image_peers.grain_loader, at.photos, processes=True),
+            "PyTorch DataLoader": partial(image_peers.torch_loader, at.photos),
+            "tf.data": partial(image_peers.tf_data, at.photos),
+            "SPDL": partial(image_peers.spdl_loader, at.photos),
+        }
+    )
+    targets = [
+        (OWN_GRAPH, BARE, 0.95),
+        (OWN_GRAPH, "Grain", 1),
+        (PRESET, BARE, 1.6),
+        *((PRESET, peer, 2) for peer in ("Grain", "PyTorch", "tf.data")),
+        (PRESET, FLOOR, 0.85),
+        (CACHED, BARE, 5),
+    ]
+    return Result([ratio(rates, *target) for target in targets], rates, "images")
+
+
+def small_photos(at: Setting) -> Result:
+    if not at.small_photos.is_dir():
+        raise NotRun("it needs --small-photos")
+    folder, graph = partial(shards.from_folder, at.small_photos), partial(dali.augmented, side=32)
+    rates = at.race(
+        {
+            PRESET: partial(dali.preset, folder, 32),
+            BARE: partial(dali.bare, at.small_photos, graph),
+            OWN_GRAPH: partial(dali.ours, folder, graph),
+        }
+    )
+    return Result([ratio(rates, ours, BARE, 0.9) for ours in (PRESET, OWN_GRAPH)], rates, "images")
+
+
+def feeding(at: Setting) -> Result:
+    files, tar = "jax_loader, files", "jax_loader, tar"
+    reading, mapping = "DALI's reader, `dont_use_mmap`", "DALI's reader, mapping"
+    rates = at.race(
+        {
+            files: partial(dali.ours, partial(shards.from_folder, at.photos), dali.undecoded, 256),
+            reading: partial(dali.bare, at.photos, dali.undecoded, 256, dont_use_mmap=True),
+            tar: partial(dali.ours, partial(shards.images_from_tar, at.photos, at.scratch), dali.undecoded, 256),
+            mapping: partial(dali.bare, at.photos, dali.undecoded, 256),
+        }
+    )
+    return Result([ratio(rates, files, reading, 0.9), ratio(rates, tar, mapping, 1.5)], rates, "images")
+
+
+def formats(at: Setting) -> Result:
+    contenders: dict[str, Contender] = {"Folder": partial(dali.preset, partial(shards.from_folder, at.photos))}
+    with contextlib.ExitStack() as stack:
+        proxy = None
+        if s3.find_rclone():
+            for kind in shards.FORMATS:  # The server lists its files once.
+                alone(partial(shards.written, at.photos, at.scratch, kind))
+            proxy = stack.enter_context(s3.Proxy(stack.enter_context(s3.serve(at.scratch, live=False)).port, 0.03))
+        for kind in shards.FORMATS:
+            source = partial(shards.from_shards, at.photos, at.scratch, kind)
+            contenders[kind] = partial(dali.preset, source)
+            contenders[f"{kind} on S3"] = partial(dali.preset, partial(source, proxy.options)) if proxy else _no_server
+        rates = at.race(contenders)
+    local = [ratio(rates, kind, "Folder", 0.9) for kind in shards.FORMATS]
+    return Result(local + [ratio(rates, f"{kind} on S3", kind, 0.8) for kind in shards.FORMATS], rates, "images")
+
+
+def _no_server() -> Any:
+    raise NotRun("rclone is not installed")
+
+
+def arrays(at: Setting) -> Result:
+    bare = "Bare `take` and `device_put`"
+    rates = at.race(
+        {"jax_loader": rows.ours, bare: rows.bare, "Grain": rows.grain_loader, "cyreal": rows.cyreal_loader}
+    )
+    targets = ("Grain", 7), ("cyreal", 7), (bare, 0.7)
+    return Result([ratio(rates, "jax_loader", *target) for target in targets], rates, "rows")
+
+
+def packing(at: Setting) -> Result:
+    ours = {8: "jax_loader, list, batch 8", 64: "jax_loader, mapped, batch 64"}
+    contenders: dict[str, Contender] = {}
+    for batch, scratch in (8, None), (64, at.scratch):
+        contenders[ours[batch]] = partial(tokens.ours, batch, scratch)
+        for name, first_fit in ("concatenating", False), ("first fit", True):
+            contenders[f"Grain, batch {batch}, {name}"] = partial(tokens.grain_loader, batch, first_fit=first_fit)
+    rates = at.race(contenders)
+    figures = [
+        ratio(rates, ours[8], "Grain, batch 8", 5),
+        ratio(rates, ours[64], "Grain, batch 64", 10),
+        Figure('Rows filled by `"best_fit"`', _percent(tokens.our_fill), at_least=99, unit="%"),
+        Figure("Rows filled by Grain's first fit, with 32 bins", _percent(tokens.grain_fill), unit="%"),
+    ]
+    return Result(figures, rates, "tokens")
+
+
+def _percent(measure: Callable[[], float]) -> float | str:
+    try:
+        return 100 * alone(measure)
+    except NotRun as reason:
+        return f"not run: {reason}"
+
+
+def overheads(at: Setting) -> Result:
+    def measured(measure: Callable[..., float], *arguments: Any, **options: Any) -> float:
+        return alone(partial(measure, *arguments, **options))
+
+    waiting, first = (measured(measure, at.photos) for measure in (measures.waiting_share, measures.first_batch_ratio))
+    figures = [
+        Figure("Time waiting for data, with a step as long as a batch's loading", 100 * waiting, at_most=5, unit="%"),
+        Figure("First batch after a restore at step 10⁶ / at step 0", first, at_most=1.5),
+        Figure("Memory gained over 2,000 steps", measured(measures.memory_growth, at.photos), at_most=10, unit=" MB"),
+        Figure("State of an indexed source", measured(measures.state_bytes, at.photos), at_most=255, unit=" bytes"),
+        Figure("Seeking a mixture to step 10⁹ / one step", measured(measures.mixture_seek_in_steps), at_most=10),
+    ]
+    for hosts in 4, 32, 1024:
+        cost = measured(measures.planning_ratio, hosts)
+        figures.append(Figure(f"A host's planning, among {hosts:,} hosts / alone", cost, at_most=2))
+    cost = measured(measures.planning_ratio, 1024, mixture=True)
+    return Result([*figures, Figure("The same for a mixture, among 1,024", cost)])
+
+
+def indexes(at: Setting) -> Result:
+    scan, again = {}, {}
+    for millions in 1, 10:
+        alone(partial(measures.write_small_records, folder := at.scratch / f"records-{millions}", millions))
+        scan[millions], again[millions] = (alone(partial(measures.opening, folder)) for _ in range(2))
+    growth = "10 million records / 1 million"
+    figures = [
+        Figure("First scan of 10 million TFRecord records", scan[10][0], unit=" s"),
+        Figure("Reopening them / the first scan", 100 * again[10][0] / scan[10][0], at_most=5, unit="%"),
+        Figure("Heap after reopening them", again[10][1] / 1e6, at_most=100, unit=" MB"),
+        Figure(f"Scan time, {growth}", scan[10][0] / scan[1][0], at_most=10),
+        Figure(f"Heap after the scan, {growth}", scan[10][1] / scan[1][1], at_most=10),
+        Figure(f"Reopening time, {growth}", again[10][0] / again[1][0], at_most=10),
+    ]
+    return Result(figures)
+
+
+def quality(at: Setting) -> Result:
+    ours, theirs = alone(partial(accuracy.accuracies, at.photos))
+    figures = [
+        Figure("Top-1 through `jl.vision.eval(224)`", ours, unit="%"),
+        Figure("Top-1 through torchvision", theirs, unit="%"),
+        Figure("Difference", abs(ours - theirs), at_most=1, unit=" points"),
+    ]
+    return Result(figures)
+
+
+_ALL = photos, small_photos, feeding, formats, arrays, packing, overheads, indexes, quality
+SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in _ALL}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -107,4 +108,4 @@ def empty_aligned(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     if size < 4096 or dtype.hasobject:
         return np.empty(shape, dtype)
     raw = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % 64)  # type: ignore[arg-type]

@@ -38,7 +38,7 @@ def deliver(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[st
 def _fields(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[str, jax.Array]:
     first = pieces[0]
     if len(pieces) == 1 and len(first.rows) == size and not placement.committed:
-        return {name: jax.device_put(array) for name, array in first.arrays.items()}
+        return dict(zip(first.arrays, jax.device_put(list(first.arrays.values())), strict=True))
     for piece in pieces:
         if piece.arrays.keys() != first.arrays.keys():
             uneven = sorted(piece.arrays.keys() ^ first.arrays.keys())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from concurrent.futures import CancelledError
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from jax_loader._base.limits import limits
 from jax_loader._base.workers import Latch, Workers
@@ -14,6 +14,9 @@ from jax_loader._state.cursor import Place
 
 # Handing a batch between threads costs about a tenth of this, so quicker batches are made by the caller.
 _WORTH_A_THREAD = 1e-3
+# So are batches of pure computation up to this long, if the caller comes straight back, as it does while JAX's dispatch
+# runs ahead of the device. There is then nothing to overlap, and threads would only fight over the GIL.
+_WORTH_A_THREAD_FOR_AN_IDLE_CALLER = 6e-3
 
 
 class _Job:
@@ -36,9 +39,16 @@ class Prefetcher:
         self._newest: _Job | None = None  # The next guess follows this job.
         self._allowed = 0
         self._quick_streak = 0
+        self._left = self._away = 0.0  # When the caller last had a batch, and how long it then took to come back.
 
     def get(self, place: Place) -> Made:
         """Each batch goes to exactly one caller, who may then donate it."""
+        self._away = perf_counter() - self._left
+        made = self._get(place)
+        self._left = perf_counter()
+        return made
+
+    def _get(self, place: Place) -> Made:
         with self._lock:
             job = self._claim(place)
             direct = job is None and not self._always_threaded and (self._quick_streak > 2 or not self._depth)
@@ -48,7 +58,7 @@ class Prefetcher:
                 self._submit(job)
             self._guess()
         if job is None:
-            began = perf_counter()
+            began = perf_counter(), thread_time()
             made = self._producer.make(self._producer.plan(place))
             self._clock(began)
             return made
@@ -91,7 +101,7 @@ class Prefetcher:
         self._workers.submit(lambda: self._work(job))
 
     def _work(self, job: _Job) -> None:
-        began = perf_counter()
+        began = perf_counter(), thread_time()
         try:
             if self._workers.closed:
                 raise CancelledError
@@ -110,8 +120,9 @@ class Prefetcher:
             job.done.open()
             del job  # A failure's traceback holds this frame.
 
-    def _clock(self, began: float) -> None:
-        if perf_counter() - began < _WORTH_A_THREAD:
+    def _clock(self, began: tuple[float, float]) -> None:
+        wall, busy = perf_counter() - began[0], thread_time() - began[1]
+        if wall < _WORTH_A_THREAD or max(wall / 4, 4 * self._away) < busy < _WORTH_A_THREAD_FOR_AN_IDLE_CALLER:
             self._quick_streak = min(self._quick_streak + 1, 5)
         else:
             self._quick_streak = max(self._quick_streak - 2, 0)  # One hiccup does not start the threads.

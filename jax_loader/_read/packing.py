@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import struct
 from collections.abc import Mapping
@@ -21,10 +20,11 @@ from jax_loader._plan.reorder import unshuffled
 from jax_loader._plan.rows import Rows, Stretch
 from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._read.held import Held
-from jax_loader._read.packed_rows import OWN_FIELDS, PackedRows, Segment, check_names
+from jax_loader._read.packed_rows import OWN_FIELDS, PackedRows, Segments, check_names
 from jax_loader._read.ragged import as_arrays, is_sequence
 from jax_loader._read.user_code import blame, origin_of
 from jax_loader._state.cursor import Cursor
+from jax_loader._storage.strings import bounds_of
 
 _USED = struct.Struct("<Q")
 
@@ -33,21 +33,33 @@ class _Window:
     """Some documents, measured in units: tokens under "concat", and rows under "best_fit"."""
 
     def __init__(self, documents: Rows, lengths: Indices, rows: list[list[Piece]] | None, after: Cursor) -> None:
-        self.documents, self.lengths, self.rows, self.after = documents, lengths.tolist(), rows, after
-        self.ends: list[int] = np.cumsum(lengths).tolist()
-        self.units = self.ends[-1] if rows is None else len(rows)
-
-    def segments(self, start: int, stop: int) -> list[Segment]:
-        if self.rows is not None:
-            pieces = self.rows[start]
+        self.after, self._documents, self._lengths, self._by_rows = after, documents, lengths, rows is not None
+        if rows is None:
+            self._filled = np.flatnonzero(lengths)
+            self._bounds = bounds_of(lengths[self._filled])
         else:
-            pieces = []
-            while start < stop:
-                document = bisect.bisect_right(self.ends, start)
-                begin, end = self.ends[document] - self.lengths[document], min(stop, self.ends[document])
-                pieces.append((document, start - begin, end - begin))
-                start = end
-        return [(self.documents, document, first, last, self.lengths[document]) for document, first, last in pieces]
+            self._pieces = np.array([piece for row in rows for piece in row], np.int64).reshape(-1, 3)
+            self._bounds = bounds_of(map(len, rows))
+        self.units = int(self._bounds[-1]) if rows is None else len(rows)
+
+    def segments(self, rows: Indices, starts: Indices, stops: Indices) -> Segments:
+        """Row `rows[i]` holds the units from `starts[i]` to `stops[i]`."""
+        if self._by_rows:
+            owner, pieces = _runs(self._bounds[starts], self._bounds[stops])
+            document, start, stop = self._pieces[pieces].T
+            return Segments(self._documents, rows[owner], document, start, stop, self._lengths[document])
+        owner, filled = _runs(self._bounds.searchsorted(starts, "right") - 1, self._bounds.searchsorted(stops))
+        document, begin = self._filled[filled], self._bounds[filled]
+        length = self._lengths[document]
+        start, stop = np.maximum(starts[owner] - begin, 0), np.minimum(stops[owner] - begin, length)
+        return Segments(self._documents, rows[owner], document, start, stop, length)
+
+
+def _runs(starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
+    """Every number in these ranges, after the number of the range that it is in."""
+    counts = stops - starts
+    owner = np.arange(len(counts)).repeat(counts)
+    return owner, np.arange(len(owner)) + (stops - counts.cumsum())[owner]
 
 
 class Pack(Node):
@@ -131,9 +143,7 @@ class Pack(Node):
             raise self._nothing_to_pack()
 
         def at(rows: Indices, attempt: int) -> Rows:
-            return PackedRows(
-                scope, self.name(), self._width, [_segments(spans, row * per_row, per_row) for row in rows.tolist()]
-            )
+            return PackedRows(scope, self.name(), self._width, rows, functools.partial(_segments, spans, per_row))
 
         offset = cursor.offset + count if inner.epoch == cursor.epoch else 0
         return Stretch(-(-taken // per_row), at), _cursor(inner.epoch, offset, used, inner)
@@ -175,13 +185,16 @@ def _cursor(epoch: int, offset: int, used: int, inner: Cursor) -> Cursor:
     return Cursor(epoch, offset, _USED.pack(used), (inner,))
 
 
-def _segments(spans: list[tuple[int, _Window, int, int]], start: int, size: int) -> list[Segment]:
-    segments = []
+def _segments(spans: list[tuple[int, _Window, int, int]], per_row: int, rows: Indices) -> list[Segments]:
+    starts, parts = rows * per_row, []
     for before, window, first, units in spans:
-        low, high = max(start, before), min(start + size, before + units)
+        low, high = starts.searchsorted((before - per_row + 1, before + units)).tolist()
         if low < high:
-            segments += window.segments(first + low - before, first + high - before)
-    return segments
+            own = starts[low:high] + (first - before)
+            parts.append(
+                window.segments(np.arange(low, high), np.maximum(own, first), np.minimum(own + per_row, first + units))
+            )
+    return parts
 
 
 def _read_whole(documents: Rows) -> tuple[Rows, Indices]:

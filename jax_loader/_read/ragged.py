@@ -18,7 +18,7 @@ def is_sequence(value: Any) -> bool:
 
 def as_arrays(rows: Rows, name: str, column: Any) -> list[NDArray[Any]]:
     """Each row's value as an array of numbers."""
-    if all(type(value) is np.ndarray and value.dtype.kind in "biuf" for value in column):
+    if set(map(type, column)) == {np.ndarray} and all(map(is_numeric, {value.dtype for value in column})):
         return list(column)
     arrays = []
     for row, value in enumerate(column):

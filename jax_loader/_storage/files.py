@@ -86,13 +86,13 @@ class FileSet:
         if (now := self.store.look([file.path])[0]) != file:
             raise changed(self.path(number), file, now.size)
 
-    def read_files(self, numbers: Indices) -> list[bytes]:
+    def read_files(self, numbers: Indices) -> list[Data]:
         """Whole files that are each one value. One past `limits.record_bytes` is a `BadRecord`."""
         sizes = self.sizes[numbers]
         refuse_oversized(sizes, "The file's size in bytes")
         if sizes.min(initial=0) < 0:
             raise BadRecord(f"{self.path(int(numbers[sizes.argmin()]))} does not exist")
-        return self.store.read_files(self.files(numbers))
+        return list(self.store.read_files(self.files(numbers)))
 
     def read(self, number: int, start: int = 0, stop: int | None = None) -> bytes:
         """A copy of one range, cut at the file's end as a slice would be."""

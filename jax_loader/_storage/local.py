@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.retry import may_pass, retrying
 from jax_loader._storage.parallel import run_all, run_io
 from jax_loader._storage.patterns import is_clutter
-from jax_loader._storage.store import ABSENT, FOLDER, File, changed
+from jax_loader._storage.store import ABSENT, FOLDER, Data, File, changed
 from jax_loader._storage.strings import decode
 
 T = TypeVar("T")
@@ -50,8 +53,13 @@ class LocalStore:
             for name, found in zip(names, self.look([top + name for name in names]), strict=True):
                 yield File(name, found.size, found.stamp)
 
-    def read_files(self, files: Sequence[File]) -> list[bytes]:
-        return self.read_spans([(file, 0, file.size) for file in files])
+    def read_files(self, files: Sequence[File]) -> Sequence[Data]:
+        """Into one buffer, which gets huge pages. A buffer for each file costs more in page faults than the read."""
+        bounds = [0, *itertools.accumulate(file.size for file in files)]
+        whole = np.empty(bounds[-1], np.uint8).data
+        views = [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
+        run_io(_read_whole, list(zip(files, views, strict=True)))
+        return views
 
     def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
         if len(spans) < 2 or sum(stop - start for _, start, stop in spans) < _WORTH_TWO_THREADS:
@@ -81,6 +89,20 @@ def _read_span(span: tuple[File, int, int]) -> bytes:
         return _copy(*span)
     except OSError:
         return guarded(lambda: _copy(*span), span[0])
+
+
+def _read_whole(job: tuple[File, memoryview]) -> None:
+    file, view = job
+    try:
+        descriptor = os.open(file.path, os.O_RDONLY)
+        try:
+            if os.readv(descriptor, (view,)) == file.size:
+                return confirm(file, os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        pass
+    view[:] = _read_span((file, 0, file.size))  # It copes with short reads, retries, and explains a failure.
 
 
 def _copy(file: File, start: int, stop: int) -> bytes:

@@ -60,6 +60,7 @@ class MappedFile:
         self.pins = 0
         self.idle = 0
         self._prune_at = 8
+        self._resident = ctypes.create_string_buffer(1)
         self._loans: list[tuple[weakref.ref[Any], Indices, Indices]] = []
         self.descriptor = os.open(file.path, os.O_RDONLY)
         try:
@@ -90,7 +91,7 @@ class MappedFile:
         )
 
     def is_cold(self, offset: int) -> bool:
-        resident = ctypes.create_string_buffer(1)
+        resident = self._resident
         return _mincore(self._address + offset // _PAGE * _PAGE, 1, resident) == 0 and not resident.raw[0] & 1
 
     def release(self) -> None:

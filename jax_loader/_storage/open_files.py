@@ -59,7 +59,7 @@ class _OpenFiles:
             if not mapped.leased:
                 return None
             views = mapped.lend(starts, stops)
-            if not any(mapped.is_cold(stop - 1) for stop in stops[::16].tolist() if stop):
+            if not any(mapped.is_cold(stop - 1) for stop in stops[:: max(16, len(stops) // 4)].tolist() if stop):
                 return views
             mapped.pins += 1
         try:

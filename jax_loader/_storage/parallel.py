@@ -14,6 +14,8 @@ R = TypeVar("R")
 WAITING_THREADS = 16
 _PROBE = 8
 _SLOW = 100e-6  # Seconds that an item waits for a disk.
+_LONGEST_TURN = 0.05
+_turn = threading.RLock()
 
 
 def run_all(work: Callable[[T], R], items: Sequence[T], threads: int = WAITING_THREADS) -> list[R]:
@@ -53,11 +55,19 @@ def run_all(work: Callable[[T], R], items: Sequence[T], threads: int = WAITING_T
 def run_io(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """As `run_all`, but threads start only once the work is seen to wait, so a warm page cache pays nothing."""
     results: list[R] = []
-    for start in range(0, len(items), 4 * _PROBE):
-        wall, busy = time.perf_counter(), time.thread_time()
-        results += map(work, items[start : start + _PROBE])
-        waited = time.perf_counter() - wall - (time.thread_time() - busy)
-        if waited > _PROBE * _SLOW:
-            return results + run_all(work, items[start + _PROBE :])
-        results += map(work, items[start + _PROBE : start + 4 * _PROBE])
-    return results
+    # Threads that make quick system calls side by side spend their time handing the GIL back and forth.
+    has_turn = _turn.acquire(timeout=_LONGEST_TURN)
+    try:
+        while len(results) < len(items):
+            slow = 0
+            for item in items[len(results) : len(results) + _PROBE]:
+                wall, busy = time.perf_counter(), time.thread_time()
+                results.append(work(item))
+                slow += time.perf_counter() - wall - (time.thread_time() - busy) > _SLOW
+            if 2 * slow >= _PROBE:  # One or two may only have lost the core to a decoder.
+                break
+            results += map(work, items[len(results) : len(results) + 3 * _PROBE])
+    finally:
+        if has_turn:
+            _turn.release()
+    return results + run_all(work, items[len(results) :])

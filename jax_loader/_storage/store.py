@@ -32,7 +32,7 @@ class Store(Protocol):
     def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
         """The files below, without clutter. Paths are relative, here and for the two filters."""
 
-    def read_files(self, files: Sequence[File]) -> list[bytes]: ...
+    def read_files(self, files: Sequence[File]) -> Sequence[Data]: ...
 
     def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
         """Copies of `(file, start, stop)`."""

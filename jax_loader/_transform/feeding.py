@@ -14,12 +14,12 @@ from jax_loader._transform.dali import import_dali
 
 
 def for_dali(name: str, column: Column) -> Any:
-    """One dense array, or a list of tensors with one dtype and rank. Nothing is fed until every input has passed."""
+    """One dense array, or a list of buffers with one dtype and rank. Nothing is fed until every input has passed."""
     if not isinstance(column, list):
         array = np.asarray(column)
         return np.ascontiguousarray(numbers(name, array), _fed_as(array.dtype))
     if set(map(type, column)) <= {bytes, memoryview, bytearray}:
-        return [np.frombuffer(value, np.uint8) for value in column]
+        return column
     check_present(name, column)
     arrays = [numbers(name, value) for value in column]
     dtype, widest = _fed_as(common_dtype(arrays)), max(arrays, key=np.ndim)
@@ -44,10 +44,12 @@ def _fed_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def form_of(data: Any) -> tuple[Any, int]:
     """The dtype and rank. A pipeline that sees either change is spoilt."""
+    if isinstance(data, list) and not isinstance(data[0], np.ndarray):
+        return np.dtype(np.uint8), 1
     return (data[0].dtype, data[0].ndim) if isinstance(data, list) else (data.dtype, data.ndim - 1)
 
 
 def as_tensors(data: Any) -> Any:
     """Spares DALI's Python from inspecting every sample."""
     tensors = import_dali().tensors
-    return [tensors.TensorCPU(array) for array in data] if isinstance(data, list) else tensors.TensorListCPU(data)
+    return list(map(tensors.TensorCPU, data)) if isinstance(data, list) else tensors.TensorListCPU(data)

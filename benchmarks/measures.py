@@ -27,9 +27,13 @@ def _seconds(action: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
+def _status(name: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0])
+
+
 def _heap() -> int:
     """Resident bytes that are not mapped files."""
-    return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
+    return _status("RssAnon")
 
 
 def waiting_share(folder: Path) -> float:
@@ -72,16 +76,12 @@ def state_bytes(folder: Path) -> float:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(_photos(folder).init()))
 
 
-def _rows(count: int) -> jl.Source:
-    return jl.from_arrays({"x": np.broadcast_to(np.zeros(784, np.float32), (count, 784))}).shuffle()
-
-
-def _mixture() -> jl.Source:
-    return jl.mix({"a": _rows(10**9), "b": _rows(10**8)}, {"a": 0.7, "b": 0.3})
+def _mixture(rows: jl.Source) -> jl.Source:
+    return jl.mix({"a": rows.shuffle(), "b": rows[::10].shuffle()}, {"a": 0.7, "b": 0.3})
 
 
 def mixture_seek_in_steps() -> float:
-    loader = _mixture().compiled(128)
+    loader = _mixture(jl.from_arrays({"x": np.ones((60_000, 784), np.float32)})).compiled(128)
     state, steps = loader.init(), loader.iterate(loader.init())
     step = statistics.median(_seconds(lambda: next(steps)[0]) for _ in range(500))
     return statistics.median(_seconds(lambda: loader.seek(state, step=10**9).step) for _ in range(500)) / step
@@ -89,7 +89,8 @@ def mixture_seek_in_steps() -> float:
 
 def planning_ratio(hosts: int, *, mixture: bool = False) -> float:
     """One host's work to find the records of its 256 rows, beside that of a lone host."""
-    node = (_mixture() if mixture else _rows(10**9))._node
+    records = jl.from_sequence(range(10**9))
+    node = (_mixture(records) if mixture else records.shuffle())._node
 
     def cost(hosts: int) -> float:
         batching, rows = Batching(node, (), 256 * hosts, "fill"), np.arange(256) + 256 * (hosts // 2)
@@ -118,11 +119,12 @@ def write_small_records(folder: Path, millions: int) -> None:
         (folder / f"{number}.tfrecord").write_bytes(shard)
 
 
-def opening(folder: Path) -> tuple[float, float]:
-    """Seconds and heap bytes from nothing to a first shuffled batch."""
+def opening(folder: Path) -> tuple[float, float, float]:
+    """From nothing to a first shuffled batch: seconds, the heap gained, and the peak of resident bytes gained."""
     small = jl.read_tfrecord(Path(__file__).parents[1] / "tests/formats/data/tfrecord/gzip.tfrecord")
     small[0], jax.device_put(0)  # Imports and JAX's start-up are no part of the index.
-    heap, began = _heap(), time.perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    heap, resident, began = _heap(), _status("VmRSS"), time.perf_counter()
     loader = jl.read_tfrecord(folder).shuffle().compiled(256, prefetch=0)
     loader.step(loader.init())
-    return time.perf_counter() - began, _heap() - heap
+    return time.perf_counter() - began, _heap() - heap, _status("VmHWM") - resident

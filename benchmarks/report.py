@@ -48,7 +48,7 @@ def _figure(figure: Figure) -> str:
 def machine(rounds: int, seconds: float) -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     device = "no GPU" if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
-    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
     return (
         f"{THREADS} cores of {found[1] if found else platform.machine()}, {device}; {rounds} rounds of {seconds:g} s.\n"

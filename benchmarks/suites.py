@@ -170,7 +170,7 @@ def indexes(at: Setting) -> Result:
         Figure("Reopening them / the first scan", 100 * again[10][0] / scan[10][0], at_most=5, unit="%"),
         Figure("Heap after reopening them", again[10][1] / 1e6, at_most=100, unit=" MB"),
         Figure(f"Scan time, {growth}", scan[10][0] / scan[1][0], at_most=10),
-        Figure(f"Heap after the scan, {growth}", scan[10][1] / scan[1][1], at_most=10),
+        Figure(f"The scan's peak memory, {growth}", scan[10][2] / scan[1][2], at_most=10),
         Figure(f"Reopening time, {growth}", again[10][0] / again[1][0], at_most=10),
     ]
     return Result(figures)

@@ -10,15 +10,13 @@ import contextlib
 import gzip
 import io
 import lzma
-import sys
 import tarfile
-import tempfile
-import warnings
 import zlib
 from pathlib import Path
 
 import atheris
 import numpy as np
+from runner import SCRATCH, fuzz
 
 with atheris.instrument_imports(include=["jax_loader._formats", "jax_loader._storage"], enable_loader_override=False):
     from jax_loader._base.errors import BadRecord, LoaderError
@@ -31,7 +29,6 @@ with atheris.instrument_imports(include=["jax_loader._formats", "jax_loader._sto
 
 TFRECORDS = Path(__file__).parents[1] / "tests/formats/data/tfrecord"
 FIELDS = ["cls", "txt", "json", "npy", "json.gz"]
-SCRATCH = Path(tempfile.mkdtemp(prefix="fuzz-shards-"))
 
 
 def window(data):
@@ -136,16 +133,6 @@ def index_seeds():
     yield (SCRATCH / "seed").read_bytes()
 
 
-TARGETS = {target.__name__: target for target in (tar, member, records, examples, array_record, compressed, index)}
-
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
-        sys.exit(f"{__doc__}\nTargets: {', '.join(TARGETS)}")
-    name, limits.record_bytes = sys.argv[1], 1 << 24
-    warnings.simplefilter("ignore")
-    (corpus := SCRATCH / "corpus").mkdir()
-    for number, seed in enumerate(globals()[f"{name}_seeds"]()):
-        (corpus / str(number)).write_bytes(seed)
-    flags = ["-timeout=5", "-malloc_limit_mb=1024", "-max_len=8192", f"-artifact_prefix={SCRATCH}/", *sys.argv[2:]]
-    atheris.Setup([sys.argv[0], *flags, str(corpus)], TARGETS[name])
-    atheris.Fuzz()
+    limits.record_bytes = 1 << 24
+    fuzz(globals(), (tar, member, records, examples, array_record, compressed, index))

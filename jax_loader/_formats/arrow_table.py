@@ -106,7 +106,7 @@ class TableReader(Reader):
         within = indices - self._bounds[blocks]
 
         def take(number: int, block: int, rows: Indices) -> tuple[Indices, Columns]:
-            values, _ = self._cache.get((block, names), lambda: self._load(number, block, names), _memory)
+            values, _ = self._cache.get((block, names), lambda: self._load(number, block, names), _memory, len(rows))
             picked = within[rows]
             return rows, {
                 name: values[name].take(picked) if name in values else [MISSING] * len(rows) for name in names

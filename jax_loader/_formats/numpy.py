@@ -96,6 +96,7 @@ class NumpyReader(Reader):
             (number, whole),
             lambda: {key: load(files, number, arrays[key]) for key in whole},
             lambda block: sum(array.nbytes for array in block.values()),
+            len(rows),
         ) if whole else {}  # fmt: skip
         taken = {key: _gather(array, rows) for key, array in loaded.items()}
         direct = {key: arrays[key] for key in keys if key not in whole}

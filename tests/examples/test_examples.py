@@ -1,0 +1,59 @@
+import re
+
+import numpy as np
+from flax import nnx
+
+from examples import transformer
+from tests.processes import Process, job, output_of
+from tests.support import write_photos
+
+
+def test_the_resnet_saves_on_sigterm_and_resumes_on_another_number_of_processes(tmp_path):
+    write_photos(tmp_path / "data/train", 24), write_photos(tmp_path / "data/val", 7)
+    command = ["examples/resnet.py", tmp_path / "data", "--checkpoints", tmp_path / "saved", "--epochs", 10**5]
+    command += ["--batch-size", 8, "--size", 16, "--width", 4, "--stages", 1, 1]
+
+    def until_sigterm(processes):
+        processes[0].wait_until(lambda: "of 7 right" in processes[0].output)
+        processes[-1].popen.terminate()
+        return [process.finish() for process in processes][0]  # noqa: RUF015
+
+    with job(2, *command) as processes:
+        saved = int(re.search(r"Saved step (\d+)", until_sigterm(processes))[1])
+    with Process(command) as process:
+        output = until_sigterm([process])
+    assert f"Resumed at step {saved} on 1 processes" in output
+    latest = int(re.search(r"Saved step (\d+)", output)[1])
+    assert latest > saved
+    assert (tmp_path / f"saved/{latest}/data").is_dir()
+
+
+def test_linen_resumes_exactly(tmp_path, capsys):
+    from examples import linen
+
+    for folder, steps in ("whole", 120), ("parts", 50), ("parts", 120):
+        linen.main(tmp_path / folder, steps)
+    whole, _, resumed, parts = capsys.readouterr().out.splitlines()
+    assert (resumed, parts) == ("Resumed at step 50", whole)
+    assert float(whole.split()[-1]) > 0.9
+
+
+def test_the_transformer_learns_and_resumes_with_sharded_sequences(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{'ab' * (at % 9)}\n" for at in range(99)))
+    (tmp_path / "b.txt").write_text("".join(f"{'xyz' * (at % 7)}\n" for at in range(99)))
+    command = ["examples/transformer.py", tmp_path / "a.txt", tmp_path / "b.txt", "--checkpoints", tmp_path / "saved"]
+    command += ["--length", 32, "--width", 16, "--depth", 1, "--batch-size", 4]
+    first = output_of(*command, "--steps", 3, devices=2)
+    second = output_of(*command, "--steps", 100, "--share", 0.3)
+    assert "Resumed at step 3" in second
+    early, late = (float(re.search(r"loss (\S+)", output)[1]) for output in (first, second))
+    assert late < early / 3
+
+
+def test_the_transformers_documents_cannot_see_each_other():
+    model = transformer.Transformer(6, 8, 1, nnx.Rngs(0))
+    tokens = np.array([[1, 2, 3, 4, 5, 6], [9, 9, 9, 4, 5, 6]])
+    layout = {"segment_ids": np.array([[1, 1, 1, 2, 2, 2]] * 2), "positions": np.array([[0, 1, 2] * 2] * 2)}
+    logits = np.asarray(nnx.jit(lambda model, batch: model(batch))(model, {"tokens": tokens, **layout}))
+    np.testing.assert_allclose(logits[0, 3:], logits[1, 3:], atol=1e-6)
+    assert not np.allclose(logits[0, :3], logits[1, :3])

@@ -1,0 +1,125 @@
+"""One process of the job in test_processes.py. It writes down what its own devices were given."""
+
+import argparse
+import json
+import os
+import signal
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jax_loader as jl
+from tests.support import Counting, numbers
+
+BATCH = 24
+
+
+def walk(state):
+    key, own = jax.random.split(state["key"])
+    return {"n": state["n"], "bits": jax.random.bits(own)}, {"key": key, "n": state["n"] + 1}
+
+
+def documents():
+    return jl.from_sequence([{"tokens": np.arange(at * 7 % 23) + 100 * at} for at in range(200)])
+
+
+def loaders(folder, sharding):
+    sources = {
+        "photos": jl.read_images(folder / "photos").shuffle(),
+        "mixture": jl.mix({"a": numbers(17).shuffle(), "b": numbers(5, 100).shuffle()}, {"a": 0.7, "b": 0.3}),
+        "stepped": jl.from_step(lambda key: {"key": key, "n": 0}, walk, length=50),
+        "packed": documents().shuffle().pack(16, window=32),
+        "best_fit": documents().cache(folder / "tokens", shard_records=16).shuffle().pack(32, strategy="best_fit"),
+    }
+    transforms = {"photos": jl.vision.train(48, dtype="uint8")}
+    return {name: s.compiled(BATCH, transform=transforms.get(name), sharding=sharding) for name, s in sources.items()}
+
+
+def held(array):
+    return [[shard.index[0].start or 0, np.asarray(shard.data).tolist()] for shard in array.addressable_shards]
+
+
+def train(folder, stop, killed_at):
+    """A running total stands for the model: it needs a collective, and is saved beside the states."""
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    running = loaders(folder, NamedSharding(mesh, PartitionSpec("data")))
+    total = jax.jit(lambda: np.int32(0), out_shardings=NamedSharding(mesh, PartitionSpec()))()
+    tree = {"total": total, **{name: loader.init(7) for name, loader in running.items()}}
+    add = jax.jit(lambda total, pixels: total + pixels.astype("int32").sum())
+    with ocp.CheckpointManager(folder / "checkpoints") as manager:
+        if manager.latest_step() is not None:
+            tree = manager.restore(None, args=ocp.args.StandardRestore(tree))
+        for name, loader in running.items():
+            loader.check_hosts(tree[name])
+        while (step := tree["photos"].step) < stop:
+            batches = {}
+            for name, loader in running.items():
+                batches[name], tree[name] = loader.step(tree[name])
+            tree["total"] = add(tree["total"], batches["photos"]["image"])
+            report = {"total": int(tree["total"]), "batches": jax.tree.map(held, batches)}
+            (folder / f"step {step} of {jax.process_count()} by {jax.process_index()}.json").write_text(
+                json.dumps(report)
+            )
+            if step == killed_at and jax.process_index() == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step % 2:
+                manager.save(step, args=ocp.args.StandardSave(tree))
+                manager.wait_until_finished()
+
+
+def failure_of(action):
+    try:
+        action()
+    except (ValueError, jl.LoaderError) as error:
+        return str(error)
+
+
+def probe(folder):
+    """On 4 processes of 2 devices."""
+    me, devices, report = jax.process_index(), np.array(jax.devices()), {}
+    by_rows = NamedSharding(Mesh(devices, ("data",)), PartitionSpec("data"))
+    meshes = {
+        "data": Mesh(devices, ("data",)),
+        "model across hosts": Mesh(devices.reshape(2, 4), ("data", "model")),
+        "model first": Mesh(devices.reshape(2, 4), ("model", "data")),
+        "interleaved": Mesh(devices.reshape(4, 2).T.ravel(), ("data",)),
+    }
+    for name, mesh in meshes.items():
+        items = Counting(100)
+        loader = jl.from_sequence(items).compiled(16, sharding=NamedSharding(mesh, PartitionSpec("data")), prefetch=0)
+        report[name] = {"held": held(loader.step(loader.init())[0]["x"]), "reads": sorted(items.reads)}
+    for count in (97, 3):
+        loader = (
+            numbers(count, 1)
+            .shuffle()
+            .compiled(16, sharding=by_rows, last_batch="pad", transform=lambda s: {"x": s["x"] * 1})
+        )
+        sums = [[int(batch[name].sum()) for name in ("valid", "x")] for batch, _ in loader.epoch(loader.init())]
+        report[f"evaluating {count}"] = [len(sums), *np.sum(sums, axis=0).tolist()]
+    for name, source, seed in ("files", numbers(10 + (me == 2)), 0), ("seed", numbers(10), int(me == 3)):
+        loader = source.compiled(8, sharding=by_rows)
+        report[f"other {name}"] = failure_of(lambda loader=loader, seed=seed: loader.check_hosts(loader.init(seed)))
+    report["no sharding"] = failure_of(numbers(10).compiled(8).init)
+    loader = numbers(20).shuffle().compiled(8, sharding=by_rows)
+    traced, _ = jax.jit(lambda loader, state: loader.step(state))(loader, loader.init())
+    report["traced"] = [held(traced["x"]), held(loader.step(loader.init())[0]["x"])]
+    report["shown"] = repr(loader.show(loader.init()))
+    (folder / f"probe by {me}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    for option in "--stop", "--killed-at", "--processes", "--process-id":
+        parser.add_argument(option, type=int)
+    parser.add_argument("--coordinator", required=True)
+    args = parser.parse_args()
+    jax.distributed.initialize(
+        args.coordinator, args.processes, args.process_id, coordinator_bind_address=args.coordinator
+    )
+    if args.killed_at:
+        probe(args.folder)
+    train(args.folder, args.stop, args.killed_at)

@@ -76,9 +76,7 @@ def main() -> None:
         for number, python in enumerate(args.pythons):
             for source in args.sources:
                 check(python, urls[source], Path(scratch, f"{source}-{number}"))
-                print(
-                    f"Python {python}, from the {source} URL: the demo trains and resumes; arrays and tokens work without DALI"
-                )
+                print(f"Python {python}, from the {source} URL: works, with DALI and without")
 
 
 if __name__ == "__main__":

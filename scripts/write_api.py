@@ -54,7 +54,7 @@ def _markdown(docstring: str) -> str:
 def page() -> str:
     parts = [
         "# API reference",
-        "`import jax_loader as jl`. Every other name in the package is private. This page is written from the docstrings.",
+        "`import jax_loader as jl`. Every other name in the package is private. The docstrings make this page.",
     ]
     for name, value in public():
         nested = name.count(".") > name.startswith("jl.")

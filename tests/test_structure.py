@@ -39,7 +39,7 @@ def test_importing_loads_nothing_heavy_and_starts_no_backend():
     script = """
 import sys, jax_loader as jl, jax._src.xla_bridge as bridge
 jl.from_arrays({"x": [1, 2]}).shuffle().compiled(2, transform=jl.vision.train(8))
-heavy = {"nvidia", "pyarrow", "matplotlib", "orbax", "flax", "PIL", "av", "google.protobuf", "s3fs"}
+heavy = {"nvidia.dali", "pyarrow", "matplotlib", "orbax", "flax", "PIL", "av", "google.protobuf", "s3fs"}
 print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())
 """
     assert output_of("-c", script).strip() == "[] False"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ def saved_trees(path: Path) -> list[Path]:
 
 def states_in(folder: Path) -> Iterator[dict[str, Any]]:
     import orbax.checkpoint as ocp
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # It warns that one item is not a whole checkpoint.
 
     with ocp.PyTreeCheckpointer() as checkpointer:
         stored = checkpointer.metadata(folder.resolve()).item_metadata.tree

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,7 +36,7 @@ def _photos() -> jl.Source:
     return jl.from_sequence(records)
 
 
-def _augmented(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _augmented(fields: dict[str, Any]) -> dict[str, Any]:
     """On a GPU, the noise is a random operator that runs there."""
     image = jl.vision.train(64, dtype="uint8")(fields)["image"]
     return {"image": import_dali().fn.noise.gaussian(image, stddev=8)}

@@ -60,8 +60,8 @@ def _dataset(reading: Reading) -> dict[str, Any]:
 
 
 def _is_regular(values: list[Any]) -> bool:
-    arrays = [_as_array(value) for value in values]
-    return bool(arrays) and all(array is not None and array.shape == np.shape(arrays[0]) for array in arrays)
+    shapes = {None if (array := _as_array(value)) is None else array.shape for value in values}
+    return len(shapes) == 1 and None not in shapes
 
 
 def _as_array(value: Any) -> np.ndarray | None:

@@ -56,7 +56,9 @@ def fetch_media(files: FileSet, number: int, options: Options, path: str) -> byt
         if _scheme(path) not in ("http", "https"):
             raise BadRecord(f"its media file is on {_scheme(path)} storage, which is not where the table is")
         options = None  # They hold credentials for another service.
-    return named_files(root, [beside(files, number, portable(path))], options).read_files(np.zeros(1, np.int64))[0]
+    return bytes(
+        named_files(root, [beside(files, number, portable(path))], options).read_files(np.zeros(1, np.int64))[0]
+    )
 
 
 def _scheme(url: str) -> str:

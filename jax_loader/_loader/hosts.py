@@ -42,7 +42,8 @@ def check_hosts(program: Program, state: LoaderState) -> None:
     if differences := disagreements(list(aspects), np.asarray(gathered).reshape(-1, len(aspects)).tolist()):
         raise StateMismatchError(
             f"The hosts disagree: {'; '.join(differences)}. Here, process {jax.process_index()} has {state!r} and "
-            f"{sum(outline.identity.records for outline in outlines):,} records. Give every host the same files, seed and checkpoint"
+            f"{sum(outline.identity.records for outline in outlines):,} records. "
+            "Give every host the same files, seed and checkpoint"
         )
 
 

@@ -83,7 +83,7 @@ class Kept(Subset):
 
 
 class Sieve(Node):
-    """Inside an epoch, its upstream's cursor rests on the next record that passes: that is how it knows there is one."""
+    """Inside an epoch, its upstream's cursor rests on the next record that passes, so it knows there is one."""
 
     kind = "filter"
     upstream: Node

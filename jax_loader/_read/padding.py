@@ -90,7 +90,8 @@ class Pad(Stage):
         for row, array in enumerate(arrays):
             if not array.ndim or (array.size and array.shape[1:] != rest):
                 raise FieldError(
-                    f"pad evens out the first axis only, but {name!r} has the shape {array.shape} in {origin_of(rows, row)}"
+                    f"pad evens out the first axis only, but {name!r} has the shape {array.shape} "
+                    f"in {origin_of(rows, row)}"
                 )
             if len(array) > self._length and not self._truncate:
                 reason = (

@@ -48,7 +48,7 @@ def blame(origins: Origins, reason: str) -> RecordError:
 def for_each(
     scope: Scope, count: int, call: Callable[[int], T], what: str, origin: Callable[[int], Origins]
 ) -> list[T]:
-    """`call(row)` for each row, on the loader's threads. A failure names its record, unless a disk or network is at fault."""
+    """`call(row)` for each row, on the loader's threads. A failure names its record, unless I/O is at fault."""
 
     def guarded(row: int) -> T:
         try:

@@ -69,7 +69,7 @@ class UserState:
                 if str(found) != str(was):
                     raise FieldError(f"from_step: {path} changed from {was} to {found}. Keep its shape and dtype fixed")
                 values[at] = _in_form(was, np.array(values[at]))
-        return structure.unflatten(values)
+        return self._structure.unflatten(values)
 
     def pack(self, state: Any) -> bytes:
         parts = []

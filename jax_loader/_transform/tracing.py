@@ -179,7 +179,7 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any) -> Graph:
     check_pure(operators, active.inputs)
     if not active.on_gpu and (misplaced := [op for op in operators if keying.device_of(op) != "cpu"]):
         raise ValueError(
-            f"The transform puts {keying.display_name(misplaced[0])} on the GPU, but this loader delivers to the CPU or "
+            f"The transform puts {keying.display_name(misplaced[0])} on the GPU, but this loader delivers to a CPU or "
             "a TPU. Use device=jl.decoder_device(), and call .gpu() only if that is 'mixed'"
         )
     decoders = [op for op in operators if "image" in (name := keying.schema_name(op).lower()) and "decoder" in name]

@@ -31,7 +31,7 @@ def finished(output: Output, images: Any, workers: Workers, *, flips: Any = None
 
     sources = samples(images)
     mirrored = [False] * len(sources) if flips is None else flips.as_array().tolist()
-    corners = [None] * len(sources) if windows is None else windows.as_array().tolist()
+    corners: list[Any] = [None] * len(sources) if windows is None else windows.as_array().tolist()
     height, width = output.size
     batch = empty_aligned((len(sources), height, width, 3), jnp.dtype(output.dtype))
     kernel = simd.FilterType.bilinear if output.interpolation == "bilinear" else simd.FilterType.catmull_rom

@@ -73,11 +73,13 @@ def store(folder):
             tar.addfile(member, io.BytesIO(b"%2d" % number**2))
     os.environ["JAX_LOADER_CACHE"] = tempfile.mkdtemp()
     jl.read_webdataset(folder / "shard.tar")
-    shutil.copy(next(Path(os.environ["JAX_LOADER_CACHE"]).rglob("*.index")), folder / "shard.index")
+    indexes = Path(os.environ["JAX_LOADER_CACHE"]).rglob("*.index")
+    shutil.copy(next(file for file in indexes if b"array:starts" in file.read_bytes()), folder / "shard.index")
     running = loaders(folder)
     states = {name: loader.seek(loader.init(2**40 + 7), step=5) for name, loader in running.items()}
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "checkpoint", states)
+    (folder / "checkpoint/commit_success.txt").write_text("")  # It held an absolute path.
     lines = [f"{json.dumps(name)}: {json.dumps(batches(running[name], state))}" for name, state in states.items()]
     (folder / "batches.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

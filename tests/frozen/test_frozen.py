@@ -47,7 +47,10 @@ def test_the_stored_index_is_used_without_a_scan(tmp_path, monkeypatch):
     """An index goes by its data's path and modification times, which a checkout changes."""
     copy = Path(shutil.copy(STORED / "shard.index", tmp_path))
     stamp = re.search(rb'"stamp": "(\w+)"', copy.read_bytes())[1].decode()
-    monkeypatch.setattr(index, "_address", lambda *_: (copy, stamp))
+    address = index._address
+    monkeypatch.setattr(
+        index, "_address", lambda *key: (copy, stamp) if key[:2] == ("webdataset", 1) else address(*key)
+    )
     monkeypatch.setattr(index, "scan_each", lambda *_: pytest.fail("it scanned again"))
     assert records(jl.read_webdataset(STORED / "shard.tar")) == [{"cls": number**2} for number in range(9)]
 

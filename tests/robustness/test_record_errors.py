@@ -95,7 +95,7 @@ def test_a_failure_in_a_python_operator_names_the_record_and_the_cause():
     def halve(x):
         if x == 3:
             raise ArithmeticError("three is odd")
-        return x // 2
+        return x[None] // 2
 
     with labelled().compiled(4, transform=lambda s: {"x": fn.python_function(s["x"], function=halve)}) as loader:
         error = failure(loader, loader.init())

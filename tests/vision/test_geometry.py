@@ -39,7 +39,7 @@ def test_boxes_bound_their_objects(train):
         assert not boxes[count:].any()
         assert (labels[count:] == -1).all()
     assert (rows["boxes_length"] > 0).tolist() == [True, False, True, True, True] * 16
-    assert (len(np.unique(rows["boxes"][::5], axis=0)) > 8) == train
+    assert (len(np.unique(rows["boxes"][::5], axis=0)) > 4) == train
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ _ROWS_PER_TASK = 8
 
 
 def is_faster(output: Output) -> bool:
-    # The resizer has no wheel for ARM.
+    # The resizer has no wheel for ARM or the newest Python.
     return output.size[0] * output.size[1] >= _FEWEST_PIXELS and importlib.util.find_spec("cykooz_resizer") is not None
 
 

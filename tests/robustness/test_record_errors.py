@@ -126,9 +126,9 @@ def test_upstream_of_a_stream_a_bad_record_always_raises(source):
 
 @pytest.mark.parametrize("policy", ["mask", "replace"])
 def test_a_mistake_in_the_program_is_never_hidden(policy):
-    with labelled().map(lambda record: None).compiled(4, on_error=policy) as loader:
-        with pytest.raises(jl.LoaderError, match="must return a dict"):
-            loader.step(loader.init())
+    loader = labelled().map(lambda record: None).compiled(4, on_error=policy)
+    with loader, pytest.raises(jl.LoaderError, match="must return a dict"):
+        loader.step(loader.init())
 
 
 class Flaky:
@@ -185,9 +185,9 @@ def test_a_lasting_failure_is_raised_and_is_no_bad_record(no_pauses, reader, pol
 
 
 def test_a_lasting_failure_is_not_replaced(no_pauses):
-    with labelled().map(Flaky(PASSING[0], 10**6)).compiled(8, on_error="replace") as loader:
-        with pytest.raises(jl.LoaderError, match="Input/output error"):
-            loader.step(loader.init())
+    loader = labelled().map(Flaky(PASSING[0], 10**6)).compiled(8, on_error="replace")
+    with loader, pytest.raises(jl.LoaderError, match="Input/output error"):
+        loader.step(loader.init())
 
 
 def test_a_decoders_oserror_is_a_bad_record_and_is_not_retried():

@@ -7,7 +7,9 @@ Any error but the documented ones is a finding, as is a hang or an allocation pa
 
 import contextlib
 import io
+import itertools
 import os
+import shutil
 import zipfile
 
 import atheris
@@ -22,6 +24,7 @@ with atheris.instrument_imports(include=["jax_loader"], enable_loader_override=F
     from jax_loader._transform.images import screened
 
 os.environ["JAX_LOADER_CACHE"] = str(SCRATCH / "indexes")
+STAMPS = itertools.count()
 DOCUMENTS = jl.from_sequence([{"tokens": np.arange(length)} for length in (3, 0, 9, 5)])
 COUNTER = jl.from_step(lambda key: 0, lambda at: ({"tokens": np.full(2, at % 9)}, at + 1), length=7)
 MIXTURE = jl.mix({"a": DOCUMENTS.shuffle(), "b": COUNTER}).filter(lambda record: len(record["tokens"]) != 3)
@@ -64,13 +67,11 @@ def image_seeds():
 
 
 def cache(data):
-    """The data is the shard's header. The rest is covered by the archive's checksums."""
-    with (
-        zipfile.ZipFile(SCRATCH / "original.npz") as old,
-        zipfile.ZipFile(SCRATCH / "cache/shard-00000.npz", "w") as new,
-    ):
-        for member in old.infolist():
-            new.writestr(member.filename, data if member.filename == "header.json" else old.read(member))
+    """The data is the shard's header."""
+    shard = shutil.copy(SCRATCH / "original.npz", SCRATCH / "cache/shard-00000.npz")
+    os.utime(shard, ns=(0, next(STAMPS)))  # Two inputs within a tick of the clock must not share an index.
+    with zipfile.ZipFile(shard, "a") as archive:
+        archive.writestr("header.json", data)  # Of two members with one name, the later counts.
     with contextlib.suppress(jl.LoaderError):
         source = jl.read_cache(SCRATCH / "cache")
         loader = source.compiled(1)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned
-from jax_loader._base.errors import LoaderError, Origin
+from jax_loader._base.errors import BadRecord, LoaderError, Origin
 from jax_loader._cache.manifest import MANIFEST, VERSION, Manifest, parse_manifest
 from jax_loader._cache.origins import decode_origins
 from jax_loader._cache.shard import ORIGINS, field_of, opened, shard_name
@@ -30,6 +30,7 @@ from jax_loader._storage.rows import locate
 from jax_loader._storage.strings import bounds_of
 
 SHARD = re.compile(r"shard-\d{5,}\.npz")
+_NONSENSE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError)
 
 
 class CacheReader(Reader):
@@ -39,6 +40,14 @@ class CacheReader(Reader):
         self.manifest, self._files = _listed(folder, storage_options)
         self.location = self._files.location
         headers = run_io(functools.partial(read_header, self._files), range(len(self._files)))
+        try:
+            self._open(headers)
+        except _NONSENSE as error:
+            raise LoaderError(
+                f"The cache in {self.location} has a damaged header ({error!r}). Delete it, and write it again"
+            ) from error
+
+    def _open(self, headers: list[dict[str, Any]]) -> None:
         _check_whole(self.manifest, self._files, headers)
         self.skipped = sum(header["skipped"] for header in headers)
         self._sources = [header["sources"] for header in headers]
@@ -76,14 +85,21 @@ class CacheReader(Reader):
         return None
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
-        return {field: self._column(self._members[field], indices) for field in wanted or self._members}
+        try:
+            return {field: self._column(self._members[field], indices) for field in wanted or self._members}
+        except _NONSENSE as error:
+            raise BadRecord(
+                f"its copy in {self.location} is damaged. `jax-loader cache --verify` finds the shard"
+            ) from error
 
     def origins(self, index: int, prefix: str) -> Origins:
         """As the source gave them. Its parts' names now follow `prefix`."""
         names = self._sources[locate(self._bounds, np.array(index))]
-        joined = self.manifest.recipe["joined"]
-        names = [prefix + name if joined else prefix[:-1] or name for name in names]
-        return decode_origins(self._column(ORIGINS, np.array([index]))[0], names)
+        try:
+            names = [prefix + name if self.manifest.recipe["joined"] else prefix[:-1] or name for name in names]
+            return decode_origins(self._column(ORIGINS, np.array([index]))[0], names)
+        except _NONSENSE:  # The error about a damaged record must still be able to name it.
+            return Origin(self.location, index)
 
     def verify(self) -> None:
         """Reads every byte, and raises if a checksum does not match."""

@@ -94,6 +94,9 @@ class Sieve(Node):
     def label(self) -> str:
         return f"filter({name_of(self._fn)})"
 
+    def accepts(self, cursor: Cursor) -> bool:
+        return not cursor.extra and cursor.children[0].epoch == cursor.epoch
+
     def start(self, scope: Scope) -> Cursor:
         return Cursor(children=(self.upstream.start(scope),))
 

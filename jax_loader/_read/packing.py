@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_loader._base.arguments import one_of, whole_number
 from jax_loader._base.columns import Indices, Kind
-from jax_loader._base.errors import FieldError
+from jax_loader._base.errors import FieldError, StateMismatchError
 from jax_loader._base.limits import beyond, limits
 from jax_loader._plan.bins import Piece, best_fit
 from jax_loader._plan.indexed import locate_records
@@ -107,7 +107,7 @@ class Pack(Node):
         return -(-tokens // self._width)
 
     def accepts(self, cursor: Cursor) -> bool:
-        return len(cursor.extra) == _USED.size
+        return len(cursor.extra) == _USED.size and cursor.children[0].epoch == cursor.epoch
 
     def start(self, scope: Scope) -> Cursor:
         return _cursor(0, 0, 0, self.upstream.start(scope))
@@ -130,6 +130,11 @@ class Pack(Node):
         spans: list[tuple[int, _Window, int, int]] = []  # (units before it, window, its first unit, its units)
         while inner.epoch == cursor.epoch:
             window = open_window(scope, inner)
+            if used and used >= window.units:
+                raise StateMismatchError(
+                    "This state lies past the end of its window of documents. It is damaged, or a map or tokenizer "
+                    "before pack has changed. Undo the change, or start an epoch with loader.reset(state)"
+                )
             if (units := min(window.units - used, wanted - taken)) > 0:
                 spans.append((taken, window, used, units))
                 taken, used = taken + units, used + units

@@ -43,7 +43,7 @@ def checked_format(data: Any) -> str:
 
 def _is_webp_with_exif(data: Any) -> bool:
     """DALI would leave it on its side."""
-    return data[8:16] == b"WEBPVP8X" and bool(data[20] & 0x08)
+    return data[8:16] == b"WEBPVP8X" and any(flags & 0x08 for flags in data[20:21])
 
 
 def _screened(data: Any) -> Any:

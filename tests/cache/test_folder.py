@@ -3,6 +3,7 @@ import io
 import json
 import shutil
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -193,3 +194,14 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
     with pytest.raises(FileExistsError, match=r"thesis\.tex"):
         numbers(5).cache(tmp_path, rebuild=True)
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_damaged_value_or_header_is_an_error_of_ours(tmp_path):
+    jl.from_sequence([{"text": "intact"}, {"text": "spoilt"}]).cache(tmp_path)
+    (file := tmp_path / "shard-00000.npz").write_bytes(file.read_bytes().replace(b"spoilt", b"\xff" * 6))
+    with pytest.raises(jl.RecordError, match=r"record 1.*--verify"):
+        list(jl.read_cache(tmp_path))
+    with zipfile.ZipFile(file, "a") as archive, pytest.warns(UserWarning, match="Duplicate"):
+        archive.writestr("header.json", "[]")
+    with pytest.raises(jl.LoaderError, match="damaged header"):
+        jl.read_cache(tmp_path)

@@ -130,3 +130,9 @@ def test_with_stored_lengths_only_the_wanted_rows_tokens_are_read(strategy, tmp_
     plan = engine.program.batching.plan(engine.runtime, loader._open(state)[0])
     plan.stretches[0].at(np.array([2, 3]), 0).read(None)  # As the second of four hosts does.
     assert sorted(read) == sorted({origin.index for row in origins[2:4] for origin in row})
+
+
+def test_a_state_past_the_end_of_shortened_documents_is_refused():
+    long, short = (documents([length] * 3).pack(4).compiled(1) for length in (9, 2))
+    with pytest.raises(jl.StateMismatchError, match="past the end of its window"):
+        short.step(run(long, long.init(), 4)[1])

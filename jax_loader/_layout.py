@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jax_loader._base.columns import Indices
 
@@ -41,7 +41,7 @@ class Placement:
                     'sharding=NamedSharding(mesh, PartitionSpec("data")), or compile the loader under jax.set_mesh'
                 )
             device = jax.default_device.value
-            sharding = SingleDeviceSharding(
+            sharding = make_single_device_sharding(
                 device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
             )
         # Fields that a dict leaves out have their rows spread as widely as any that it names.

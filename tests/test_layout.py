@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from jax_loader import _layout
@@ -51,7 +51,10 @@ def test_replicas_take_turns(monkeypatch):
 
 def test_a_field_kept_on_the_cpu_gets_no_lane_beside_gpus(monkeypatch):
     treat_as_gpus(monkeypatch, cpus()[:2])
-    by_field = {"image": SingleDeviceSharding(cpus()[1]), "label": NamedSharding(mesh((6, 7), data=2), P("data"))}
+    by_field = {
+        "image": make_single_device_sharding(cpus()[1]),
+        "label": NamedSharding(mesh((6, 7), data=2), P("data")),
+    }
     assert lanes_of(by_field, 4) == {1: [0, 1, 2, 3]}
 
 

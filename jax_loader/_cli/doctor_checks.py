@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 import jax_loader as jl
 from jax_loader._layout import Placement
@@ -80,7 +80,7 @@ def _cpu_and_gpu() -> str:
         raise Skipped('JAX sees no NVIDIA GPU. If there is one, run: pip install ".[cuda12]"')
     preset = jl.vision.train(64, dtype="uint8")
     on_gpu, on_cpu = (
-        _pixels(8, transform=preset, sharding=SingleDeviceSharding(device)).astype(int)
+        _pixels(8, transform=preset, sharding=make_single_device_sharding(device)).astype(int)
         for device in (gpus[0], jax.local_devices(backend="cpu")[0])
     )
     worst = np.abs(on_gpu - on_cpu).mean((1, 2, 3)).max()

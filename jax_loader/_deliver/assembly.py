@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from jax_loader._base.columns import Indices, empty_aligned
 from jax_loader._base.errors import FieldError
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 class _Cut(NamedTuple):
     rest: tuple[slice, ...]  # The axes after the rows, or nothing if they are whole.
-    targets: dict[Any, SingleDeviceSharding]  # By the device that holds it.
+    targets: dict[Any, Any]  # By the device that holds it.
 
 
 def deliver(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[str, jax.Array]:
@@ -90,7 +90,7 @@ def _shards(name: str, sharding: Any, shape: tuple[int, ...]) -> dict[range, lis
     shards: dict[range, list[_Cut]] = {}
     for (rows, *rest), devices in groups.items():
         slices = () if tuple(map(len, rest)) == shape[1:] else tuple(slice(axis.start, axis.stop) for axis in rest)
-        targets = {device: SingleDeviceSharding(device, memory_kind=sharding.memory_kind) for device in devices}
+        targets = {device: make_single_device_sharding(device, memory_kind=sharding.memory_kind) for device in devices}
         shards.setdefault(rows, []).append(_Cut(slices, targets))
     return shards
 

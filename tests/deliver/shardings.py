@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 INTERLEAVED = (5, 0, 7, 2, 1, 4, 3, 6)
@@ -37,7 +37,7 @@ KINDS = {
     "spatial": lambda kind: NamedSharding(mesh(kind=kind, data=2, h=2, w=2), P("data", "h", "w")),
     "interleaved": lambda kind: NamedSharding(mesh(INTERLEAVED, kind, model=2, data=4), P("data")),
     "some devices": lambda kind: NamedSharding(mesh((6, 3), kind, data=2), P("data")),
-    "one device": lambda kind: SingleDeviceSharding(cpus()[5]),
+    "one device": lambda kind: make_single_device_sharding(cpus()[5]),
     "by field": _by_field,
 }
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 import jax_loader as jl
@@ -59,7 +59,7 @@ def test_a_loader_keeps_its_placement_when_a_mesh_is_set_later(kind):
 
 
 def test_a_sharding_overrides_the_mesh(kind):
-    sharding = SingleDeviceSharding(cpus()[4])
+    sharding = make_single_device_sharding(cpus()[4])
     with jax.set_mesh(mesh(kind=kind, data=8)), numbers(6).compiled(6, sharding=sharding, prefetch=0) as loader:
         assert_placed(loader.step(loader.init())[0], {"x": np.arange(6, dtype=np.int32)}, sharding)
 

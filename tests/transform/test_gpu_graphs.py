@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 from nvidia.dali import Pipeline, fn
 
 import jax_loader as jl
@@ -74,7 +74,7 @@ def test_a_gpu_agrees_with_the_cpu(tmp_path):
     source, batches = jl.read_images(write_photos(tmp_path)).shuffle(), []
     for device in jax.devices("gpu")[0], jax.devices("cpu")[0]:
         loader = source.compiled(
-            12, transform=jl.vision.train(32, dtype="uint8"), sharding=SingleDeviceSharding(device)
+            12, transform=jl.vision.train(32, dtype="uint8"), sharding=make_single_device_sharding(device)
         )
         batches.append(loader.step(loader.init())[0]["image"])
         assert batches[-1].devices() == {device}

@@ -70,7 +70,7 @@ class CocoReader(Reader):
         return tuple(self._index["classes"])
 
     def key(self, index: int) -> str:
-        return self._images.path(index)
+        return self._images.names[index]
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         bounds = self._index["bounds"]

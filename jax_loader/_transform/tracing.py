@@ -141,6 +141,8 @@ def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool) -> 
     token = _active.set(active)
     try:
         with warnings.catch_warnings(record=True) as caught:
+            # DALI's conversion of `if` raises this from Python 3.13 on, and gives up if it is made an error.
+            warnings.filterwarnings("ignore", ".*___pyct_anno", DeprecationWarning)
             pipeline = dali.pipeline_def(
                 define, enable_conditionals=True, batch_size=1, num_threads=1, device_id=None
             )()

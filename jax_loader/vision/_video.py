@@ -104,7 +104,8 @@ def _frames_in(data: Any, device: str) -> int:
     try:
         with av.open(io.BytesIO(data), container_options={"format_whitelist": _CONTAINERS}) as container:
             stream = container.streams.video[0]
-            codec, pixels = stream.codec_context.codec.canonical_name, stream.width * stream.height
+            context = stream.codec_context
+            codec, pixels = context.codec.canonical_name, context.width * context.height
             count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(stream))
     except (av.FFmpegError, IndexError, AttributeError, EOFError):
         raise not_a(data, "a whole MP4, MOV, WebM, Matroska or AVI video") from None

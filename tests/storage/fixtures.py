@@ -12,12 +12,13 @@ from jax_loader._base import retry
 from jax_loader._base.limits import limits
 from tests import s3
 
+_RUNNING = contextlib.ExitStack()  # A global, or a forked child would collect it and delete the server's folder.
+
 
 @functools.cache
 def _server():
-    stack = contextlib.ExitStack()
-    atexit.register(stack.close)
-    return stack.enter_context(s3.serve(stack.enter_context(tempfile.TemporaryDirectory())))
+    atexit.register(_RUNNING.close)
+    return _RUNNING.enter_context(s3.serve(_RUNNING.enter_context(tempfile.TemporaryDirectory())))
 
 
 @dataclasses.dataclass

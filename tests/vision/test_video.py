@@ -12,7 +12,7 @@ def movie(frames, codec="libvpx-vp9", container="webm"):
     """Frame `i` is grey at level `8 * i + 16`."""
     with av.open(file := io.BytesIO(), "w", format=container) as output:
         stream = output.add_stream(codec, rate=10, width=64, height=48, bit_rate=10**6)
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.codec_context.gop_size = 7
         for at in range(frames):
             output.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((48, 64, 3), 8 * at + 16, np.uint8))))

@@ -67,7 +67,7 @@ def check(python: str, url: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--pythons", nargs="+", default=["3.11", "3.15"], help="versions or paths (default: %(default)s)"
+        "--pythons", nargs="+", default=["3.11", "3.14", "3.15"], help="versions or paths (default: %(default)s)"
     )
     parser.add_argument("--sources", nargs="+", choices=["wheel", "git"], default=["wheel", "git"])
     args = parser.parse_args()

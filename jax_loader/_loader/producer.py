@@ -132,7 +132,7 @@ class Producer:
     def _lane(self, plan: BatchPlan, bad: list[RecordError], part: Part) -> list[Piece]:
         shared = self._program.shared_readers
         with reading_once(shared) if shared else contextlib.nullcontext():
-            if self._stage is None:
+            if self._stage is None or (len(plan.marks) == 1 and part.rows[-1] - part.rows[0] < len(part.rows)):
                 return self._around_bad_rows(plan, part, bad)
             # One DALI run holds consecutive positions.
             edges = [0, *(np.flatnonzero(np.diff(plan.positions(part.rows)) != 1) + 1).tolist(), len(part.rows)]

@@ -40,6 +40,8 @@ class BatchPlan(NamedTuple):
 
     def positions(self, rows: Indices) -> NDArray[np.uint64]:
         """One number for each row's (epoch, offset), which keys its augmentation."""
+        if len(self.marks) == 1:
+            return np.uint64(self.marks[0][1]) + rows.astype(np.uint64)
         mark = np.searchsorted([row for row, _ in self.marks], rows, side="right") - 1
         bases = np.array([(position - row) % 2**64 for row, position in self.marks], np.uint64)
         return bases[mark] + rows.astype(np.uint64)

@@ -15,12 +15,10 @@ _NOT_IN_DALI = ("GIF", "AVIF", "HEIF")
 
 def screened(encoded: list[Any]) -> list[Any]:
     """The column to decode. Raises `BadRecord` if an image must not reach the decoder."""
-    limit, is_ordinary = limits.image_pixels, images_jpeg.is_ordinary
-    # Values of other types get their error when they are fed.
-    return [
-        data if not isinstance(data, bytes | memoryview | bytearray) or is_ordinary(data, limit) else _screened(data)
-        for data in encoded
-    ]
+    column = list(encoded)
+    for row in images_jpeg.unusual(encoded, limits.image_pixels):
+        column[row] = _screened(column[row])
+    return column
 
 
 def repaired(encoded: Any) -> bytes | None:

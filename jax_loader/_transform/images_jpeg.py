@@ -6,6 +6,7 @@ DALI decodes only as far as the crop reaches, so by itself it would take a trunc
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from jax_loader._base.errors import BadRecord
@@ -13,6 +14,8 @@ from jax_loader._transform import images_pillow
 
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SCAN = 0xDA
+_BUFFERS = (memoryview, bytes, bytearray)
+_LONGEST_SHARED_HEADER = 2048
 _END = b"\xff\xd9"
 _FIND_END = re.compile(_END).search
 # Markers that begin a segment. Decoders skip padding and stray bytes before one.
@@ -20,12 +23,20 @@ _FIND_SEGMENT = re.compile(rb"\xff[\x02-\xcf\xda-\xfe]").search
 _TRUNCATED = "the JPEG is truncated. Copy or download it again"
 
 
-def is_ordinary(data: Any, most_pixels: int) -> bool:
-    """The quick test that nearly every photo passes."""
-    if data[-2:] != _END or data[:2] != b"\xff\xd8":
-        return False
-    width, height, _ = header(data)
-    return width * height <= most_pixels
+def unusual(files: list[Any], most_pixels: int) -> Iterator[int]:
+    """The numbers of the files that fail a quick test, which nearly every photo passes."""
+    passed = b"none yet"  # Thumbnails, for which this cost counts most, often share a whole header.
+    for number, data in enumerate(files):
+        if not isinstance(data, _BUFFERS):
+            continue  # It gets its error when it is fed.
+        if data[-2:] != _END or data[:2] != b"\xff\xd8":
+            yield number
+        elif bytes(data[: len(passed)]) != passed:
+            width, height, scan = header(data)
+            if width * height > most_pixels:
+                yield number
+            elif scan < _LONGEST_SHARED_HEADER:
+                passed = bytes(data[: scan + 2])
 
 
 def header(data: Any) -> tuple[int, int, int]:

@@ -122,3 +122,15 @@ def feed(pipeline: Any, name: str, tensors: Any) -> None:
     (backend.SetExternalTensorInput if isinstance(tensors, list) else backend.SetExternalTLInput)(
         name, tensors, None, False
     )
+
+
+def start_run(pipeline: Any) -> None:
+    """`schedule_run` without its checks, which define a class on every call."""
+    pipeline._pipe.Run()
+
+
+def finish_run(pipeline: Any) -> list[Any]:
+    """`share_outputs` and `release_outputs`, likewise. It waits without the GIL."""
+    outputs = pipeline._pipe.ShareOutputs(None)
+    pipeline._pipe.ReleaseOutputs()
+    return list(outputs)

@@ -83,7 +83,7 @@ class Runner:
                 queue.pending.append(tensors)
                 for name, data in tensors.items():
                     keying.feed(queue.pipeline, name, data)
-                queue.pipeline.schedule_run()
+                keying.start_run(queue.pipeline)
             except BaseException:
                 self._queue = None  # Half a batch is queued. Runs before it are sound.
                 raise
@@ -92,10 +92,9 @@ class Runner:
 
     def _collect(self, queue: _Queue) -> list[Any]:
         try:
-            outputs = queue.pipeline.share_outputs()
-            queue.pipeline.release_outputs()
+            outputs = keying.finish_run(queue.pipeline)
             queue.pending.popleft()
-            return list(outputs)
+            return outputs
         except BaseException as error:
             queue.spoilt = True
             if isinstance(error, Exception):

@@ -76,6 +76,9 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def recognise(args: argparse.Namespace) -> Reading:
     names = list(find_files(args.path, args.storage_options).names)
+    if not args.format and (pair := _coco_pair(names)):
+        annotations, images = (posixpath.join(args.path, name) for name in pair)
+        return Reading("coco", annotations, {"images": images}, args.storage_options)
     kind = args.format or _format_of(names, args.path)
     arguments: dict[str, Any] = {}
     if kind == "manifest" and args.files:
@@ -90,9 +93,21 @@ def recognise(args: argparse.Namespace) -> Reading:
         if not args.images:
             raise ValueError(f"If {redact(args.path)} holds COCO annotations, name the photos' folder with --images")
         arguments["images"] = args.images
-    folders = sorted({name.partition("/")[0] for name in names if "/" in name})
-    splits = splits_among(folders) if kind in ("images", "audio", "arrow") else []
-    return Reading(kind, args.path, arguments, args.storage_options, splits)
+    return Reading(kind, args.path, arguments, args.storage_options, _splits(names, kind))
+
+
+def _coco_pair(names: Sequence[str]) -> tuple[str, str] | None:
+    """The annotations and their folder of photos, in a folder laid out as COCO ships."""
+    folders = {posixpath.dirname(name) for name in names}
+    found = (re.search(r"(?:^|/)instances_(\w+)\.json$", name) for name in names if name.endswith(".json"))
+    return next(((match.string, match[1]) for match in found if match and match[1] in folders), None)
+
+
+def _splits(names: Sequence[str], kind: str) -> list[str]:
+    if kind not in ("images", "audio", "arrow"):
+        return []
+    is_data = re.compile(_FORMATS[kind], re.IGNORECASE).search
+    return splits_among(sorted({name.partition("/")[0] for name in names if "/" in name and is_data(name)}))
 
 
 def _format_of(names: Sequence[str], path: str) -> str:

@@ -72,7 +72,7 @@ class Producer:
 
     def plan(self, place: Place) -> Planned:
         """The quick, sequential part of a batch, after which the next place is known."""
-        with self._meter.timing("plan", self._settings.batch_size):
+        with self._program.precision(), self._meter.timing("plan", self._settings.batch_size):
             plan = self._program.batching.plan(self._runtime, place)
             real, parts = plan.stretches[0].size, []
             held, lanes = self._placement.share(plan.size)
@@ -95,7 +95,7 @@ class Producer:
         if self._runtime.workers.closed:
             raise CancelledError
         rows = sum(len(part.rows) for part in parts)
-        with self._meter.timing("deliver", rows):
+        with self._program.precision(), self._meter.timing("deliver", rows):
             batch = deliver(pieces, plan.size, self._placement)
         return Made(batch, plan, rows, bad, sum(array.nbytes for piece in pieces for array in piece.arrays.values()))
 
@@ -131,7 +131,7 @@ class Producer:
 
     def _lane(self, plan: BatchPlan, bad: list[RecordError], part: Part) -> list[Piece]:
         shared = self._program.shared_readers
-        with reading_once(shared) if shared else contextlib.nullcontext():
+        with self._program.precision(), reading_once(shared) if shared else contextlib.nullcontext():
             if self._stage is None or (len(plan.marks) == 1 and part.rows[-1] - part.rows[0] < len(part.rows)):
                 return self._around_bad_rows(plan, part, bad)
             # One DALI run holds consecutive positions.

@@ -50,6 +50,7 @@ SHARED = {
     "parquet/hf_audio": ("parquet", 300),
     "parquet/c4": ("parquet", 240),
     "text/tinyshakespeare": ("text", 40_000),
+    "coco": ("coco", 50),
     "audio/fsdd": ("audio", 300),
 }
 

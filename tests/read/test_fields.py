@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -56,3 +57,9 @@ def test_random_map_draws_by_seed_and_place():
     ]
     assert draws[0] == draws[1]
     assert len({*draws[0], *draws[2]}) == 16
+
+
+@pytest.mark.parametrize("transform", [None, lambda s: {"x": s["x"] * 1}])
+def test_64_bit_mode_reaches_the_loaders_threads(transform):
+    with jax.enable_x64(True):
+        assert first_batch(numbers(2, 2**40), transform)["x"].tolist() == [2**40, 2**40 + 1]

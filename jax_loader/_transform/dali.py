@@ -9,7 +9,7 @@ from typing import Any
 @functools.cache
 def import_dali() -> Any:
     try:
-        import nvidia.dali
+        import nvidia.dali.fn  # A submodule, since an uninstall can leave an empty `nvidia.dali` behind.
     except ImportError as error:
         raise ImportError(
             "A transform runs on NVIDIA DALI, which is not installed. On Linux, run: "

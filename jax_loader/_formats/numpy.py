@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned, interleave, is_numeric
-from jax_loader._base.errors import LoaderError
+from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.numpy_layout import Stored, arrays_in, load
 from jax_loader._read.reader import Reader
 from jax_loader._source import Source, source_of
@@ -170,4 +171,8 @@ def _kind(array: NDArray[Any]) -> Kind:
 
 def _column(array: NDArray[Any]) -> Column:
     array = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+    if array.dtype.kind == "U":
+        letters = np.frombuffer(array.tobytes(), array.dtype.str[0] + "u4")
+        if letters.max(initial=0) > sys.maxunicode:  # NumPy would hand Python an impossible string.
+            raise BadRecord("its text is not valid Unicode. The file is damaged: copy or save it again")
     return array.tolist() if array.dtype.kind in "US" else array

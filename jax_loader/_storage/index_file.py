@@ -69,5 +69,5 @@ def map_arrays(path: Path, stamp: str) -> dict[str, NDArray[Any]] | None:
             arrays[name] = np.frombuffer(mapped, dtype, math.prod(shape), offset).reshape(shape)
             offset += arrays[name].nbytes
         return arrays
-    except (OSError, ValueError, TypeError, KeyError, struct.error):
+    except (OSError, ValueError, TypeError, KeyError, SyntaxError, OverflowError, struct.error):
         return None

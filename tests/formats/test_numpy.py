@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import jax_loader as jl
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import limits
 from jax_loader._formats.numpy import NumpyReader, read_numpy
@@ -94,3 +95,10 @@ def test_unpacking_is_limited(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "unpacked_shard_bytes", 100)
     with pytest.raises(LoaderError, match=r"limits\.unpacked_shard_bytes"):
         rows(NumpyReader(tmp_path))
+
+
+def test_text_that_is_not_unicode_is_a_bad_record(tmp_path):
+    np.save(tmp_path / "a", np.array([97, 2**31], np.uint32).view("U1"))
+    assert jl.read_numpy(tmp_path)[0] == {"value": "a"}
+    with pytest.raises(jl.RecordError, match=r"record 1.*not valid Unicode"):
+        jl.read_numpy(tmp_path)[1]

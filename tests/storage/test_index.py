@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -98,7 +99,10 @@ def test_any_damage_rebuilds(folder, cache):
     (path,) = cache.rglob("*.index")
     good = path.read_bytes()
     flips = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in [*range(16), *range(16, len(good), 37)]]
-    for damaged in [b"", good[:10], good[:-1], good + b"x", *flips]:
+    nonsense = good[16:].replace(b'"<i8"', b'"|01"')
+    resealed = good[:8] + zlib.crc32(nonsense).to_bytes(4, "little") + good[12:16] + nonsense
+    assert resealed != good
+    for damaged in [resealed, b"", good[:10], good[:-1], good + b"x", *flips]:
         path.write_bytes(damaged)
         assert words(folder) == expected
         assert path.read_bytes() == good

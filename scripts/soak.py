@@ -128,6 +128,7 @@ def main() -> int:
         parser.add_argument(f"--{check.__name__}", type=int, default=default, help="0 skips it (default: %(default)s)")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
     if args.child:
         train_until_killed(args.child)
     with tempfile.TemporaryDirectory() as scratch:

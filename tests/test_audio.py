@@ -78,3 +78,9 @@ def test_a_small_model_learns_spoken_digits(shared):
         features[~held_out], digits[~held_out]
     )
     assert model.score(features[held_out], digits[held_out]) > 0.7  # Chance is 0.1.
+
+
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "AIFF", "NIST"])
+def test_each_format_that_the_manual_lists_decodes(kind):
+    batch = first_batch(jl.from_sequence([recording(tone(16000), 16000, kind)]), jl.audio.log_mel(60))
+    assert (batch["audio_length"].tolist(), batch["audio"][0, 20].argmax()) == ([51], 26)

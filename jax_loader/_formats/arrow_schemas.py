@@ -25,7 +25,10 @@ class Schemas:
             (data,) = serialised.take_bytes(np.array([number]))
             if data not in distinct:
                 path, schema = files.path(number), pyarrow().ipc.read_schema(pyarrow().py_buffer(data))
-                distinct[data] = fields_of(schema, path)
+                try:
+                    distinct[data] = fields_of(schema, path)
+                except UnicodeDecodeError:
+                    raise LoaderError(f"{path} is damaged: a name in its schema is not UTF-8. Copy it again") from None
                 for name, field in distinct[data].items():
                     self._add(name, field.holds, first_in.setdefault(name, path), path)
                 for name, names in class_names(schema).items():

@@ -105,3 +105,10 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[arrow\]"'):
         read_arrow(path)
+
+
+def test_a_column_name_that_is_not_utf8(tmp_path):
+    path = write(tmp_path / "a.arrow", {"column": [1]})
+    path.write_bytes(path.read_bytes().replace(b"column", b"\xc3olumn"))
+    with pytest.raises(LoaderError, match=r"a\.arrow is damaged.*not UTF-8"):
+        read_arrow(path)

@@ -1,6 +1,7 @@
 """Installs the package as users do, each time into a new environment outside the checkout, and runs it.
 
-It needs uv, and the Pythons named. The git URL gives what is committed.
+It needs uv, and the Pythons named. The git URL gives what is committed. The wheel is built as on a machine with no C
+compiler.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+_RESAMPLER = "from jax_loader.vision._resample import is_built; assert is_built()"
 _WITHOUT_DALI = """
 import numpy as np
 import jax_loader as jl
@@ -42,7 +44,7 @@ def require(condition: bool, failure: str) -> None:
 
 
 def build(folder: Path) -> Path:
-    run("uv", "build", "--out-dir", folder, ROOT, cwd=folder)  # It builds the wheel from the sdist.
+    run("env", "CC=no-compiler", "uv", "build", "--out-dir", folder, ROOT, cwd=folder)  # The sdist, then its wheel.
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
     with zipfile.ZipFile(wheel) as zipped, tarfile.open(sdist) as tarred:
         for names in zipped.namelist(), tarred.getnames():
@@ -55,6 +57,7 @@ def check(python: str, url: str, folder: Path) -> None:
     programs = folder / "venv" / "bin"
     run("uv", "venv", "--python", python, "venv", cwd=folder)
     run("uv", "pip", "install", "--python", programs / "python", f"jax-loader[demo] @ {url}", cwd=folder)
+    run(programs / "python", "-c", _RESAMPLER, cwd=folder)
     first, second = (run(programs / "jax-loader", "demo", "--steps", steps, cwd=folder) for steps in (10, 40))
     require("Resumed" not in first and "Resumed at step 10" in second, f"The demo did not resume:\n{second}")
     accuracy = float(second.partition("accuracy: ")[2].partition("%")[0])

@@ -18,15 +18,10 @@ def dense_output(name: str, output: Any) -> Any:
             raise ragged(name, shapes[0], other)
         # Branches of an `if` leave their samples in separate buffers.
         if not _on_gpu(output):
-            return to_array(name, samples(output))
+            return to_array(name, [_from_host(output[row]) for row in range(len(output))])
         return jax.numpy.stack([_from_gpu(name, output[row]) for row in range(len(output))])
     tensor = output.as_tensor()
     return _from_gpu(name, tensor) if _on_gpu(output) else to_array(name, _from_host(tensor))
-
-
-def samples(output: Any) -> list[Any]:
-    """Each sample of a CPU output, whatever its shape."""
-    return [_from_host(output[row]) for row in range(len(output))]
 
 
 def cast(array: Any, dtype: Any) -> Any:

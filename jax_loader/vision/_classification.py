@@ -11,10 +11,10 @@ from jax_loader._transform.dali import import_dali
 from jax_loader._transform.presets import field_of, with_others
 from jax_loader._transform.stage import Split
 from jax_loader._transform.tracing import Transform
-from jax_loader.vision import _host
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
 from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output, height_and_width
+from jax_loader.vision._resample import is_built, resampled
 
 _DRAW = "jax_loader: flip or window"
 
@@ -96,10 +96,10 @@ class Train:
         return with_others(fields, {self.field: self.crop.of(field_of(fields, self.field)), _DRAW: self.crop.flips()})
 
     def _on_cpu(self) -> Split | None:
-        return Split(self._before_resize, self._finish) if _host.is_faster(self.output) and not self.augment else None
+        return Split(self._before_resize, self._finish) if not self.augment and is_built() else None
 
     def _finish(self, fields: dict[str, Any], workers: Workers) -> dict[str, Any]:
-        fields[self.field] = _host.finished(self.output, fields[self.field], workers, flips=fields.pop(_DRAW))
+        fields[self.field] = resampled(self.output, fields[self.field], workers, flips=fields.pop(_DRAW))
         return fields
 
 
@@ -122,10 +122,10 @@ class Eval:
         )
 
     def _on_cpu(self) -> Split | None:
-        return Split(self._before_resize, self._finish) if _host.is_faster(self.output) else None
+        return Split(self._before_resize, self._finish) if is_built() else None
 
     def _finish(self, fields: dict[str, Any], workers: Workers) -> dict[str, Any]:
-        fields[self.field] = _host.finished(self.output, fields[self.field], workers, windows=fields.pop(_DRAW))
+        fields[self.field] = resampled(self.output, fields[self.field], workers, windows=fields.pop(_DRAW))
         return fields
 
 

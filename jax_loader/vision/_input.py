@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Column
-from jax_loader._base.errors import FieldError
+from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._read.conversion import check_present, numbers
 from jax_loader._transform.dali import import_dali
 from jax_loader._transform.images_pillow import as_rgb
@@ -75,5 +75,7 @@ def _three_channels(name: str, pixels: np.ndarray, leading: int) -> np.ndarray:
             f"The field {name!r} holds {pixels.dtype} arrays of shape {shape}. An image must be encoded bytes, or "
             "uint8 of shape (height, width) or (height, width, 1 to 4 channels). Convert it with .map"
         )
+    if 0 in shape:
+        raise BadRecord(f"its {name!r} has the shape {shape}, so it has no pixels")
     pixels = pixels if shape[2:] else pixels[..., None]
     return pixels[..., :3] if pixels.shape[-1] >= 3 else np.concatenate([pixels[..., :1]] * 3, axis=-1)

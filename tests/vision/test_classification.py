@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import jax_loader as jl
-from jax_loader.vision import _host
+from jax_loader.vision import _classification
 from tests.support import assert_same, encoded, first_batch, run, write_photos
 
 
@@ -17,7 +17,8 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(params=["host", "dali"])
 def path(request, monkeypatch):
-    monkeypatch.setattr(_host, "_FEWEST_PIXELS", 0 if request.param == "host" else 10**9)
+    if request.param == "dali":
+        monkeypatch.setattr(_classification, "is_built", lambda: False)
 
 
 def as_torchvision_does(data, size, resize, method):

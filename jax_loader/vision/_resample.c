@@ -1,0 +1,238 @@
+/* Antialiased resize, flip and normalisation of RGB images, with one pass over each image and one over its result.
+ *
+ * It makes a strip of 32 output rows at a time, which stays in the CPU's cache. Rows are blended, the strip is turned
+ * on its side so that columns can be blended in the same way, and it is turned back. Blending is integer
+ * arithmetic, so the AVX2 code and the plain code give the same bits.
+ */
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+#endif
+
+enum { STRIP = 32, CHANNELS = 3, COLUMN = STRIP * CHANNELS, WEIGHT_BITS = 14, ONE = 1 << WEIGHT_BITS };
+
+/* `_resample.py` declares these two structures too. */
+typedef struct {
+    const uint8_t *pixels;
+    int64_t height, width, mirror;
+    double top, left, bottom, right;
+} Image;
+
+typedef struct {
+    int64_t height, width, cubic, plain;
+    int64_t item_size;
+    const void *table; /* For float32, a line of means and one of scales. For 16 bits, each channel's 256 results. */
+} Target;
+
+/* The neighbouring rows or columns that make one of the output's. A zero follows the last weight. */
+typedef struct {
+    int64_t first, count;
+    const int16_t *weights;
+} Taps;
+
+static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static int64_t padded(int64_t size) { return (size + STRIP - 1) / STRIP * STRIP; }
+
+/* Pillow's bilinear and bicubic filters. */
+static double response(double x, int cubic) {
+    x = x < 0 ? -x : x;
+    if (!cubic) return x < 1 ? 1 - x : 0;
+    if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
+    return x < 2 ? ((2.5 - 0.5 * x) * x - 4) * x + 2 : 0;
+}
+
+/* The taps that stretch `start` to `stop` of an axis over `outputs`, in one allocation. */
+static Taps *plan_axis(int64_t inputs, double start, double stop, int64_t outputs, int cubic) {
+    double step = (stop - start) / outputs, spread = step > 1 ? step : 1, inverse = 1 / spread;
+    double reach = spread * (cubic ? 2 : 1);
+    int64_t room = (int64_t)(2 * reach) + 3;
+    Taps *axis = malloc(outputs * (sizeof(Taps) + room * sizeof(int16_t)));
+    for (int64_t at = 0; axis && at < outputs; at++) {
+        double centre = start + (at + 0.5) * step, total = 0, running = 0;
+        int64_t first = larger(0, (int64_t)(centre - reach + 0.5));
+        int64_t count = smaller(inputs, (int64_t)(centre + reach + 0.5)) - first;
+        int16_t *weights = (int16_t *)(axis + outputs) + at * room;
+        for (int64_t tap = 0; tap < count; tap++) total += response((first + tap + 0.5 - centre) * inverse, cubic);
+        /* Rounding the running sum makes the weights add up to exactly one, however many there are. */
+        double scale = ONE / total;
+        int32_t given = 0;
+        for (int64_t tap = 0; tap < count; tap++) {
+            running += response((first + tap + 0.5 - centre) * inverse, cubic);
+            int32_t due = (int32_t)(running * scale + ONE + 0.5) - ONE;
+            weights[tap] = (int16_t)(due - given);
+            given = due;
+        }
+        weights[count] = 0;
+        axis[at] = (Taps){first, count, weights};
+    }
+    return axis;
+}
+
+/* `out` becomes the weighted sum of the lines at `lines`, which lie `stride` apart. */
+typedef void Blend(const uint8_t *lines, int64_t stride, Taps taps, int64_t length, uint8_t *out);
+/* Transposes a matrix whose sides are multiples of `STRIP`. */
+typedef void Turn(const uint8_t *in, int64_t rows, int64_t columns, uint8_t *out);
+
+static inline void blend_part(const uint8_t *lines, int64_t stride, Taps taps, int count, uint8_t *restrict out) {
+    int32_t sums[STRIP];
+    for (int x = 0; x < count; x++) sums[x] = ONE / 2;
+    for (int64_t tap = 0; tap < taps.count; tap++, lines += stride)
+        for (int x = 0; x < count; x++) sums[x] += taps.weights[tap] * (int16_t)lines[x];
+    for (int x = 0; x < count; x++) {
+        int16_t value = (int16_t)(sums[x] >> WEIGHT_BITS);
+        value = value < 0 ? 0 : value;
+        out[x] = (uint8_t)(value > 255 ? 255 : value);
+    }
+}
+
+/* The plain code has loops of a fixed length, which compilers vectorise for whichever CPU it is. */
+static void blend_plain(const uint8_t *lines, int64_t stride, Taps taps, int64_t length, uint8_t *out) {
+    int64_t at = 0;
+    for (; at + STRIP <= length; at += STRIP) blend_part(lines + at, stride, taps, STRIP, out + at);
+    if (at < length) blend_part(lines + at, stride, taps, (int)(length - at), out + at);
+}
+
+static inline void riffle_plain(const uint8_t *in, uint8_t *restrict out) {
+    for (int at = 0; at < 128; at++) out[2 * at] = in[at], out[2 * at + 1] = in[at + 128];
+}
+
+/* Four riffles transpose a square with sides of 16. */
+static void turn_plain(const uint8_t *in, int64_t rows, int64_t columns, uint8_t *out) {
+    for (int64_t top = 0; top < rows; top += 16)
+        for (int64_t left = 0; left < columns; left += 16) {
+            uint8_t even[256], odd[256];
+            for (int row = 0; row < 16; row++) memcpy(even + 16 * row, in + (top + row) * columns + left, 16);
+            riffle_plain(even, odd), riffle_plain(odd, even), riffle_plain(even, odd), riffle_plain(odd, even);
+            for (int row = 0; row < 16; row++) memcpy(out + (left + row) * rows + top, even + 16 * row, 16);
+        }
+}
+
+#ifdef __x86_64__
+#define AVX2 __attribute__((target("avx2")))
+
+static int has_avx2;
+
+/* The CPU must have it, and the system must save its registers. Not every compiler ships `__builtin_cpu_supports`. */
+__attribute__((constructor)) static void look_for_avx2(void) {
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE)) return;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    has_avx2 = (a & 6) == 6 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2;
+}
+
+AVX2 static void blend_avx2(const uint8_t *lines, int64_t stride, Taps taps, int64_t length, uint8_t *out) {
+    if (length < 32) {
+        blend_plain(lines, stride, taps, length, out);
+        return;
+    }
+    const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(ONE / 2);
+    for (int64_t next = 0; next < length; next += 32) {
+        int64_t at = smaller(next, length - 32); /* The last vector overlaps, so as not to read past the image. */
+        __m256i sums[4] = {half, half, half, half};
+        for (int64_t tap = 0; tap < taps.count; tap += 2) {
+            const uint8_t *line = lines + tap * stride + at;
+            __m256i one = _mm256_loadu_si256((const __m256i *)line);
+            __m256i other = _mm256_loadu_si256((const __m256i *)(tap + 1 < taps.count ? line + stride : line));
+            int32_t both;
+            memcpy(&both, taps.weights + tap, sizeof both);
+            __m256i weights = _mm256_set1_epi32(both);
+            __m256i low = _mm256_unpacklo_epi8(one, other), high = _mm256_unpackhi_epi8(one, other);
+            sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), weights));
+            sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), weights));
+            sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), weights));
+            sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), weights));
+        }
+        for (int part = 0; part < 4; part++) sums[part] = _mm256_srai_epi32(sums[part], WEIGHT_BITS);
+        __m256i low = _mm256_packs_epi32(sums[0], sums[1]), high = _mm256_packs_epi32(sums[2], sums[3]);
+        _mm256_storeu_si256((__m256i *)(out + at), _mm256_packus_epi16(low, high));
+    }
+}
+
+AVX2 static inline void riffle(const __m256i *in, __m256i *out) {
+    for (int at = 0; at < 8; at++) {
+        out[2 * at] = _mm256_unpacklo_epi8(in[at], in[at + 8]);
+        out[2 * at + 1] = _mm256_unpackhi_epi8(in[at], in[at + 8]);
+    }
+}
+
+/* A vector has room for two squares. */
+AVX2 static void turn_avx2(const uint8_t *in, int64_t rows, int64_t columns, uint8_t *out) {
+    for (int64_t top = 0; top < rows; top += STRIP)
+        for (int64_t left = 0; left < columns; left += 16) {
+            __m256i even[16], odd[16];
+            for (int row = 0; row < 16; row++) {
+                const uint8_t *line = in + (top + row) * columns + left;
+                __m256i upper = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)line));
+                even[row] = _mm256_inserti128_si256(upper, _mm_loadu_si128((const __m128i *)(line + 16 * columns)), 1);
+            }
+            riffle(even, odd), riffle(odd, even), riffle(even, odd), riffle(odd, even);
+            for (int row = 0; row < 16; row++)
+                _mm256_storeu_si256((__m256i *)(out + (left + row) * rows + top), even[row]);
+        }
+}
+#endif
+
+static void store(const uint8_t *line, int64_t length, int64_t item_size, const void *table, void *restrict out) {
+    if (item_size == 4) {
+        const float *means = table, *scales = means + length;
+        for (int64_t at = 0; at < length; at++) ((float *)out)[at] = (line[at] - means[at]) * scales[at];
+    } else if (item_size == 2) {
+        for (int64_t at = 0; at < length; at += CHANNELS)
+            for (int channel = 0; channel < CHANNELS; channel++)
+                ((uint16_t *)out)[at + channel] = ((const uint16_t *)table)[256 * channel + line[at + channel]];
+    } else {
+        memcpy(out, line, length);
+    }
+}
+
+static void fill(const Image *image, const Target *target, const Taps *down, const Taps *across, uint8_t *scratch,
+                 int64_t room, uint8_t *out) {
+    Blend *blend = blend_plain;
+    Turn *turn = turn_plain;
+#ifdef __x86_64__
+    if (has_avx2 && !target->plain) blend = blend_avx2, turn = turn_avx2;
+#endif
+    const Taps *last = across + target->width - 1;
+    int64_t left = across->first, stride = image->width * CHANNELS, length = target->width * CHANNELS;
+    int64_t used = (last->first + last->count - left) * CHANNELS;
+    uint8_t *upright = scratch, *turned = scratch + room;
+    for (int64_t top = 0; top < target->height; top += STRIP) {
+        int64_t rows = smaller(STRIP, target->height - top);
+        for (int64_t row = 0; row < rows; row++) {
+            const uint8_t *lines = image->pixels + down[top + row].first * stride + left * CHANNELS;
+            blend(lines, stride, down[top + row], used, upright + row * padded(used));
+        }
+        turn(upright, STRIP, padded(used), turned);
+        for (int64_t column = 0; column < target->width; column++) {
+            Taps taps = across[image->mirror ? target->width - 1 - column : column];
+            blend(turned + (taps.first - left) * COLUMN, COLUMN, taps, COLUMN, upright + column * COLUMN);
+        }
+        turn(upright, padded(length), STRIP, turned);
+        for (int64_t row = 0; row < rows; row++)
+            store(turned + row * padded(length), length, target->item_size, target->table,
+                  out + (top + row) * length * target->item_size);
+    }
+}
+
+/* Writes `count` results end to end. Each window must be inside its image, and not empty. 0 means out of memory. */
+int resample(const Image *images, int64_t count, const Target *target, uint8_t *out) {
+    for (const Image *image = images; image < images + count; image++) {
+        Taps *down = plan_axis(image->height, image->top, image->bottom, target->height, target->cubic);
+        Taps *across = plan_axis(image->width, image->left, image->right, target->width, target->cubic);
+        uint8_t *scratch = NULL;
+        if (down && across) {
+            const Taps *last = across + target->width - 1;
+            int64_t room = STRIP * padded(CHANNELS * larger(last->first + last->count - across->first, target->width));
+            if ((scratch = aligned_alloc(64, 2 * room))) fill(image, target, down, across, scratch, room, out);
+        }
+        int done = scratch != NULL;
+        free(scratch), free(across), free(down);
+        if (!done) return 0;
+        out += target->height * target->width * CHANNELS * target->item_size;
+    }
+    return 1;
+}

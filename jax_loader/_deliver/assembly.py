@@ -13,6 +13,7 @@ from jax.sharding import make_single_device_sharding
 
 from jax_loader._base.columns import Indices, empty_aligned
 from jax_loader._base.errors import FieldError
+from jax_loader._deliver.transfer import put
 from jax_loader._layout import Placement, off_mesh
 from jax_loader._read.conversion import ragged
 
@@ -38,7 +39,7 @@ def deliver(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[st
 def _fields(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[str, jax.Array]:
     first = pieces[0]
     if len(pieces) == 1 and len(first.rows) == size and not placement.committed:
-        return dict(zip(first.arrays, jax.device_put(list(first.arrays.values())), strict=True))
+        return {name: put(array, placement.default, committed=False) for name, array in first.arrays.items()}
     for piece in pieces:
         if piece.arrays.keys() != first.arrays.keys():
             uneven = sorted(piece.arrays.keys() ^ first.arrays.keys())
@@ -55,7 +56,7 @@ def _field(name: str, parts: list[tuple[Indices, Any]], size: int, placement: Pl
         if array.shape[1:] != shape[1:]:
             raise ragged(name, shape[1:], array.shape[1:])
     if not placement.committed:
-        return jax.device_put(_block(parts, range(size), None))
+        return put(_block(parts, range(size), None), placement.default, committed=False)
     sharding = placement.sharding(name, len(shape))
     holders = {device for _, array in parts if isinstance(array, jax.Array) for device in array.devices()}
     shards = []
@@ -64,7 +65,7 @@ def _field(name: str, parts: list[tuple[Indices, Any]], size: int, placement: Pl
         block = _block(parts, rows, _nearest([device for _, targets in cuts for device in targets], holders))
         for rest, targets in cuts:
             home = _nearest(list(targets), holders)
-            shard = jax.device_put(block[(slice(None), *rest)] if rest else block, targets[home])
+            shard = put(block[(slice(None), *rest)] if rest else block, targets[home], committed=True)
             shards += [shard, *(jax.device_put(shard, to) for device, to in targets.items() if device != home)]
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 

@@ -54,6 +54,7 @@ def test_a_piece_that_is_already_in_place_is_not_copied(monkeypatch):
 
 def test_rows_from_the_host_are_sent_once_and_replicas_copy_between_devices(monkeypatch):
     sent, device_put = [], jax.device_put
+    monkeypatch.setattr("jax_loader._deliver.transfer._direct_route", lambda: None)
     monkeypatch.setattr(jax, "device_put", lambda array, to: sent.append(array) or device_put(array, to))
     sharding = KINDS["model x data"](AxisType.Auto)
     batch = deliver([Piece(np.arange(16), {"label": WHOLE["label"]})], 16, Placement(sharding))

@@ -13,9 +13,7 @@ from jax.sharding import make_single_device_sharding
 
 def put(array: Any, sharding: Any, *, committed: bool) -> jax.Array:
     """`jax.device_put` to a single-device sharding, without the dispatch that costs more than a small batch does."""
-    # A transfer guard would take the direct route for an implicit transfer.
-    unguarded = jax.transfer_guard_host_to_device.value in (None, "allow")
-    if type(array) is np.ndarray and unguarded and (direct := _direct_route()):
+    if type(array) is np.ndarray and (direct := _direct_route()):
         aval, devices = _arguments(array.shape, array.dtype, sharding, jax.enable_x64.value)
         if aval.dtype == array.dtype:
             return direct(aval, sharding, [array], devices, committed)

@@ -45,7 +45,7 @@ class BadRecords:
             if self._is_new(error.origin):
                 last = len(self._warned) == _MOST_WARNINGS
                 text = f"{self._verb} a bad record. {error}" + ". Later ones are only counted, in stats()" * last
-                warnings.warn(text, stacklevel=4)
+                warnings.warn(text, stacklevel=5)
 
     def _is_new(self, origin: Origin) -> bool:
         with self._lock:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jax_loader._base.guards import may_transfer
 from jax_loader._loader import lifetime
 from jax_loader._loader.engine import Engine
 from jax_loader._loader.program import Program
@@ -59,6 +60,7 @@ class Core:
         return why_untraceable(self.settings) is None
 
     @functools.cached_property
+    @may_transfer
     def arrays(self) -> dict[tuple[str, str], jax.Array]:
         """The arrays that a traced step reads, moved to the device once."""
         moved: dict[int, jax.Array] = {}

@@ -10,6 +10,7 @@ from jax.extend.core import find_top_trace
 
 from jax_loader._base.arguments import whole_number
 from jax_loader._base.errors import Origin
+from jax_loader._base.guards import may_transfer
 from jax_loader._loader import pickling
 from jax_loader._loader.core import Core
 from jax_loader._loader.hosts import check_hosts
@@ -38,6 +39,7 @@ class Loader:
         self._core = Core(settings)
         self._arrays: dict[tuple[str, str], Any] | None = None  # Set in a copy that JAX has made from other leaves.
 
+    @may_transfer
     def init(self, seed: int | jax.Array = 0) -> LoaderState:
         """The first state, from an integer or a JAX key. It chooses the device and traces the transform."""
         register_with_flax()
@@ -45,6 +47,7 @@ class Loader:
         with jax.ensure_compile_time_eval():
             return engine.program.state(engine.program.batching.start(engine.runtime, seed_number(seed)), 0)
 
+    @may_transfer
     def step(self, state: LoaderState) -> tuple[Batch, LoaderState]:
         """The batch at `state`, as a dict of `jax.Array`, and the next state. Always the same for one state."""
         if self._arrays is not None or _is_traced(state):
@@ -100,6 +103,7 @@ class Loader:
         )
         return carry, run.state, outputs
 
+    @may_transfer
     def seek(self, state: LoaderState, *, step: int | None = None, epoch: int | None = None) -> LoaderState:
         """The state at another step, or at the start of an epoch. On indexed sources it reads nothing.
 
@@ -119,6 +123,7 @@ class Loader:
         step = max(0, now + batching.steps_to_epoch(place.cursors[0], epoch))
         return engine.program.state(batching.to_epoch(engine.runtime, place, epoch), step)
 
+    @may_transfer
     def reset(self, state: LoaderState) -> LoaderState:
         """The start of the next epoch. Unchanged if no whole batch of this one has been taken, as after `epoch()`."""
         (place, step), engine = self._open(state), self._core.engine
@@ -126,6 +131,7 @@ class Loader:
             place = engine.program.batching.to_epoch(engine.runtime, place, cursor.epoch + 1)
         return engine.program.state(place, step)
 
+    @may_transfer
     def restore(self, tree: Any, *, allow_changed: Collection[str] = ()) -> LoaderState:
         """A checked state from whatever Orbax or Flax gave back, with or without a target.
 
@@ -141,6 +147,7 @@ class Loader:
         engine, allowed = self._core.engine, [allow_changed] if isinstance(allow_changed, str) else allow_changed
         return engine.program.state(*engine.program.open(engine.runtime, from_tree(tree), allowed))
 
+    @may_transfer
     def origins(self, state: LoaderState) -> list[Origin | list[Origin] | None]:
         """Where each row of the global batch at `state` comes from. Indexed sources read nothing for it.
 
@@ -149,6 +156,7 @@ class Loader:
         plan = self._core.program.batching.plan(self._core.engine.runtime, self._open(state)[0])
         return [*plan.stretches[0].whole().origins(), *[None] * (plan.size - plan.stretches[0].size)]
 
+    @may_transfer
     def check_hosts(self, state: LoaderState) -> None:
         """Raises `StateMismatchError`, naming the process, unless all have the same data, graph, seed and state.
 
@@ -174,6 +182,7 @@ class Loader:
         return self.specs[-1]
 
     @property
+    @may_transfer
     def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
         """One `spec` for each length bucket of `pad(buckets=...)`, shortest first. Without buckets, just one."""
         return self._core.program.specs(self._core.engine.producer.example())
@@ -185,6 +194,7 @@ class Loader:
             [id_ for name, node in nodes for _, id_, _ in drawing.steps(node, name and name + "/")]
         )
 
+    @may_transfer
     def show(self, state: LoaderState, rows: int | Iterable[int] = 16) -> Picture:
         """A picture of the batch at `state`: images with classes, boxes and masks, spectrograms, or packed rows.
 
@@ -221,6 +231,7 @@ class Loader:
         graph = drawing.draw(settings.root).replace("\n", "\n  ")
         return f"Loader(batch_size={settings.batch_size}, last_batch={settings.last_batch!r}) of\n  {graph}"
 
+    @may_transfer
     def _open(self, state: LoaderState) -> tuple[Place, int]:
         engine = self._core.engine
         return engine.program.open(engine.runtime, state)

@@ -14,6 +14,7 @@ import numpy as np
 
 from jax_loader._base.columns import Columns, Indices
 from jax_loader._base.errors import BadRecord, FieldError, RecordError
+from jax_loader._base.guards import may_transfer
 from jax_loader._base.workers import Workers
 from jax_loader._deliver.assembly import Piece, deliver
 from jax_loader._deliver.dlpack import cast, dense_output
@@ -70,6 +71,7 @@ class Producer:
         self._lanes = Workers(max(1, len(self._placement.gpus)), "jax_loader lane")
         self._example: dict[str, np.ndarray] | None = None
 
+    @may_transfer
     def plan(self, place: Place) -> Planned:
         """The quick, sequential part of a batch, after which the next place is known."""
         with self._program.precision(), self._meter.timing("plan", self._settings.batch_size):
@@ -82,6 +84,7 @@ class Producer:
                     parts.append(Part(gpu, own, [stretch.at(own, 0) for stretch in plan.stretches]))
             return Planned(plan, parts)
 
+    @may_transfer
     def make(self, planned: Planned) -> Made:
         plan, parts = planned
         bad: list[RecordError] = []
@@ -129,6 +132,7 @@ class Producer:
                 failures.append(error)
         raise failures[0]
 
+    @may_transfer
     def _lane(self, plan: BatchPlan, bad: list[RecordError], part: Part) -> list[Piece]:
         shared = self._program.shared_readers
         with self._program.precision(), reading_once(shared) if shared else contextlib.nullcontext():

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import make_single_device_sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 import jax_loader as jl
 from jax_loader._deliver import transfer
@@ -48,9 +48,34 @@ def test_a_jax_without_it_still_delivers(probing_afresh, monkeypatch):
     np.testing.assert_array_equal(loader.step(loader.init())[0]["x"], GRID)
 
 
-def test_delivery_passes_a_guard_against_implicit_transfers():
-    loader = jl.from_arrays({"x": GRID}).compiled(4, prefetch=0)
-    state = loader.init()
-    with jax.transfer_guard("disallow"):
-        batch, _ = loader.step(state)
-    np.testing.assert_array_equal(batch["x"], GRID)
+def _noise(key):
+    return {"x": jax.random.normal(key)}, jax.random.fold_in(key, 1)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("kind", ["host", "device", "step", "jitted step", "jax_transform"])
+def test_a_guard_against_stray_transfers_lets_the_loaders_own_through(kind, sharded):
+    if "step" in kind:
+        source = jl.from_step(lambda key: key, _noise, length=7, jit="jitted" in kind)
+    else:
+        source = jl.from_arrays({"x": jnp.arange(7) if kind == "device" else np.arange(7)}).shuffle()
+    options = {
+        "sharding": NamedSharding(Mesh(jax.devices("cpu")[:2], "data"), PartitionSpec("data")) if sharded else None,
+        "jax_transform": (lambda batch, key: batch) if kind == "jax_transform" else None,
+    }
+
+    def batches():
+        with source.compiled(4, last_batch="pad", **options) as loader:
+            assert loader.spec["x"].shape == (4,)
+            state = loader.seek(loader.reset(loader.init()), step=1)
+            return [batch for batch, _ in loader.iterate(state, 4)]
+
+    jax.config.update("jax_transfer_guard", "disallow")  # Unlike a `with`, it reaches every thread.
+    try:
+        guarded = batches()
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed"):
+            jnp.sin(np.ones(2))
+    finally:
+        for direction in "", "_host_to_device", "_device_to_device", "_device_to_host":
+            jax.config.update(f"jax_transfer_guard{direction}", None)
+    np.testing.assert_equal(jax.device_get(guarded), jax.device_get(batches()))

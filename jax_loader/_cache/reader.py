@@ -115,12 +115,13 @@ class CacheReader(Reader):
         starts, shapes = self._index[f"{member}.starts"][indices], self._index[f"{member}.shapes"][indices]
         numbers = self._index[f"{member}.forms"][indices]
         stops = starts + shapes.prod(1, dtype=np.int64) * self._widths[member][numbers]
-        views = self._files.read_ranges(locate(self._bounds, indices), starts, stops)
+        ranges = locate(self._bounds, indices), starts, stops
         if others or not (form == BYTES or fixed or (form.type == "array" and form.rank == 1)):
+            views = self._files.read_ranges(*ranges)
             return list(map(rebuild, map(forms.__getitem__, numbers.tolist()), shapes.tolist(), views))
         if form == BYTES:
-            return views
-        rows = list(map(np.frombuffer, views, [np.dtype(form.dtype)] * len(views)))
+            return self._files.read_ranges(*ranges)
+        rows = self._files.read_arrays(*ranges, np.dtype(form.dtype))
         if fixed is None:
             return rows
         dense = empty_aligned((len(rows), *fixed), form.dtype)

@@ -67,9 +67,10 @@ class TokenReader(Reader):
         indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}
         layouts = run_io(functools.partial(layout_of, files, indexed, told), range(len(files)))
         self._dtypes = [layout.dtype for layout in layouts]
+        self._distinct = set(self._dtypes)
         self._offsets, self._widths, tokens = np.array([(it.offset, it.dtype.itemsize, it.tokens) for it in layouts]).T
         # Documents are views of the file where it holds them in one dtype that JAX keeps.
-        self._as_stored = len(set(self._dtypes)) == 1 and self._dtypes[0].isnative and _fits(self._dtypes[0])
+        self._as_stored = len(self._distinct) == 1 and self._dtypes[0].isnative and _fits(self._dtypes[0])
 
         self._documents = index if length is None and len(paired) == len(files) else None
         if self._documents is not None:
@@ -114,11 +115,15 @@ class TokenReader(Reader):
         numbers, starts, stops = self._places(indices)
         offsets, widths = self._offsets[numbers], self._widths[numbers]
         refuse_oversized((stops - starts) * widths)
-        data = self._files.read_ranges(numbers, offsets + starts * widths, offsets + stops * widths)
-        rows = list(map(np.frombuffer, data, map(self._dtypes.__getitem__, numbers.tolist())))
+        ranges = numbers, offsets + starts * widths, offsets + stops * widths
+        if len(self._distinct) == 1:
+            rows = self._files.read_arrays(*ranges, self._dtypes[0])
+        else:
+            dtypes = map(self._dtypes.__getitem__, numbers.tolist())
+            rows = list(map(np.frombuffer, self._files.read_ranges(*ranges), dtypes))
         if self._length is None and self._as_stored:
             return {"tokens": rows}
-        joined = _as_int32(rows, int((stops - starts).sum()), all(map(_fits, set(self._dtypes))))
+        joined = _as_int32(rows, int((stops - starts).sum()), all(map(_fits, self._distinct)))
         if self._length is not None:
             return {"tokens": joined.reshape(len(rows), self._length)}
         bounds = bounds_of(stops - starts).tolist()

@@ -114,6 +114,8 @@ def _pieces(part: Segments, wanted: Wanted) -> dict[str, list[NDArray[Any]]]:
     documents = part.document.tolist()
     distinct = sorted(set(documents))
     rows, lengths, pieces = part.documents.pick(np.array(distinct)), part.length.tolist(), {}
+    cut = np.flatnonzero(part.stop - part.start < part.length)
+    cuts = list(zip(cut.tolist(), part.start[cut].tolist(), part.stop[cut].tolist(), strict=True))
     for name, column in rows.read(wanted).items():
         if (kind := kind_of(column[0])) in ("text", "bytes"):
             raise FieldError(f"pack cannot lay out the {kind} of {name!r}. Leave it out with .select")
@@ -124,8 +126,9 @@ def _pieces(part: Segments, wanted: Wanted) -> dict[str, list[NDArray[Any]]]:
             at = next(at for at, array in enumerate(arrays) if len(array) != lengths[at])
             reason = f"it has {lengths[at]} tokens, but its {name!r} has the shape {arrays[at].shape}"
             raise blame(origin_of(part.documents, documents[at]), reason + ". Leave that field out with .select")
-        spans = zip(arrays, part.start.tolist(), part.stop.tolist(), strict=True)
-        pieces[name] = [array[start:stop] for array, start, stop in spans]
+        for at, start, stop in cuts:
+            arrays[at] = arrays[at][start:stop]
+        pieces[name] = arrays
     return pieces
 
 

@@ -103,6 +103,13 @@ class FileSet:
 
     def read_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
         """Bytes `starts[i]` to `stops[i]` of file `numbers[i]`, in one go. They stay valid while held."""
+        return self._ranges(numbers, starts, stops, None)
+
+    def read_arrays(self, numbers: Indices, starts: Indices, stops: Indices, dtype: np.dtype[Any]) -> list[Any]:
+        """As `read_ranges`, with each range of bytes as a flat array."""
+        return self._ranges(numbers, starts, stops, dtype)
+
+    def _ranges(self, numbers: Indices, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any]:
         starts, stops = starts.astype(np.int64), stops.astype(np.int64)
         if (outside := (starts < 0) | (stops < starts) | (stops > self.sizes[numbers])).any():
             row = int(outside.argmax())
@@ -110,21 +117,21 @@ class FileSet:
             raise LoaderError(f"{path} has no bytes {starts[row]:,} to {stops[row]:,}. It is truncated or damaged")
         # With more files than may stay open, each mapping would serve one record, and cost more than a copy.
         if not self.local or len(self) > limits.open_files:
-            return self.copy_ranges(numbers, starts, stops)
+            return _viewed(self.copy_ranges(numbers, starts, stops), dtype)
         data: list[Any] = [None] * len(numbers)
         unlent = []
         parts = groups(numbers)
         for (_, rows), file in zip(parts, self.files(np.array([part[0] for part in parts], np.int64)), strict=True):
-            views = open_files.lend(file, starts[rows], stops[rows]) if file.size else None
+            views = open_files.lend(file, starts[rows], stops[rows], dtype) if file.size else None
             if views is None:
                 unlent.append(rows)
             elif len(parts) == 1:
-                return cast("list[Data]", views)
+                return views
             else:
                 fill(data, rows, views)
         if unlent:
             rows = np.concatenate(unlent)
-            fill(data, rows, self.copy_ranges(numbers[rows], starts[rows], stops[rows]))
+            fill(data, rows, _viewed(self.copy_ranges(numbers[rows], starts[rows], stops[rows]), dtype))
         return data
 
     def open(self, number: int, buffer: int = 0) -> BinaryIO:
@@ -149,6 +156,10 @@ class FileSet:
             memoryview(copies[span])[start - spans[span][1] : stop - spans[span][1]]
             for span, start, stop in zip(span_of, starts.tolist(), stops.tolist(), strict=True)
         ]
+
+
+def _viewed(ranges: list[Data], dtype: np.dtype[Any] | None) -> list[Any]:
+    return ranges if dtype is None else [np.frombuffer(data, dtype) for data in ranges]
 
 
 def fill(target: list[Any], rows: Indices, values: Sequence[Any]) -> None:

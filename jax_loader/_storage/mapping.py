@@ -73,14 +73,21 @@ class MappedFile:
         self._address = pages.address
         self.array = np.asarray(pages)
 
-    def lend(self, starts: Indices, stops: Indices) -> list[memoryview]:
+    def lend(self, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None = None) -> list[Any]:
+        """Memoryviews, or arrays if there is a dtype."""
         token = self.array[:]
         if len(self._loans) >= self._prune_at:
             self._loans = self._live_loans()
             self._prune_at = 2 * len(self._loans) + 8
         self._loans.append((weakref.ref(token), starts, stops))
-        whole = token.data
-        return [whole[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        whole: Any = token.data
+        if dtype is not None:
+            if ((starts | stops) % dtype.itemsize).any():
+                return [np.frombuffer(view, dtype) for view in _slices(whole, starts, stops)]
+            # Slicing one array takes a quarter of the time.
+            whole = np.frombuffer(whole, dtype, len(token) // dtype.itemsize)
+            starts, stops = starts // dtype.itemsize, stops // dtype.itemsize
+        return _slices(whole, starts, stops)
 
     def in_use(self) -> bool:
         return self.pins > 0 or any(loan[0]() is not None for loan in self._loans)
@@ -118,6 +125,10 @@ class MappedFile:
 
     def _live_loans(self) -> list[tuple[weakref.ref[Any], Indices, Indices]]:
         return [loan for loan in self._loans if loan[0]() is not None]
+
+
+def _slices(whole: Any, starts: Indices, stops: Indices) -> list[Any]:
+    return [whole[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
 def _lease(descriptor: int) -> bool:

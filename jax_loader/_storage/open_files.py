@@ -8,6 +8,9 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.limits import limits
@@ -25,9 +28,9 @@ class _OpenFiles:
         self._mapped: OrderedDict[File, MappedFile] = OrderedDict()  # The least recently used comes first.
         self._watcher: threading.Thread | None = None
 
-    def lend(self, file: File, starts: Indices, stops: Indices) -> list[memoryview] | None:
+    def lend(self, file: File, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any] | None:
         """Views of these ranges with no copy, or `None` where that would not be safe."""
-        return guarded(lambda: self._lend(file, starts, stops), file)
+        return guarded(lambda: self._lend(file, starts, stops, dtype), file)
 
     @contextlib.contextmanager
     def pinned(self, file: File) -> Iterator[memoryview]:
@@ -49,7 +52,7 @@ class _OpenFiles:
             os.close(mapped.descriptor)
         _OpenFiles.__init__(self)
 
-    def _lend(self, file: File, starts: Indices, stops: Indices) -> list[memoryview] | None:
+    def _lend(self, file: File, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any] | None:
         confirm(file, os.stat(file.path))
         with self._lock:
             try:
@@ -58,7 +61,7 @@ class _OpenFiles:
                 return None
             if not mapped.leased:
                 return None
-            views = mapped.lend(starts, stops)
+            views = mapped.lend(starts, stops, dtype)
             if not any(mapped.is_cold(stop - 1) for stop in stops[:: max(16, len(stops) // 4)].tolist() if stop):
                 return views
             mapped.pins += 1

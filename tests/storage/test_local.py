@@ -43,6 +43,12 @@ def test_ranges(files, way, limit, monkeypatch):
     limit("open_files", 2 if way == "too many files" else 256)
     wanted = [(3, 10, 20), (0, 5, 5), (3, 15, 200_000), (1, 299_990, 299_999), (3, 10, 20)]
     assert [bytes(data) for data in ranges(files, *wanted)] == [DATA[n + a : n + b] for n, a, b in wanted]
+    for odd in 0, 1:
+        spans = [(3, 8 + odd, 48 + odd), (0, 4, 4), (1, 299_992, 299_996)]
+        arrays = files.read_arrays(*np.array(spans).T, np.dtype(">u4"))
+        assert [(array.dtype, array.tobytes()) for array in arrays] == [
+            (">u4", DATA[n + a : n + b]) for n, a, b in spans
+        ]
     with pytest.raises(LoaderError, match=r"1\.bin has no bytes"):
         ranges(files, (1, 0, 300_000))
 
@@ -88,18 +94,20 @@ def test_a_changed_file_is_an_error(files, tmp_path, read, change, message):
         read(files)
 
 
-def test_views_on_loan_outlive_a_truncation(files, tmp_path):
+@pytest.mark.parametrize("read", ["read_ranges(*span)", "read_arrays(*span, np.dtype('u2'))"])
+def test_views_on_loan_outlive_a_truncation(files, tmp_path, read):
     script = f"""
 import os, sys, numpy as np
 from jax_loader._storage.listing import find_files
 path = {str(tmp_path / "0.bin")!r}
-(view,) = find_files(path).read_ranges(*np.array([[0], [70_001], [300_000]]))
+span = np.array([[0], [70_002], [300_000]])
+(view,) = find_files(path).{read}
 array = np.frombuffer(view, np.uint8)
 del view
 os.truncate(path, 0)
 sys.stdout.buffer.write(array.tobytes())
 """
-    assert subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout == DATA[70_001:]
+    assert subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout == DATA[70_002:]
 
 
 def test_open_files_are_bounded_and_let_go(tmp_path, files, limit):

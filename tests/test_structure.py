@@ -49,3 +49,9 @@ print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())
 def test_the_api_reference_is_current_and_complete():
     assert write_api.PAGE.read_text() == write_api.page(), "Run python scripts/write_api.py"
     assert not [name for name, value in write_api.public() if not value.__doc__]
+
+
+def test_locks_are_the_kind_that_survives_ctrl_c():
+    bare = re.compile(r"threading\.(R?Lock|Event|Condition|Semaphore)\(")
+    found = [file.name for file in (ROOT / "jax_loader").rglob("*.py") for _ in bare.findall(file.read_text())]
+    assert sorted(found) == ["parallel.py", "workers.py"]  # Neither is entered by `with`.

@@ -7,13 +7,15 @@ from time import perf_counter
 
 from jax.profiler import TraceAnnotation
 
+from jax_loader._base.locks import Lock
+
 
 class Meter:
     """Totals for one loader: `[records, seconds]` by node id."""
 
     def __init__(self) -> None:
         self._totals: dict[str, list[float]] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._open = threading.local()
 
     def timing(self, node_id: str, records: int) -> _Timing:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
+from jax_loader._base.locks import Lock
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -42,9 +44,9 @@ class Workers:
         self._name = name
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._starting = threading.Lock()
+        self._starting = Lock()
         # With one thread, users' code that is not thread-safe must not meet itself through prefetch.
-        self._turn = threading.RLock() if count == 1 else contextlib.nullcontext()
+        self._turn = Lock() if count == 1 else contextlib.nullcontext()
 
     def submit(self, task: Callable[[], None]) -> None:
         """Runs `task`, which must not raise, on some thread: the caller's, once the pool is closed."""
@@ -78,14 +80,14 @@ class Workers:
                 except BaseException as error:
                     failures[at] = error
 
-        def assist(busy: threading.Lock) -> None:
+        def assist(busy: Lock) -> None:
             with busy:
                 try:
                     work()
                 except KeyboardInterrupt as error:
                     failures[-1] = error
 
-        helpers = [threading.Lock() for _ in range(min(self.count, len(items)) - 1)]
+        helpers = [Lock() for _ in range(min(self.count, len(items)) - 1)]
         try:
             for busy in helpers:
                 self.submit(lambda busy=busy: assist(busy))  # type: ignore[misc]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Kind, Record, Wanted, kind_of, to_columns
 from jax_loader._base.errors import BadRecord
+from jax_loader._base.locks import Lock
 from jax_loader._cache.images import decoded
 from jax_loader._plan.node import Node
 from jax_loader._plan.reorder import Slice
@@ -28,7 +28,7 @@ class _Shelf:
     def __init__(self, budget: int) -> None:
         self.budget, self.used = budget, 0
         self.records: dict[int, Record] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def offer(self, offset: int, record: Record) -> None:
         size = sum(_OVERHEAD + _size(value) for value in record.values())

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 import jax_loader as jl
 from jax_loader._base.columns import Record
+from jax_loader._base.locks import Lock
 from jax_loader._base.markup import printable
 from jax_loader._base.progress import progress_bar
 from jax_loader._cli.media import media_of
@@ -64,7 +64,7 @@ def bad_records(source: jl.Source, threads: int | None) -> list[tuple[jl.Origin,
         _BATCH, transform=decoded if media else None, last_batch="pad", on_error="mask", threads=threads
     )
     with loader, progress_bar("Checking", len(source)) as bar:
-        producer, drawing = loader._core.engine.producer, threading.Lock()
+        producer, drawing = loader._core.engine.producer, Lock()
 
         def check(offset: int) -> list[tuple[jl.Origin, str]]:
             found: list[jl.RecordError] = []

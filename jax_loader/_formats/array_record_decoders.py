@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.extras import require
 from jax_loader._base.limits import limits
+from jax_loader._base.locks import Lock
 from jax_loader._base.retry import retrying
 from jax_loader._formats.array_record_layout import Chunk
 from jax_loader._storage.files import FileSet
@@ -34,7 +34,7 @@ class Decoder:
         """`tail` is a remote shard's bytes from the footer on."""
         self._files, self._number = files, number
         self._doing = f"Reading {files.path(number)}"
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._stand_in = None
         path: str | bytes = files.file(number).path
         if tail is not None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections import deque
 from collections.abc import Sequence
 
 from jax_loader._base.errors import LoaderError, Origin, RecordError
+from jax_loader._base.locks import Lock
 
 _WINDOW = 1000
 _FEWEST_JUDGED = 100
@@ -19,7 +19,7 @@ class BadRecords:
         self._verb, self._max_share = "Masked" if policy == "mask" else "Replaced", max_share
         self._warned: set[Origin] = set()
         self._totals = deque([(0, 0)])  # Rows and bad rows so far, at each batch's end within the window.
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @property
     def rows(self) -> int:

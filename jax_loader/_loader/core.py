@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import threading
 from typing import Any
 
 import jax
 
 from jax_loader._base.guards import may_transfer
+from jax_loader._base.locks import Lock
 from jax_loader._loader import lifetime
 from jax_loader._loader.engine import Engine
 from jax_loader._loader.program import Program
@@ -30,7 +30,7 @@ class Core:
         self.ledger = Ledger(settings.on_error, settings.max_bad_share)
         self._program: Program | None = None
         self._engine: Engine | None = None
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     @property
     def engine(self) -> Engine:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from concurrent.futures import CancelledError
 from time import perf_counter, thread_time
 
 from jax_loader._base.limits import limits
+from jax_loader._base.locks import Lock
 from jax_loader._base.workers import Latch, Workers
 from jax_loader._loader.producer import Made, Producer
 from jax_loader._state.cursor import Place
@@ -34,7 +34,7 @@ class Prefetcher:
         # Ctrl-C in the middle of a DALI call would lose its batch, so DALI never runs on the caller's thread.
         self._always_threaded = always_threaded
         self._workers = Workers(depth + 1, "jax_loader prefetch")
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._guesses: deque[_Job] = deque()
         self._newest: _Job | None = None  # The next guess follows this job.
         self._allowed = 0

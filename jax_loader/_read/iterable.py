@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
@@ -12,6 +11,7 @@ from typing import Any
 from jax_loader._base.arguments import name_of
 from jax_loader._base.columns import Record, to_columns
 from jax_loader._base.errors import LoaderError, Origin, RecordError
+from jax_loader._base.locks import Lock
 from jax_loader._base.progress import progress_bar
 from jax_loader._base.retry import may_pass, retrying
 from jax_loader._plan.node import Node
@@ -27,7 +27,7 @@ class _Live:
     """One node's iterator, and the items since the last request began: a filter or a look ahead asks again."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = Lock()
         self.run: tuple[int, int] | None = None  # (seed, epoch)
         self.items: Iterator[Any] = iter(())
         self.first = 0

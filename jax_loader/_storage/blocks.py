@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
 import warnings
 import weakref
 from collections import OrderedDict
@@ -12,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from jax_loader._base.limits import limits
+from jax_loader._base.locks import Lock
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -23,9 +23,9 @@ class _Pool:
     """Every cache shares one budget, `limits.block_cache_bytes`."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # A finaliser may run while it is held.
+        self.lock = Lock()  # A finaliser may run while it is held.
         self.blocks: OrderedDict[tuple[int, Any], tuple[Any, int]] = OrderedDict()
-        self.loading: dict[tuple[int, Any], threading.Event] = {}
+        self.loading: dict[tuple[int, Any], Lock] = {}  # Each is held while its block loads.
         self.bytes = 0
 
     def put(self, key: tuple[int, Any], value: Any, size: int) -> None:
@@ -39,6 +39,9 @@ class _Pool:
             for key in list(self.blocks):
                 if key[0] == owner:
                     self.bytes -= self.blocks.pop(key, (None, 0))[1]
+            for key in list(self.loading):
+                if key[0] == owner:
+                    self.loading.pop(key, None)
 
 
 _pool = _Pool()
@@ -84,32 +87,27 @@ class BlockCache:
     def _fetch(self, keys: Sequence[K], load: Callable[[list[K]], Sequence[T]], size: Callable[[T], int]) -> list[T]:
         found: dict[K, T] = {}
         while missing := [key for key in dict.fromkeys(keys) if key not in found]:
-            mine, theirs, done = [], [], threading.Event()
-            try:
+            loads: dict[K, Lock] = {}
+            with (busy := Lock()):
                 with _pool.lock:
                     for key in missing:
                         if (held := _pool.blocks.get((self._owner, key))) is not None:
                             _pool.blocks.move_to_end((self._owner, key))
                             found[key] = held[0]
-                        elif (self._owner, key) in _pool.loading:
-                            theirs.append(_pool.loading[self._owner, key])
                         else:
-                            mine.append(key)
-                            _pool.loading[self._owner, key] = done
-                if mine:
+                            loads[key] = _pool.loading.setdefault((self._owner, key), busy)
+                if mine := [key for key, lock in loads.items() if lock is busy]:
                     found.update(zip(mine, load(mine), strict=True))
                     with _pool.lock:
                         for key in mine:
                             _pool.put((self._owner, key), found[key], size(found[key]))
                             self._reloads += key in self._seen
                             self._seen.add(key)
-            finally:
-                with _pool.lock:
-                    for key in mine:
-                        _pool.loading.pop((self._owner, key), None)
-                done.set()
-            for event in theirs:
-                event.wait()
+            # Whoever sees that a load has ended clears it, so one that failed or was interrupted blocks nobody.
+            for key, lock in loads.items():
+                with lock, _pool.lock:
+                    if _pool.loading.get((self._owner, key)) is lock:
+                        del _pool.loading[self._owner, key]
         return [found[key] for key in keys]
 
     def _note_use(self, rows: float) -> None:

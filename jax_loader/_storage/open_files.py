@@ -14,6 +14,7 @@ import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.limits import limits
+from jax_loader._base.locks import Lock
 from jax_loader._storage.local import confirm, guarded
 from jax_loader._storage.mapping import MappedFile
 from jax_loader._storage.store import File
@@ -24,7 +25,7 @@ _IDLE_TICKS = 20
 
 class _OpenFiles:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._mapped: OrderedDict[File, MappedFile] = OrderedDict()  # The least recently used comes first.
         self._watcher: threading.Thread | None = None
 

@@ -56,8 +56,8 @@ def run_io(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """As `run_all`, but threads start only once the work is seen to wait, so a warm page cache pays nothing."""
     results: list[R] = []
     # Threads that make quick system calls side by side spend their time handing the GIL back and forth.
-    has_turn = _turn.acquire(timeout=_LONGEST_TURN)
     try:
+        _turn.acquire(timeout=_LONGEST_TURN)
         while len(results) < len(items):
             slow = 0
             for item in items[len(results) : len(results) + _PROBE]:
@@ -68,6 +68,8 @@ def run_io(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
                 break
             results += map(work, items[len(results) : len(results) + 3 * _PROBE])
     finally:
-        if has_turn:
+        try:  # noqa: SIM105  # Ctrl-C could land in `suppress`, before the release.
             _turn.release()
+        except RuntimeError:  # It never got its turn.
+            pass
     return results + run_all(work, items[len(results) :])

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
 from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.locks import Lock
 from jax_loader._base.workers import Latch
 from jax_loader._transform import keying
 from jax_loader._transform.dali import dali_reason, import_dali
@@ -21,7 +21,7 @@ _OUT_OF_MEMORY = (
 )
 
 
-_building = threading.Lock()  # Pipelines of one graph share its Python operators.
+_building = Lock()  # Pipelines of one graph share its Python operators.
 _in_flight: set[Latch] = set()
 
 
@@ -47,7 +47,7 @@ class Runner:
 
     def __init__(self, graph: Graph, capacity: int, threads: int, gpu: int | None) -> None:
         self._graph, self._capacity, self._threads, self._gpu = graph, capacity, threads, gpu
-        self._feeding = threading.Lock()
+        self._feeding = Lock()
         self._queue: _Queue | None = None
         self._closed = False
 

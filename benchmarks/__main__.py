@@ -25,8 +25,8 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="+", choices=SUITES, default=list(SUITES), metavar="SUITE", help=", ".join(SUITES)
     )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2, help="of each contender in each round")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=1, help="of each contender in each round")
     parser.add_argument("--no-write", action="store_true", help="leave the docs as they are")
     args = parser.parse_args()
     if not args.photos.is_dir():

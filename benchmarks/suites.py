@@ -26,8 +26,9 @@ class Setting:
     rounds: int
     seconds: float
 
-    def race(self, contenders: Mapping[str, Contender]) -> Rates:
-        return race(contenders, self.rounds, self.seconds)
+    def race(self, contenders: Mapping[str, Contender], *, close: bool = False) -> Rates:
+        """A `close` race, with ratios near their targets, gets three times the rounds."""
+        return race(contenders, self.rounds * (3 if close else 1), self.seconds)
 
 
 def photos(at: Setting) -> Result:
@@ -45,7 +46,8 @@ def photos(at: Setting) -> Result:
             "PyTorch DataLoader": partial(image_peers.torch_loader, at.photos),
             "tf.data": partial(image_peers.tf_data, at.photos),
             "SPDL": partial(image_peers.spdl_loader, at.photos),
-        }
+        },
+        close=True,
     )
     targets = [
         (OWN_GRAPH, BARE, 0.95),
@@ -98,7 +100,7 @@ def formats(at: Setting) -> Result:
             source = partial(shards.from_shards, at.photos, at.scratch, kind)
             contenders[kind] = partial(dali.preset, source)
             contenders[f"{kind} on S3"] = partial(dali.preset, partial(source, proxy.options)) if proxy else _no_server
-        rates = at.race(contenders)
+        rates = at.race(contenders, close=True)
     local = [ratio(rates, kind, "Folder", 0.9) for kind in shards.FORMATS]
     return Result(local + [ratio(rates, f"{kind} on S3", kind, 0.8) for kind in shards.FORMATS], rates, "images")
 

@@ -21,7 +21,7 @@ from runner import SCRATCH, fuzz
 with atheris.instrument_imports(include=["jax_loader._formats", "jax_loader._storage"], enable_loader_override=False):
     from jax_loader._base.errors import BadRecord, LoaderError
     from jax_loader._base.limits import limits
-    from jax_loader._formats import array_record_layout, example, example_schema, tfrecord
+    from jax_loader._formats import array_record_layout, example, example_schema, tfrecord_index
     from jax_loader._formats.webdataset_index import index_tar
     from jax_loader._formats.webdataset_values import decoding
     from jax_loader._storage import index_file, unpack
@@ -32,7 +32,7 @@ FIELDS = ["cls", "txt", "json", "npy", "json.gz"]
 
 
 def window(data):
-    return Window(lambda start, stop: data[start:stop], local=True)
+    return Window(lambda start, stop: data[start:stop], len(data), local=True)
 
 
 def tar(data):
@@ -41,7 +41,7 @@ def tar(data):
         if data[at + 257 : at + 262] == b"ustar":
             mended[at + 148 : at + 156] = b"%06o\0 " % (sum(data[at : at + 148] + data[at + 156 : at + 512]) + 256)
     with contextlib.suppress(LoaderError):
-        found = index_tar(window(bytes(mended)), len(data), "x")
+        found = index_tar(window(bytes(mended)), "x")
         assert ((found["starts"] >= 0) & (found["starts"] <= found["stops"]) & (found["stops"] <= len(data))).all()
         list(found["keys"]), list(found["fields"])
 
@@ -69,7 +69,7 @@ def member_seeds():
 
 def records(data):
     with contextlib.suppress(LoaderError):
-        found = tfrecord.index_tfrecord(window(data), len(data), "x", raw=False)
+        found = tfrecord_index.index_tfrecord(window(data), "x", raw=False)
         assert (found["starts"] + found["sizes"] <= len(data)).all()
 
 
@@ -87,7 +87,7 @@ def examples(data):
 
 def examples_seeds():
     for data in records_seeds():
-        found = tfrecord.index_tfrecord(window(data), len(data), "x", raw=True)
+        found = tfrecord_index.index_tfrecord(window(data), "x", raw=True)
         yield b"|||".join(data[at : at + size] for at, size in zip(found["starts"], found["sizes"], strict=True))
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import array
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,22 +9,20 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Indices, Wanted
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord
 from jax_loader._base.limits import beyond, limits
 from jax_loader._formats.array_record_decoders import Decoder, Decoders, library
-from jax_loader._formats.array_record_layout import Chunk, chunks, footer_offset
+from jax_loader._formats.array_record_index import scan_array_record
+from jax_loader._formats.array_record_layout import Chunk
 from jax_loader._formats.example import ExampleReader, index_kind
-from jax_loader._formats.example_schema import Survey
 from jax_loader._formats.shards import find_shards
 from jax_loader._source import Source, source_of
 from jax_loader._storage.blocks import BlockCache
-from jax_loader._storage.files import FileSet
-from jax_loader._storage.index import Found, shard_index
+from jax_loader._storage.index import shard_index
 from jax_loader._storage.listing import Options, Paths
 from jax_loader._storage.rows import groups, locate
 from jax_loader._storage.store import Data
-from jax_loader._storage.strings import Strings, bounds_of
-from jax_loader._storage.window import Window
+from jax_loader._storage.strings import bounds_of
 
 
 class ArrayRecordReader(ExampleReader):
@@ -92,33 +88,6 @@ class ArrayRecordReader(ExampleReader):
             if self._files.local:
                 self._files.check(shard)
         return decoded
-
-
-def scan_array_record(raw: bool, files: FileSet, number: int) -> Found:
-    shown, read = files.path(number), functools.partial(files.read, number)
-    footer = footer_offset(read, files.size(number), shown)
-    decoder = Decoder(files, number, None if files.local else read(footer))
-    window, survey = Window(read, local=files.local), Survey(shown)
-    found, records = array.array("q"), 0
-    for chunk in chunks(window, footer, shown):
-        if not raw and chunk.decoded_bytes <= limits.record_bytes:
-            data = None if files.local else window.at(chunk.start, chunk.stop - chunk.start)
-            with contextlib.suppress(BadRecord):  # It is reported when it is read.
-                for record in decoder.decode(chunk, records, data):
-                    survey.add(record)
-        found.extend(chunk)
-        records += chunk.records
-    starts, stops, counts, sizes = np.frombuffer(found, np.int64).reshape(-1, 4).T
-    group_size = int(counts.max(initial=1))
-    if records != decoder.records or (counts[:-1] != group_size).any():
-        raise LoaderError(f"{shown} is damaged: its chunks do not match its footer. Copy it again")
-    scalars = {"records": records, "group_size": group_size, "footer": footer}
-    return {name: np.array([value]) for name, value in scalars.items()} | {
-        "starts": starts,
-        "stops": stops,
-        "sizes": sizes,
-        "survey": Strings.of([survey.to_json()]),
-    }
 
 
 def read_array_record(paths: Paths, *, raw: bool = False, storage_options: Options = None) -> Source:

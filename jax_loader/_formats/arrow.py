@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +18,6 @@ from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found
 from jax_loader._storage.json_values import parse_json
 from jax_loader._storage.listing import Options, Paths, find_files
-from jax_loader._storage.window import Window
 
 _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
 _MAPPED_BLOCK_BYTES = 64 << 10  # What a mapped batch is charged, which also bounds the mappings that the cache holds.
@@ -95,8 +93,7 @@ def _scan(files: FileSet, number: int) -> Found:
             schema = pa.ipc.open_file(_source(files, number, view)).schema
             rows, messages = list(_batch_rows(_source(files, number, view), schema)), np.zeros(0, MESSAGE)
         else:
-            window = Window(functools.partial(files.read, number), local=files.local)
-            messages = scan_messages(window.at, files.size(number))
+            messages = scan_messages(files.window(number).at, files.size(number))
             schema = pa.ipc.read_schema(pa.py_buffer(files.read(number, 0, int(messages["stop"][0]))))
             rows = messages["value"][messages["kind"] == BATCH].tolist()
         return {**describe(schema, rows), "messages": messages.view(np.int64).reshape(-1, MESSAGE.itemsize // 8)}

@@ -11,7 +11,7 @@ import numpy as np
 from jax_loader._base.columns import MISSING, Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import limits
-from jax_loader._formats.example_proto import parse_example
+from jax_loader._formats.example_proto import contents, parse_example
 from jax_loader._formats.example_schema import Feature, schema_of
 from jax_loader._formats.shards import ShardReader
 from jax_loader._storage.files import FileSet
@@ -102,8 +102,7 @@ def _column(feature: Feature, values: list[Any]) -> Column:
 
 
 def _values(feature: Feature, stored: Any) -> Any:
-    dtype = stored.WhichOneof("kind")
-    values = getattr(stored, dtype).value if dtype else ()
+    dtype, values = contents(stored)
     if values and dtype != feature.dtype:
         raise BadRecord(f"Its feature {feature.name!r} holds {dtype}, where other records hold {feature.dtype}")
     if feature.sequence and feature.width not in (None, len(values)):
@@ -112,4 +111,4 @@ def _values(feature: Feature, stored: Any) -> Any:
 
 
 def _array(feature: Feature, values: Any) -> Any:
-    return list(values) if feature.dtype in ("bytes", None) else np.array(values, feature.dtype)
+    return list(map(bytes, values)) if feature.dtype in ("bytes", None) else np.array(values, feature.dtype)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_loader._base.errors import BadRecord
 from jax_loader._base.extras import require
+from jax_loader._formats.example_views import LARGE, lift_large_values
 from jax_loader._storage.store import Data
 
 # Each message's fields as (name, type, repeated), numbered from 1.
@@ -25,7 +27,8 @@ _MESSAGES = {
 
 
 @functools.cache
-def example_class() -> Any:
+def _parsers() -> tuple[Callable[[Data], Any], ...]:
+    """Of `Example` and of `Features`."""
     protobuf = require("google.protobuf.descriptor_pb2", extra="tfrecord", purpose="Parsing tf.Example")
     from google.protobuf import descriptor_pool, message_factory
 
@@ -46,17 +49,30 @@ def example_class() -> Any:
             message.oneof_decl.add(name="kind")
     pool = descriptor_pool.DescriptorPool()  # Our own, so that nothing clashes with TensorFlow's.
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("example.Example"))
+    found = map(pool.FindMessageTypeByName, ("example.Example", "example.Features"))
+    return tuple(message_factory.GetMessageClass(descriptor).FromString for descriptor in found)
 
 
 def parse_example(data: Data) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The features by name, and the feature lists by name."""
-    parse = example_class().FromString
+    """The features by name, and the feature lists by name. `contents` opens a feature."""
+    example, features = _parsers()
     try:
-        message = parse(data)
+        if len(data) >= LARGE and (parts := lift_large_values(data)):
+            named = [*((entry.name, entry.feature) for entry in features(parts[0]).entries), *parts[1]]
+            if len(found := dict(named)) == len(named):  # Where a name comes twice, their order matters.
+                return found, {}
+        message = example(data)
     except Exception:  # Each of protobuf's backends has errors of its own.
         raise BadRecord("It is not a valid tf.Example. Pass raw=True to get records as bytes") from None
-    features = {entry.name: entry.feature for entry in message.context.entries}
+    found = {entry.name: entry.feature for entry in message.context.entries}
     if not message.HasField("sequences"):
-        return features, {}
-    return features, {entry.name: entry.feature.steps for entry in message.sequences.entries}
+        return found, {}
+    return found, {entry.name: entry.feature.steps for entry in message.sequences.entries}
+
+
+def contents(feature: Any) -> tuple[str | None, Sequence[Any]]:
+    """The type and the values. A large byte string is a view of its record."""
+    if type(feature) is memoryview:
+        return "bytes", (feature,)
+    dtype = feature.WhichOneof("kind")
+    return dtype, getattr(feature, dtype).value if dtype else ()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_loader._base.columns import Kind
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._formats.example_proto import parse_example
+from jax_loader._formats.example_proto import contents, parse_example
 from jax_loader._storage.store import Data
 
 _MOST_FEATURES = 50_000
@@ -40,22 +40,26 @@ class Survey:
             features, sequences = parse_example(data)
         except BadRecord:  # It is reported when it is read.
             return
-        found = [(False, name, feature) for name, feature in features.items()]
+        for name, feature in features.items():
+            self._note(False, name, feature)
         for name, steps in sequences.items():
-            self._seen.setdefault((True, name, None), [0, 0, 0])
-            found += [(True, name, step) for step in steps]
-        for sequence, name, feature in found:
-            dtype = feature.WhichOneof("kind")
-            count = len(getattr(feature, dtype).value) if dtype else 0
-            seen = self._seen.get((sequence, name, dtype))
-            if seen is None:
-                self._seen[sequence, name, dtype] = [1, count, count]
-            elif seen[1] <= count <= seen[2]:
-                seen[0] += 1
-            else:
-                seen[:] = seen[0] + 1, min(seen[1], count), max(seen[2], count)
+            self._entry((True, name, None), 0)
+            for step in steps:
+                self._note(True, name, step)
+
+    def _note(self, sequence: bool, name: str, feature: Any) -> None:
+        dtype, values = contents(feature)
+        count = len(values)
+        seen = self._seen.get(key := (sequence, name, dtype)) or self._entry(key, count)
+        seen[0] += 1
+        if not seen[1] <= count <= seen[2]:
+            seen[1:] = min(seen[1], count), max(seen[2], count)
+
+    def _entry(self, key: tuple[bool, str, str | None], count: int) -> list[int]:
+        seen = self._seen.setdefault(key, [0, count, count])
         if len(self._seen) > _MOST_FEATURES:
             raise LoaderError(f"{self._shown} has over {_MOST_FEATURES:,} features. Pass raw=True and parse in a map")
+        return seen
 
     def to_json(self) -> str:
         return json.dumps([[*key, *seen] for key, seen in self._seen.items()])

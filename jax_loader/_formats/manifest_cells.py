@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -18,6 +18,7 @@ from jax_loader._formats.manifest_header import Header, Row, delimiter_of, field
 from jax_loader._formats.manifest_numbers import styles_of
 from jax_loader._formats.text_encoding import Encoding
 from jax_loader._formats.text_lines import sniff, suffix_of
+from jax_loader._storage.scan_progress import report_progress
 from jax_loader._storage.stream import RangeFile
 from jax_loader._storage.strings import Strings
 from jax_loader._storage.unpack import Unpacked
@@ -48,19 +49,14 @@ class Cells(NamedTuple):
     columns: dict[str, list[Chunk]]
 
 
-def read_cells(data: Unpacked, number: int, dialect: Dialect, advance: Callable[[int], object]) -> Cells:
-    """`advance` is told of progress, in bytes of the file as stored."""
+def read_cells(data: Unpacked, number: int, dialect: Dialect) -> Cells:
     path = data.files.path(number)
     encoding, _ = sniff(data, number, dialect.encoding)
     csv.field_size_limit(max(csv.field_size_limit(), min(limits.record_bytes, 2**31 - 1)))
-
-    size, done = data.size(number), 0
+    size = data.size(number)
 
     def fetch(start: int, stop: int) -> bytes:
-        nonlocal done
-        reached = max(done, stop * data.files.size(number) // size)
-        advance(reached - done)
-        done = reached
+        report_progress(start / max(size, 1))
         return data.read(number, start, stop)
 
     def lines(errors: str = "strict") -> TextIO:

@@ -7,13 +7,12 @@ import functools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_loader._base.columns import MISSING, Columns, Indices
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._base.progress import progress_bar
 from jax_loader._formats.arrow_fields import Holds
 from jax_loader._formats.manifest_labels import label_name
 from jax_loader._formats.manifest_links import storable
@@ -22,6 +21,8 @@ from jax_loader._formats.text_lines import Lines
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, dataset_index
 from jax_loader._storage.json_values import parse_json
+from jax_loader._storage.scan_progress import report_progress
+from jax_loader._storage.scanning import scan_each
 from jax_loader._storage.strings import Strings
 from jax_loader._storage.unpack import Unpacked
 
@@ -75,13 +76,12 @@ def _parse(line: str) -> dict[str, Any]:
     return flat
 
 
-def _records(lines: Lines, location: str) -> Iterator[dict[str, Any]]:
-    """Every record. A bad one is empty here, and is reported when it is read."""
-    with progress_bar(f"Indexing {location}", len(lines)) as bar:
-        for start in range(0, len(lines), _SCAN_LINES):
-            indices = np.arange(start, min(start + _SCAN_LINES, len(lines)))
-            yield from _parse_all(lines, indices)
-            bar.update(len(indices))
+def _records(lines: Lines, number: int) -> Iterator[dict[str, Any]]:
+    """Every record of one file. A bad one is empty here, and is reported when it is read."""
+    first, stop = lines.bounds[number : number + 2].tolist()
+    for start in range(first, stop, _SCAN_LINES):
+        report_progress((start - first) / (stop - first))
+        yield from _parse_all(lines, np.arange(start, min(start + _SCAN_LINES, stop)))
 
 
 def _parse_all(lines: Lines, indices: Indices) -> list[dict[str, Any]]:
@@ -93,12 +93,19 @@ def _parse_all(lines: Lines, indices: Indices) -> list[dict[str, Any]]:
         )
 
 
-def _build(lines: Lines, named: tuple[str, ...], files: FileSet) -> Found:
-    types: dict[str, Holds] = {}
-    widths: dict[str, set[int]] = {}
-    lengths: dict[str, array.array[int]] = {}
+class _Survey(NamedTuple):
+    """What the records of one file hold, by field."""
+
+    types: dict[str, Holds]
+    widths: dict[str, set[int]]  # Of the inner lists of a list of lists, until they are seen to vary.
+    lengths: dict[str, array.array[int]]
+    texts: dict[str, Strings]
+
+
+def _survey(lines: Lines, named: tuple[str, ...], files: FileSet, number: int) -> _Survey:
+    types, widths, lengths, _ = survey = _Survey({}, {}, {}, {})
     texts: dict[str, list[str]] = {name: [] for name in named}
-    for record in _records(lines, files.location):
+    for record in _records(lines, number):
         for name, value in record.items():
             holds = holds_of(value)
             if types.setdefault(name, holds) != holds:
@@ -109,6 +116,19 @@ def _build(lines: Lines, named: tuple[str, ...], files: FileSet) -> Found:
                     seen.update(len(item) for item in value if item is not None)
         for name, values in texts.items():
             values.append("" if record.get(name) is None else _text(record[name]))
+    return survey._replace(texts={name: Strings.of(storable(values)) for name, values in texts.items()})
+
+
+def _build(lines: Lines, named: tuple[str, ...], files: FileSet) -> Found:
+    surveys = scan_each(functools.partial(_survey, lines, named), files)
+    types, widths, lengths, _ = _Survey({}, {}, {}, {})
+    for survey in surveys:
+        for name, holds in survey.types.items():
+            types[name] = joined(types.get(name, holds), holds)
+        for name, seen in survey.widths.items():
+            widths.setdefault(name, set()).update(seen)
+        for name in list(survey.lengths):
+            lengths.setdefault(name, array.array("q")).extend(survey.lengths.pop(name))
     if not types:
         raise _no_records(lines, files)
     parents = {name[: slash.start()] for name in types for slash in re.finditer("/", name)}
@@ -119,8 +139,8 @@ def _build(lines: Lines, named: tuple[str, ...], files: FileSet) -> Found:
     }
     return {
         "schema": Strings.of([json.dumps(schema)]),
-        **{f"texts {name!a}": Strings.of(storable(values)) for name, values in texts.items()},
-        **{f"lengths {name!a}": np.array(it, np.int64) for name, it in lengths.items() if len(it) == len(lines)},
+        **{f"texts {name!a}": Strings.joined([survey.texts[name] for survey in surveys]) for name in named},
+        **{f"lengths {name!a}": np.frombuffer(it, np.int64) for name, it in lengths.items() if len(it) == len(lines)},
     }
 
 

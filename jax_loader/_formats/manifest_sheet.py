@@ -12,7 +12,6 @@ import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._base.progress import progress_bar
 from jax_loader._formats import manifest_numbers as numbers
 from jax_loader._formats.manifest_cells import Cells, Chunk, Dialect, read_cells
 from jax_loader._formats.manifest_header import field_name
@@ -20,6 +19,7 @@ from jax_loader._formats.manifest_numbers import Style
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, dataset_index
 from jax_loader._storage.rows import locate
+from jax_loader._storage.scanning import scan_each
 from jax_loader._storage.strings import Strings, bounds_of
 from jax_loader._storage.unpack import Unpacked
 
@@ -71,16 +71,18 @@ def _key(files: FileSet, bounds: Indices, lines: Indices, index: int) -> str:
     return f"{files.path(int(locate(bounds, np.array(index))))}, line {lines[index]}"
 
 
+def _scan(data: Unpacked, dialect: Dialect, files: FileSet, number: int) -> Cells:
+    return read_cells(data, number, dialect)
+
+
 def _build(data: Unpacked, dialect: Dialect, files: FileSet) -> Found:
-    sheets: list[Cells] = []
-    with progress_bar(f"Indexing {files.location}", int(files.sizes.sum()), unit="B") as bar:
-        for number in range(len(files)):
-            sheets.append(read_cells(data, number, dialect, bar.update))
-            if odd := sheets[0].columns.keys() ^ sheets[-1].columns.keys():
-                raise LoaderError(
-                    f"Only one of {files.path(0)} and {files.path(number)} has the column {min(odd)!r}. "
-                    "Pass files that have the same columns"
-                )
+    sheets = scan_each(functools.partial(_scan, data, dialect), files)
+    for number, sheet in enumerate(sheets):
+        if odd := sheets[0].columns.keys() ^ sheet.columns.keys():
+            raise LoaderError(
+                f"Only one of {files.path(0)} and {files.path(number)} has the column {min(odd)!r}. "
+                "Pass files that have the same columns"
+            )
     bounds, lines = bounds_of(len(sheet.lines) for sheet in sheets), np.concatenate([sheet.lines for sheet in sheets])
     if not len(lines):
         raise LoaderError(f"{files.location} has a header but no rows. Export it again")
@@ -104,15 +106,10 @@ def _build(data: Unpacked, dialect: Dialect, files: FileSet) -> Found:
         elif name in counts and counts[name].keys() - {Style.NULL} == {Style.TRUTH}:
             found |= _typed(name, chunks, [Style.TRUTH], numbers.to_truths)
         else:
-            found[f"values {name}"] = _joined([chunk.cells for chunk in chunks])
+            found[f"values {name}"] = Strings.joined([chunk.cells for chunk in chunks])
     _refuse_units({name: chunks[0] for name, chunks in columns.items()}, numeric.keys(), key)
     _refuse_totals([found[f"values {name}"] for name in columns], key)
     return found
-
-
-def _joined(parts: list[Strings]) -> Strings:
-    lengths = np.concatenate([np.diff(part.bounds) for part in parts])
-    return Strings(np.concatenate([part.data for part in parts]), bounds_of(lengths))
 
 
 def _typed(name: str, chunks: list[Chunk], styles: list[int], convert: Callable[[list[str]], Any]) -> dict[str, Any]:
@@ -125,16 +122,17 @@ def _typed(name: str, chunks: list[Chunk], styles: list[int], convert: Callable[
         parts[-1][fits[-1]] = converted
         cells.append(Strings.of(chunk.cells.take_bytes(np.flatnonzero(~fits[-1]))))
     gaps = np.flatnonzero(~np.concatenate(fits))
-    lacking = {f"gaps {name}": gaps, f"cells {name}": _joined(cells)} if len(gaps) else {}
+    lacking = {f"gaps {name}": gaps, f"cells {name}": Strings.joined(cells)} if len(gaps) else {}
     return {f"values {name}": np.concatenate(parts), **lacking}
 
 
 def _ambiguous(name: str, chunks: list[Chunk], key: Callable[[int], str]) -> LoaderError:
     doubtful = [Style.COMMA, Style.COMMA_OR_THOUSANDS, Style.POINT_OR_THOUSANDS]
     row = int(np.isin(np.concatenate([chunk.styles for chunk in chunks]), doubtful).argmax())
+    cell = Strings.joined([chunk.cells for chunk in chunks])[row]
     return LoaderError(
-        f"{key(row)}: {_joined([chunk.cells for chunk in chunks])[row]!r} in the column {name!r} can be read in more "
-        f"than one way. Name the decimal mark with decimal=',' or decimal='.', or pass text=[{name!r}]"
+        f"{key(row)}: {cell!r} in the column {name!r} can be read in more than one way. "
+        f"Name the decimal mark with decimal=',' or decimal='.', or pass text=[{name!r}]"
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import functools
 import re
 
 import numpy as np
@@ -23,17 +22,16 @@ _MOST_GAPS = 1 << 22
 
 
 def scan_tar(shards: Unpacked, files: FileSet, number: int) -> Found:
-    window = Window(functools.partial(shards.read, number), local=files.local or shards.is_packed(number))
-    return index_tar(window, shards.size(number), files.path(number))
+    return index_tar(shards.window(number), files.path(number))
 
 
-def index_tar(window: Window, size: int, shown: str) -> Found:
+def index_tar(window: Window, shown: str) -> Found:
     """The records' `keys`, the shard's `fields`, and a row by row table of `starts` and `stops`; 0 where one lacks."""
     keys: list[bytes] = []
     columns: dict[bytes, int] = {}
     latest: dict[bytes, tuple[int, int]] = {}  # A key's newest row, and a bit for each field that it has.
     cells = array.array("q")
-    for name, start, length in members(window, size, shown):
+    for name, start, length in members(window, shown):
         name = name.removeprefix(b"./")
         base = name.rpartition(b"/")[2]
         _, _, field = base.partition(b".")

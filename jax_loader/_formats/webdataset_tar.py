@@ -23,9 +23,9 @@ def is_tar(head: bytes) -> bool:
     return len(head) == _BLOCK and _checksum_holds(head, head[148:156])
 
 
-def members(window: Window, size: int, shown: str) -> Iterator[tuple[bytes, int, int]]:
+def members(window: Window, shown: str) -> Iterator[tuple[bytes, int, int]]:
     """The name, offset and size of each file. A hard link has its target's bytes. Joined archives read as one."""
-    offset, closed = 0, False
+    size, offset, closed = window.size, 0, False
     overrides: dict[bytes, bytes] = {}
     places: dict[bytes, tuple[int, int]] = {}
     while offset < size:

@@ -22,6 +22,7 @@ from jax_loader._storage.rows import coalesce, groups
 from jax_loader._storage.store import Data, File, Store, changed
 from jax_loader._storage.stream import RangeFile
 from jax_loader._storage.strings import Strings, decode
+from jax_loader._storage.window import Window
 
 _REMOTE_GAP = 256 << 10  # Fetching this much for nothing costs less than another request.
 _REMOTE_SPAN = 8 << 20
@@ -138,6 +139,9 @@ class FileSet:
         """A seekable file object. With no `buffer` each `read` is one request, which suits pyarrow."""
         raw = RangeFile(functools.partial(self.read, number), self.size(number))
         return cast("BinaryIO", io.BufferedReader(raw, buffer) if buffer else raw)
+
+    def window(self, number: int) -> Window:
+        return Window(functools.partial(self.read, number), self.size(number), local=self.local)
 
     @contextlib.contextmanager
     def mapped(self, number: int) -> Iterator[memoryview]:

@@ -13,14 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Indices
-from jax_loader._base.cores import usable_cores
-from jax_loader._base.progress import progress_bar
 from jax_loader._storage.cache_folder import cache_folder, sole_writer
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index_file import map_arrays, write_arrays
-from jax_loader._storage.parallel import run_all
+from jax_loader._storage.scanning import scan_each
 from jax_loader._storage.strings import Strings, bounds_of, encode
-from jax_loader._storage.window import on_progress
 
 # Each value is a `Strings`, or an array of numbers with at least one axis.
 Found: TypeAlias = Mapping[str, Any]
@@ -74,29 +71,6 @@ def dataset_index(kind: str, version: int, files: FileSet, build: Callable[[File
 def shard_index(kind: str, version: int, files: FileSet, scan: Callable[[FileSet, int], Found]) -> Index:
     """As `dataset_index`, from `scan(files, number)` of each file, in parallel and with progress, joined end to end."""
     return Index(kind, version, files, functools.partial(scan_each, scan))
-
-
-def scan_each(scan: Callable[[FileSet, int], Found], files: FileSet) -> list[Found]:
-    with progress_bar(f"Indexing {files.location}", int(files.sizes.sum()), unit="B") as bar:
-
-        def one(number: int) -> Found:
-            done = 0
-
-            def reach(offset: int) -> None:
-                nonlocal done
-                if (step := min(offset, files.size(number)) - done) > 0:
-                    done += step
-                    bar.update(step)
-
-            token = on_progress.set(reach)
-            try:
-                found = scan(files, number)
-            finally:
-                on_progress.reset(token)
-            reach(files.size(number))
-            return found
-
-        return run_all(one, range(len(files)), min(usable_cores(), 8) if files.local else 8)
 
 
 def fingerprint(*parts: Any) -> str:

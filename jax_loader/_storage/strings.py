@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +31,11 @@ class Strings:
     def of(cls, items: Iterable[str | bytes]) -> Strings:
         parts = [encode(item) if isinstance(item, str) else item for item in items]
         return cls(np.frombuffer(b"".join(parts), np.uint8), bounds_of(np.fromiter(map(len, parts), np.int64)))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Strings]) -> Strings:
+        lengths = np.concatenate([np.diff(part.bounds) for part in parts])
+        return cls(np.concatenate([part.data for part in parts]), bounds_of(lengths))
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

@@ -28,6 +28,7 @@ from jax_loader._storage.rows import groups
 from jax_loader._storage.store import Data, FileChanged
 from jax_loader._storage.stream import RangeFile
 from jax_loader._storage.strings import Strings
+from jax_loader._storage.window import Window
 
 T = TypeVar("T")
 
@@ -55,9 +56,6 @@ class Unpacked:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copies": {}}
 
-    def is_packed(self, number: int) -> bool:
-        return bool(self._codecs[number])
-
     def size(self, number: int) -> int:
         return self._use(number, lambda files, at: files.size(at))
 
@@ -67,6 +65,10 @@ class Unpacked:
     def open(self, number: int, buffer: int = 0) -> BinaryIO:
         raw = RangeFile(functools.partial(self.read, number), self.size(number))
         return cast("BinaryIO", io.BufferedReader(raw, buffer) if buffer else raw)
+
+    def window(self, number: int) -> Window:
+        local = self.files.local or bool(self._codecs[number])
+        return Window(functools.partial(self.read, number), self.size(number), local=local)
 
     def read_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
         packed = self._codecs[numbers] != _PLAIN

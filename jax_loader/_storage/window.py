@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 
-# Told how far the scan on this thread has come, so that a progress bar moves within one large shard.
-on_progress: ContextVar[Callable[[int], None] | None] = ContextVar("on_progress", default=None)
+from jax_loader._storage.scan_progress import report_progress
 
 
 class Window:
     """Reads further and further ahead while the scan reads on, and little after it has skipped a large payload."""
 
-    def __init__(self, read: Callable[[int, int], bytes], *, local: bool) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[int, int], bytes], size: int, *, local: bool) -> None:
+        self.size, self._read = size, read
         self._least, self._most, self._skip = (8 << 10, 4 << 20, 32 << 10) if local else (1 << 20, 32 << 20, 4 << 20)
         self._ahead = self._least
         self._data = b""
@@ -26,7 +24,6 @@ class Window:
             self._ahead = self._least if skipped else min(2 * self._ahead, self._most)
             self._data = self._read(offset, offset + max(size, self._ahead))
             self._start, self._stop = offset, offset + len(self._data)
-            if report := on_progress.get():
-                report(offset)
+            report_progress(offset / max(self.size, 1))
         self._reached = offset + size
         return self._data[offset - self._start : offset - self._start + size]

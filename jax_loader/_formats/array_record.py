@@ -12,12 +12,14 @@ from jax_loader._base.columns import Indices, Wanted
 from jax_loader._base.errors import BadRecord
 from jax_loader._base.limits import beyond, limits
 from jax_loader._formats.array_record_decoders import Decoder, Decoders, library
-from jax_loader._formats.array_record_index import scan_array_record
-from jax_loader._formats.array_record_layout import Chunk
+from jax_loader._formats.array_record_index import NO_CHECKSUM, scan_array_record
+from jax_loader._formats.array_record_layout import Chunk, last_bytes
+from jax_loader._formats.checksums import crc32c
 from jax_loader._formats.example import ExampleReader, index_kind
 from jax_loader._formats.shards import find_shards
 from jax_loader._source import Source, source_of
 from jax_loader._storage.blocks import BlockCache
+from jax_loader._storage.files import fill
 from jax_loader._storage.index import shard_index
 from jax_loader._storage.listing import Options, Paths
 from jax_loader._storage.rows import groups, locate
@@ -33,7 +35,7 @@ class ArrayRecordReader(ExampleReader):
     def __init__(self, paths: Paths, raw: bool = False, storage_options: Options = None) -> None:
         library()
         files = find_shards(paths, storage_options, "ArrayRecord shards")
-        index = shard_index(index_kind("array_record", raw), 1, files, functools.partial(scan_array_record, raw))
+        index = shard_index(index_kind("array_record", raw), 2, files, functools.partial(scan_array_record, raw))
         self._group_sizes = np.array(index["group_size"])
         self._decoders = Decoders()
         self._decoded = BlockCache(files.location, int(self._group_sizes.max()))
@@ -49,13 +51,25 @@ class ArrayRecordReader(ExampleReader):
     def _load(self, indices: Indices, parts: Wanted) -> Sequence[Sequence[Any]]:
         shards = locate(self._bounds, indices)
         within, places = np.divmod(indices - self._bounds[shards], self._group_sizes[shards])
-        numbers = (self._index.bounds("starts")[shards] + within).tolist()
-        if self._group_sizes[shards].max() == 1:
-            decoded = self._decode(numbers)
-        else:
-            decoded = self._decoded.get_many(numbers, self._decode, lambda held: sum(map(len, held)) + 48 * len(held))
-        rows = zip(decoded, places.tolist(), strict=True)
-        return [[chunk if isinstance(chunk, str) else chunk[place] for chunk, place in rows]]
+        numbers = self._index.bounds("starts")[shards] + within
+        checksums, sizes = self._index["checksums"][numbers], self._index["sizes"][numbers]
+        verbatim = (checksums != NO_CHECKSUM) & (sizes <= limits.record_bytes)
+        decoded: list[Any] = [None] * len(numbers)
+        if len(rows := np.flatnonzero(verbatim)):
+            fill(decoded, rows, self._copy(shards[rows], numbers[rows]))
+        if len(rows := np.flatnonzero(~verbatim)):
+            if self._group_sizes[shards[rows]].max() == 1:
+                fill(decoded, rows, self._decode(numbers[rows].tolist()))
+            else:
+                fill(decoded, rows, self._decoded.get_many(numbers[rows].tolist(), self._decode, _bytes_of))
+        pairs = zip(decoded, places.tolist(), strict=True)
+        return [[chunk if isinstance(chunk, str) else chunk[place] for chunk, place in pairs]]
+
+    def _copy(self, shards: Indices, numbers: Indices) -> list[list[bytes] | str]:
+        """As `_decode`, for chunks that store one record verbatim."""
+        starts, sizes, checksums = (self._index[name][numbers] for name in ("starts", "sizes", "checksums"))
+        stored = self._files.read_ranges(shards, starts, self._index["stops"][numbers])
+        return list(map(_checked_copy, stored, starts.tolist(), sizes.tolist(), checksums.tolist()))
 
     def _decode(self, chunk_numbers: list[int]) -> list[list[bytes] | str]:
         """Each chunk's records, or why it is bad."""
@@ -88,6 +102,15 @@ class ArrayRecordReader(ExampleReader):
             if self._files.local:
                 self._files.check(shard)
         return decoded
+
+
+def _checked_copy(stored: Data, start: int, size: int, checksum: int) -> list[bytes] | str:
+    record = last_bytes(stored, start, size)
+    return [record] if crc32c()(record) == checksum else f"Its chunk, at offset {start:,}, fails its checksum"
+
+
+def _bytes_of(chunk: list[bytes] | str) -> int:
+    return sum(map(len, chunk)) + 48 * len(chunk)
 
 
 def read_array_record(paths: Paths, *, raw: bool = False, storage_options: Options = None) -> Source:

@@ -51,6 +51,7 @@ class Decoder:
         except BadRecord as error:
             raise LoaderError(f"The footer of {files.path(number)} cannot be read: {error}. Copy it again") from None
         self.records: int = self._reader.num_records()
+        self.uncompressed = "uncompressed" in (self._reader.writer_options_string() or "")
 
     def decode(self, chunk: Chunk, first: int, data: Data | None) -> list[bytes]:
         """The records of one chunk, of which the first has this number. For a remote shard, `data` is its bytes."""

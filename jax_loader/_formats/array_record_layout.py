@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jax_loader._base.errors import LoaderError
+from jax_loader._storage.store import Data
 from jax_loader._storage.window import Window
 
 _BLOCK, _BLOCK_HEADER = 1 << 16, 24
@@ -69,3 +70,13 @@ def chunks(window: Window, footer: int, shown: str) -> Iterator[Chunk]:
         if records:
             yield Chunk(start, stop, records, decoded)
         start = stop
+
+
+def last_bytes(stored: Data, start: int, count: int) -> bytes:
+    """The end of the chunk at `start`, without block headers. An uncompressed chunk ends with its records."""
+    view, pieces, stop, left = memoryview(stored), [], len(stored), count
+    while left > 0 and stop > 0:
+        block = (start + stop - 1) // _BLOCK * _BLOCK - start
+        pieces.append(view[max(block + _BLOCK_HEADER, stop - left, 0) : stop])
+        stop, left = block, left - len(pieces[-1])
+    return b"".join(reversed(pieces))

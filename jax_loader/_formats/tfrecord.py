@@ -11,9 +11,10 @@ import numpy as np
 from jax_loader._base.columns import Indices, Wanted
 from jax_loader._base.errors import BadRecord
 from jax_loader._base.limits import limits
+from jax_loader._formats.checksums import crc32c
 from jax_loader._formats.example import ExampleReader, index_kind
 from jax_loader._formats.shards import find_shards
-from jax_loader._formats.tfrecord_index import HEAD, TAIL, crc32c, is_intact, is_tfrecord, scan_tfrecord
+from jax_loader._formats.tfrecord_index import HEAD, TAIL, is_intact, is_tfrecord, scan_tfrecord
 from jax_loader._source import Source, source_of
 from jax_loader._storage.files import refuse_oversized
 from jax_loader._storage.index import shard_index

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import array
-import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.extras import require
 from jax_loader._base.limits import limits
+from jax_loader._formats.checksums import crc32c
 from jax_loader._formats.example_schema import Survey
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found
@@ -31,11 +29,6 @@ def is_intact(data: Data, checksum: Data) -> bool:
     """Whether `checksum` is the masked CRC-32C of `data`."""
     crc = crc32c()(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == int.from_bytes(checksum, "little")
-
-
-@functools.cache
-def crc32c() -> Callable[[Data], int]:
-    return require("google_crc32c", extra="tfrecord", purpose="read_tfrecord").value
 
 
 def scan_tfrecord(shards: Unpacked, raw: bool, files: FileSet, number: int) -> Found:

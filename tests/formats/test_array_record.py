@@ -9,6 +9,7 @@ import pytest
 
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.array_record import ArrayRecordReader
+from jax_loader._formats.array_record_decoders import Decoder
 from tests.formats.shard_files import (
     array_record_library,
     assert_examples_match,
@@ -36,6 +37,9 @@ def read(request, tmp_path):
     [
         "",
         "group_size:1",
+        "group_size:1,uncompressed",
+        "group_size:1,uncompressed,transpose:true",
+        "group_size:1,uncompressed,pad_to_block_boundary:true",
         "group_size:3,brotli:1",
         "group_size:4,snappy",
         "group_size:5,transpose:true",
@@ -56,6 +60,29 @@ def test_chunk_headers_at_every_distance_from_a_block_boundary(tmp_path, read):
     for number, part in enumerate(stored):
         write_array_record(tmp_path / f"{number:02}", part, "group_size:1,uncompressed")
     assert [record["record"] for record in records(read())] == [record for part in stored for record in part]
+
+
+def test_verbatim_records_are_read_without_the_library_wherever_blocks_cut_them(tmp_path, read, monkeypatch):
+    rng = np.random.default_rng(0)
+    stored = [[rng.bytes(size), b"next", rng.bytes(140_000)] for size in range(65536 - 220, 65536 - 100)]
+    for number, part in enumerate(stored):
+        write_array_record(tmp_path / f"{number:03}", [example(x=x) for x in part], "group_size:1,uncompressed")
+    reader = read(raw=False)
+    monkeypatch.setattr(Decoder, "decode", None)
+    assert [record["x"] for record in records(reader)] == [x for part in stored for x in part]
+
+
+def test_a_verbatim_record_is_checked_at_every_read(tmp_path, limit):
+    path = write_array_record(tmp_path / "x", [example(x=b"first"), example(x=b"second")], "group_size:1,uncompressed")
+    reader, before = ArrayRecordReader(path), path.stat()
+    flip_byte(path, path.read_bytes().index(b"second"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(BadRecord, match=r"offset \d+, fails its checksum"):
+        records(reader, [0, 1])
+    assert records(reader, [0]) == [{"x": b"first"}]
+    limit("record_bytes", 5)
+    with pytest.raises(BadRecord, match="record_bytes"):
+        records(reader, [0])
 
 
 def test_chunks_with_more_records_than_bytes(tmp_path, read):

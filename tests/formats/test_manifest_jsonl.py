@@ -91,3 +91,19 @@ def test_a_bad_line_spoils_only_itself(lines, line, cause):
 def test_files_without_a_record_on_each_line(lines, content, message):
     with pytest.raises(LoaderError, match=message):
         lines(content)
+
+
+def test_fields_are_the_same_however_the_lines_are_split_among_files(tmp_path):
+    texts = ["", *(json.dumps(record) + "\n" for record in [*RECORDS, {"ids": [], "late": [[1], [2]]}])]
+    (tmp_path / "whole.jsonl").write_text("".join(texts))
+    for number, text in enumerate(texts):
+        (tmp_path / f"part-{number}.jsonl").write_text(text)
+    whole, parts = (
+        JsonLines(Unpacked(find_files(tmp_path / name)), None, ("Text",)) for name in ("whole.jsonl", "part-*")
+    )
+    rows, names = np.arange(4), tuple(whole.kinds)
+    assert repr(parts.read(rows, names)) == repr(whole.read(rows, names))
+    assert list(parts.kinds.items()) == list(whole.kinds.items())
+    assert parts.lengths(rows, "ids").tolist() == [2, 0, 1, 0]
+    assert parts.lengths(rows, "late") is None
+    assert list(parts.texts("Text")) == ["é\u2028", "", "c", ""]

@@ -25,13 +25,19 @@ def write(reader, folder, expected=RECORDS):
         path = folder / f"shard-{number}"
         if reader is WebDatasetReader:
             write_tar(path, [(f"{r['cls']}.{k}", b"%d" % v if k == "cls" else v) for r in part for k, v in r.items()])
+        elif reader is TFRecordReader:
+            write_tfrecord(path, [example(**record) for record in part])
         else:
-            writer = write_tfrecord if reader is TFRecordReader else write_array_record
-            writer(path, [example(**record) for record in part])
+            options = "group_size:1" + ",uncompressed" * (reader is UncompressedReader)
+            write_array_record(path, [example(**record) for record in part], options)
     return folder
 
 
-@pytest.fixture(params=[WebDatasetReader, TFRecordReader, ArrayRecordReader])
+class UncompressedReader(ArrayRecordReader):
+    """Stands for shards that are written uncompressed, whose records take another path."""
+
+
+@pytest.fixture(params=[WebDatasetReader, TFRecordReader, ArrayRecordReader, UncompressedReader])
 def reader(request):
     return request.param
 
@@ -103,7 +109,7 @@ def test_expected_blocks_are_fetched_whole(remote, proxy, monkeypatch):
         assert not proxy.requests
 
 
-@pytest.mark.parametrize("reader", [TFRecordReader, ArrayRecordReader])
+@pytest.mark.parametrize("reader", [TFRecordReader, ArrayRecordReader, UncompressedReader])
 def test_a_bad_neighbour_in_a_block_does_no_harm(reader, remote, bucket):
     path = bucket.folder / "shard-0"
     flip_byte(path, path.read_bytes().index(RECORDS[1]["jpg"][1000:1020]))
@@ -114,6 +120,7 @@ def test_a_bad_neighbour_in_a_block_does_no_harm(reader, remote, bucket):
 
 
 SOURCES = {WebDatasetReader: read_webdataset, TFRecordReader: read_tfrecord, ArrayRecordReader: read_array_record}
+SOURCES[UncompressedReader] = read_array_record
 
 
 def test_conformance(reader, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._formats import tfrecord_index
+from jax_loader._formats import checksums
 from jax_loader._formats.tfrecord import TFRecordReader
 from tests.formats.shard_files import assert_examples_match, example, flip_byte, records, write_tfrecord
 
@@ -107,7 +107,7 @@ def test_a_folder_may_hold_other_files(tmp_path):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    tfrecord_index.crc32c.cache_clear()
+    checksums.crc32c.cache_clear()
     monkeypatch.setitem(sys.modules, "google_crc32c", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[tfrecord\]"'):
         TFRecordReader(DATA / "gzip.tfrecord")

@@ -1,0 +1,143 @@
+import contextlib
+import functools
+import gzip
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+import jax_loader as jl
+from jax_loader._base.errors import LoaderError
+from jax_loader._storage import scan_process, scanning
+from jax_loader._storage.listing import find_files
+from jax_loader._storage.scanning import scan_each
+from tests.formats.shard_files import example, write_array_record, write_tar, write_tfrecord
+from tests.processes import PATIENCE, Process
+from tests.storage import scans
+
+
+@pytest.fixture
+def files(tmp_path):
+    for name in "abcde":
+        (tmp_path / name).write_text(str(os.getpid()))
+    return find_files(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def two_cores_and_nothing_left_running(monkeypatch):
+    monkeypatch.setattr(scanning, "usable_cores", lambda: 2)
+    before = psutil.Process().children()
+    yield
+    assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(scanning, "_TRIAL", 0)
+    monkeypatch.setattr(scanning, "_WORTH_PROCESSES", 0)
+
+
+def test_a_quick_scan_stays_on_threads(files, monkeypatch):
+    monkeypatch.setattr(time, "process_time", lambda: 0)
+    assert scan_each(scans.is_moved, files) == [False] * 5
+
+
+def test_a_slow_scan_moves_to_processes_that_have_our_limits(files, limit, monkeypatch):
+    monkeypatch.setattr(time, "process_time", functools.partial(next, iter(range(100))))
+    limit("json_depth", 7)
+    assert scan_each(scans.describe, files) == [(number, True, 7) for number in range(5)]
+
+
+def test_an_error_is_raised_in_full(files, eager):
+    with pytest.raises(LoaderError, match="file 2 is bad") as raised:
+        scan_each(scans.failing, files)
+    assert str(raised.value.__cause__) == "the cause"
+
+
+def test_threads_take_over_from_a_killed_process(files, eager):
+    assert scan_each(scans.killed, files) == list(range(5))
+
+
+@pytest.mark.parametrize("executable", [None, "", "/nowhere/python", shutil.which("true")])
+def test_threads_do_it_where_python_cannot_be_started(files, eager, monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    assert scan_each(scans.is_moved, files) == [False] * 5
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_processes_end_with_their_parent(tmp_path, how):
+    script = f"""
+import os, pathlib, signal, threading, time
+from jax_loader._storage import listing, scanning
+from tests.storage import scans
+signal.signal(signal.SIGINT, signal.default_int_handler)
+scanning._TRIAL, scanning._WORTH_PROCESSES, scanning.usable_cores = 0, 0, lambda: 2
+for name in "ab":
+    pathlib.Path({str(tmp_path)!r}, name).write_text(str(os.getpid()))
+try:
+    scanning.scan_each(scans.endless, listing.find_files({str(tmp_path)!r}))
+except KeyboardInterrupt:
+    while threading.active_count() > 1:
+        time.sleep(0.01)
+"""
+    with Process(["-c", script]) as parent:
+        parent.wait_until(lambda: sum(bool(path.read_text()) for path in tmp_path.glob("*.pid")) == 2)
+        children = [psutil.Process(int(path.read_text())) for path in tmp_path.glob("*.pid")]
+        parent.popen.send_signal(how)
+        assert parent.popen.wait(PATIENCE) == (0 if how == signal.SIGINT else -how), parent.output
+    deadline = time.monotonic() + PATIENCE
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while child.status() != psutil.STATUS_ZOMBIE:  # An orphan stays one where nothing reaps it.
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+
+
+def write_gzip(path, numbers):
+    path.write_bytes(gzip.compress(write_tfrecord(path, [example(x=n) for n in numbers]).read_bytes()))
+
+
+FORMATS = {
+    "tar": (jl.read_webdataset, lambda path, numbers: write_tar(path, {f"{n}.cls": b"%d" % n for n in numbers})),
+    "tfrecord": (jl.read_tfrecord, write_gzip),
+    "array_record": (
+        jl.read_array_record,
+        lambda path, numbers: write_array_record(path, [example(x=n) for n in numbers], "group_size:1,uncompressed"),
+    ),
+    "jsonl": (
+        jl.read_manifest,
+        lambda path, numbers: path.write_text("".join(json.dumps({"x": [n] * n}) + "\n" for n in numbers)),
+    ),
+    "csv": (jl.read_manifest, lambda path, numbers: path.write_text("x,y\n" + "".join(f"{n},a{n}\n" for n in numbers))),
+}
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_processes_build_the_same_index_without_jax(suffix, tmp_path, cache, request, monkeypatch):
+    read, write = FORMATS[suffix]
+    for number in range(3):
+        write(tmp_path / f"{number}.{suffix}", range(number * 5, number * 5 + 5))
+
+    def indexes():
+        shutil.rmtree(cache)
+        assert len(read(tmp_path)) == 15
+        return {path.name: path.read_bytes() for path in cache.rglob("*.index")}
+
+    class Watched(scan_process.ScanProcesses):
+        def __init__(self, scan, files):
+            super().__init__(functools.partial(scans.with_modules, scan), files)
+
+        def scan(self, number, reach):
+            found, has_jax[number] = super().scan(number, reach)
+            return found
+
+    on_threads, has_jax = indexes(), {}
+    request.getfixturevalue("eager")
+    monkeypatch.setattr(scanning, "ScanProcesses", Watched)
+    assert indexes() == on_threads
+    assert has_jax == {0: False, 1: False, 2: False}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from jax_loader._base.columns import Record, to_records
 from jax_loader._base.errors import RecordError
+from jax_loader._base.warning import warn
 from jax_loader._cache.manifest import Manifest
 from jax_loader._cache.values import flatten
 from jax_loader._plan.indexed import locate_records
@@ -125,9 +125,8 @@ def touched(old: Manifest, new: Manifest) -> bool:
 
 
 def warn_of_touch(folder: str) -> None:
-    warnings.warn(
+    warn(
         f"The source's files were modified after the cache in {folder} was begun, though their names, their sizes "
         "and some sample records are unchanged. If their contents changed, pass rebuild=True. "
-        "If not, jl.read_cache(folder) reads the cache without looking at its source",
-        stacklevel=7,
+        "If not, jl.read_cache(folder) reads the cache without looking at its source"
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from jax_loader._base.columns import Columns, kind_of
 from jax_loader._base.errors import BadRecord, RecordError
 from jax_loader._base.progress import progress_bar
+from jax_loader._base.warning import warn
 from jax_loader._cache.folder import is_busy, tidy, writing_to
 from jax_loader._cache.images import shrunk
 from jax_loader._cache.manifest import Manifest
@@ -97,7 +97,7 @@ class Writer:
                 error.add_note('To leave such records out of the cache, pass on_error="skip"')
                 raise
             if len(rows) == 1:
-                warnings.warn(f"Left a bad record out of the cache. {error}", stacklevel=1)
+                warn(f"Left a bad record out of the cache. {error}")
                 return
             for half in slice(len(rows) // 2), slice(len(rows) // 2, len(rows)):
                 yield from self._readable(rows.pick(half))
@@ -112,7 +112,7 @@ class Writer:
             except BadRecord as error:
                 # It keeps its place, so that the loader's `on_error` treats it as it would in the source.
                 problem = blame(origin_of(rows, row), str(error))
-                warnings.warn(f"Cached a bad image as it is. {problem}", stacklevel=1)
+                warn(f"Cached a bad image as it is. {problem}")
                 return data
 
         names = [name for name in self.manifest.recipe["images"] if name in columns]

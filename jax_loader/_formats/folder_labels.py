@@ -5,13 +5,13 @@ from __future__ import annotations
 import posixpath
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_loader._base.warning import warn
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.strings import decode
 
@@ -84,11 +84,10 @@ def _refuse_splits(files: FileSet, folders: Sequence[str]) -> None:
 
 def _warn_of_wrapper(files: FileSet, classes: Sequence[str]) -> None:
     if len(classes) == 1 and len(inner := {_top(name.partition("/")[2]) for name in files.names}) > 1 and all(inner):
-        warnings.warn(
+        warn(
             f"{files.location} has one class, {classes[0]!r}, which holds only folders ({_some(sorted(inner))}). "
             f"If those are the classes, read {posixpath.join(files.store.shown(files.root), classes[0])!r}; "
-            f"if not, pass classes={list(classes)}",
-            stacklevel=5,
+            f"if not, pass classes={list(classes)}"
         )
 
 

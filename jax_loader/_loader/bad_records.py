@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
 from collections.abc import Sequence
 
 from jax_loader._base.errors import LoaderError, Origin, RecordError
 from jax_loader._base.locks import Lock
+from jax_loader._base.warning import warn
 
 _WINDOW = 1000
 _FEWEST_JUDGED = 100
@@ -45,7 +45,7 @@ class BadRecords:
             if self._is_new(error.origin):
                 last = len(self._warned) == _MOST_WARNINGS
                 text = f"{self._verb} a bad record. {error}" + ". Later ones are only counted, in stats()" * last
-                warnings.warn(text, stacklevel=5)
+                warn(text)
 
     def _is_new(self, origin: Origin) -> bool:
         with self._lock:

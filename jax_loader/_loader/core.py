@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_loader._base.guards import may_transfer
+from jax_loader._base.jax_settings import may_transfer
 from jax_loader._base.locks import Lock
 from jax_loader._loader import lifetime
 from jax_loader._loader.engine import Engine

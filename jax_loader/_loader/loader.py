@@ -10,7 +10,7 @@ from jax.extend.core import find_top_trace
 
 from jax_loader._base.arguments import whole_number
 from jax_loader._base.errors import Origin
-from jax_loader._base.guards import may_transfer
+from jax_loader._base.jax_settings import may_transfer
 from jax_loader._loader import pickling
 from jax_loader._loader.core import Core
 from jax_loader._loader.hosts import check_hosts

@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_loader._base.columns import Columns, Indices
 from jax_loader._base.errors import BadRecord, FieldError, RecordError
-from jax_loader._base.guards import may_transfer
+from jax_loader._base.jax_settings import loading
 from jax_loader._base.workers import Workers
 from jax_loader._deliver.assembly import Piece, deliver
 from jax_loader._deliver.dlpack import cast, dense_output
@@ -71,10 +71,9 @@ class Producer:
         self._lanes = Workers(max(1, len(self._placement.gpus)), "jax_loader lane")
         self._example: dict[str, np.ndarray] | None = None
 
-    @may_transfer
     def plan(self, place: Place) -> Planned:
         """The quick, sequential part of a batch, after which the next place is known."""
-        with self._program.precision(), self._meter.timing("plan", self._settings.batch_size):
+        with loading(self._program.x64), self._meter.timing("plan", self._settings.batch_size):
             plan = self._program.batching.plan(self._runtime, place)
             real, parts = plan.stretches[0].size, []
             held, lanes = self._placement.share(plan.size)
@@ -84,22 +83,22 @@ class Producer:
                     parts.append(Part(gpu, own, [stretch.at(own, 0) for stretch in plan.stretches]))
             return Planned(plan, parts)
 
-    @may_transfer
     def make(self, planned: Planned) -> Made:
         plan, parts = planned
         bad: list[RecordError] = []
-        pieces = self.pieces(planned, bad) or [Piece(np.arange(0), self.example(plan.seed))]
-        if pad := self._settings.bucketing:
-            width = pad.bucket(plan.stretches[0].whole())
-            pieces = [
-                Piece(rows, {**arrays, **{name: arrays[name][:, :width] for name in pad.padded_among(arrays)}})
-                for rows, arrays in pieces
-            ]
-        if self._runtime.workers.closed:
-            raise CancelledError
-        rows = sum(len(part.rows) for part in parts)
-        with self._program.precision(), self._meter.timing("deliver", rows):
-            batch = deliver(pieces, plan.size, self._placement)
+        with loading(self._program.x64):
+            pieces = self.pieces(planned, bad) or [Piece(np.arange(0), self.example(plan.seed))]
+            if pad := self._settings.bucketing:
+                width = pad.bucket(plan.stretches[0].whole())
+                pieces = [
+                    Piece(rows, {**arrays, **{name: arrays[name][:, :width] for name in pad.padded_among(arrays)}})
+                    for rows, arrays in pieces
+                ]
+            if self._runtime.workers.closed:
+                raise CancelledError
+            rows = sum(len(part.rows) for part in parts)
+            with self._meter.timing("deliver", rows):
+                batch = deliver(pieces, plan.size, self._placement)
         return Made(batch, plan, rows, bad, sum(array.nbytes for piece in pieces for array in piece.arrays.values()))
 
     def pieces(self, planned: Planned, bad: list[RecordError]) -> list[Piece]:
@@ -132,10 +131,9 @@ class Producer:
                 failures.append(error)
         raise failures[0]
 
-    @may_transfer
     def _lane(self, plan: BatchPlan, bad: list[RecordError], part: Part) -> list[Piece]:
         shared = self._program.shared_readers
-        with self._program.precision(), reading_once(shared) if shared else contextlib.nullcontext():
+        with loading(self._program.x64), reading_once(shared) if shared else contextlib.nullcontext():
             if self._stage is None or (len(plan.marks) == 1 and part.rows[-1] - part.rows[0] < len(part.rows)):
                 return self._around_bad_rows(plan, part, bad)
             # One DALI run holds consecutive positions.

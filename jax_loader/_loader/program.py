@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +28,7 @@ VALID_TAKEN = "The loader marks real rows in the field 'valid', which the record
 class Program:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._x64 = jax.enable_x64.value
+        self.x64: bool = jax.enable_x64.value  # Kept, since a `with jax.enable_x64()` reaches no other thread.
         sharding = checked_sharding(settings.sharding)
         if sharding is not None:
             settings.check_sharding(sharding)
@@ -52,10 +50,6 @@ class Program:
         self.batching = Batching(settings.root, co_sources, settings.batch_size, settings.last_batch)
         self.outlines = tuple(node.outline(name) for name, node in self.batching.nodes.items())
         self.shared_readers = used_twice(self.batching.nodes.values())
-
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
-        """JAX's 64-bit mode as it was at the first use. A `with jax.enable_x64()` reaches no other thread."""
-        return contextlib.nullcontext() if jax.enable_x64.value == self._x64 else jax.enable_x64(self._x64)
 
     def state(self, place: Place, step: int) -> LoaderState:
         return at_place(self.outlines, place, step, self.batching.length)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any
@@ -14,6 +13,7 @@ from jax_loader._base.errors import LoaderError, Origin, RecordError
 from jax_loader._base.locks import Lock
 from jax_loader._base.progress import progress_bar
 from jax_loader._base.retry import may_pass, retrying
+from jax_loader._base.warning import warn
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Stretch
 from jax_loader._plan.scope import Scope
@@ -76,10 +76,9 @@ class Iterated(Node):
         run, previous = (scope.seed, cursor.epoch), live.run
         rebuild = previous != run or cursor.offset < live.first
         if rebuild and previous and cursor.offset:
-            warnings.warn(
+            warn(
                 f"{self.label()} has one live iterator, and this state does not match it, so it is rebuilt and "
-                "replayed from the start of the epoch. To step several states cheaply, use from_step or .cache(folder)",
-                stacklevel=1,
+                "replayed from the start of the epoch. To step several states cheaply, use from_step or .cache(folder)"
             )
         live.run = None  # Until it is known to be in order again.
         try:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jax_loader._base.columns import Columns, Record, to_records
 from jax_loader._base.errors import FieldError, LoaderError, RecordError
+from jax_loader._base.jax_settings import loading
 from jax_loader._base.retry import may_pass, retrying
 from jax_loader._plan.rows import Origins, Rows, flat_origins
 from jax_loader._plan.scope import Scope
@@ -63,7 +65,12 @@ def for_each(
         except Exception as error:
             raise blame(origin(row), f"{what} raised {type(error).__name__}: {error}") from error
 
-    return scope.runtime.workers.map(guarded, range(count))
+    def as_on_this_thread(row: int) -> T:
+        with loading(x64):
+            return guarded(row)
+
+    x64 = jax.enable_x64.value
+    return scope.runtime.workers.map(as_on_this_thread, range(count))
 
 
 def checked_record(result: Any, what: str) -> Mapping[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 from jax_loader._base.limits import limits
 from jax_loader._base.locks import Lock
+from jax_loader._base.warning import warn
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -121,9 +121,8 @@ class BlockCache:
             self._warned = thrashing = self._rows < self._enough * self._reloads
             self._reloads, self._rows = 0, 0.0
         if thrashing:
-            warnings.warn(
+            warn(
                 f"Reading {self._location} keeps loading the same blocks again, since they do not all fit in memory. "
                 f"Use shuffle(block={self._block or '...'}) to read neighbouring records together, "
-                "or raise jl.limits.block_cache_bytes",
-                stacklevel=2,
+                "or raise jl.limits.block_cache_bytes"
             )

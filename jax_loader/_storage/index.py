@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Indices
+from jax_loader._base.warning import warn
 from jax_loader._storage.cache_folder import cache_folder, sole_writer
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index_file import map_arrays, write_arrays
@@ -108,9 +108,8 @@ def _store(path: Path, stamp: str, arrays: Mapping[str, Sequence[NDArray[Any]]])
     try:
         write_arrays(path, stamp, arrays)
     except OSError as error:
-        warnings.warn(
+        warn(
             f"Cannot keep an index in {path.parent} ({error.strerror}), so it will be built again next time. "
-            "Free some space, or set JAX_LOADER_CACHE to another folder",
-            stacklevel=2,
+            "Free some space, or set JAX_LOADER_CACHE to another folder"
         )
     return map_arrays(path, stamp) or {name: np.concatenate(parts) for name, parts in arrays.items()}

@@ -73,7 +73,7 @@ class MappedFile:
         self._address = pages.address
         self.array = np.asarray(pages)
 
-    def lend(self, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None = None) -> list[Any]:
+    def lend(self, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any]:
         """Memoryviews, or arrays if there is a dtype."""
         token = self.array[:]
         if len(self._loans) >= self._prune_at:

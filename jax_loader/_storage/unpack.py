@@ -9,7 +9,6 @@ import io
 import lzma
 import os
 import time
-import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ import numpy as np
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import beyond, limits
+from jax_loader._base.warning import warn
 from jax_loader._storage.cache_folder import atomic_write, cache_folder, sole_writer
 from jax_loader._storage.files import FileSet, fill
 from jax_loader._storage.index import Found, dataset_index, fingerprint
@@ -103,9 +103,7 @@ class Unpacked:
     def _note_eviction(self) -> None:
         self._unpacked_again += 1
         if self._unpacked_again == 2 * len(self.files) + 8:
-            warnings.warn(
-                f"The shards of {self.files.location} are being unpacked over and over. {_ADVICE}", stacklevel=2
-            )
+            warn(f"The shards of {self.files.location} are being unpacked over and over. {_ADVICE}")
 
     def _unpack(self, number: int) -> FileSet:
         shown, file = self.files.path(number), self.files.file(number)

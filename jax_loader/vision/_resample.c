@@ -189,6 +189,10 @@ static void store(const uint8_t *line, int64_t length, int64_t item_size, const 
     }
 }
 
+static int64_t columns_used(const Taps *across, int64_t count) {
+    return across[count - 1].first + across[count - 1].count - across->first;
+}
+
 static void fill(const Image *image, const Target *target, const Taps *down, const Taps *across, uint8_t *scratch,
                  int64_t room, uint8_t *out) {
     Blend *blend = blend_plain;
@@ -196,9 +200,8 @@ static void fill(const Image *image, const Target *target, const Taps *down, con
 #ifdef __x86_64__
     if (has_avx2 && !target->plain) blend = blend_avx2, turn = turn_avx2;
 #endif
-    const Taps *last = across + target->width - 1;
     int64_t left = across->first, stride = image->width * CHANNELS, length = target->width * CHANNELS;
-    int64_t used = (last->first + last->count - left) * CHANNELS;
+    int64_t used = columns_used(across, target->width) * CHANNELS;
     uint8_t *upright = scratch, *turned = scratch + room;
     for (int64_t top = 0; top < target->height; top += STRIP) {
         int64_t rows = smaller(STRIP, target->height - top);
@@ -225,8 +228,7 @@ int resample(const Image *images, int64_t count, const Target *target, uint8_t *
         Taps *across = plan_axis(image->width, image->left, image->right, target->width, target->cubic);
         uint8_t *scratch = NULL;
         if (down && across) {
-            const Taps *last = across + target->width - 1;
-            int64_t room = STRIP * padded(CHANNELS * larger(last->first + last->count - across->first, target->width));
+            int64_t room = STRIP * padded(CHANNELS * larger(columns_used(across, target->width), target->width));
             if ((scratch = aligned_alloc(64, 2 * room))) fill(image, target, down, across, scratch, room, out);
         }
         int done = scratch != NULL;

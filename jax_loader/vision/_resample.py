@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from jax_loader._base.columns import empty_aligned
 from jax_loader._base.errors import BadRecord
+from jax_loader._base.warning import warn
 from jax_loader._base.workers import Workers
 from jax_loader.vision._output import Output
 from jax_loader.vision._resample_files import library_path
@@ -33,10 +33,9 @@ def is_built() -> bool:
     try:
         _kernel()
     except OSError as error:
-        warnings.warn(
+        warn(
             f"jax_loader's resampler cannot be loaded ({error}), so DALI resizes, which is slower and rounds "
-            "differently. Install jax_loader again with pip, which compiles it",
-            stacklevel=2,
+            "differently. Install jax_loader again with pip, which compiles it"
         )
         return False
     return True

@@ -1,4 +1,7 @@
+import threading
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -63,3 +66,19 @@ def test_random_map_draws_by_seed_and_place():
 def test_64_bit_mode_reaches_the_loaders_threads(transform):
     with jax.enable_x64(True):
         assert first_batch(numbers(2, 2**40), transform)["x"].tolist() == [2**40, 2**40 + 1]
+
+
+def test_map_has_the_same_jax_settings_on_every_thread():
+    meeting = threading.Barrier(2, timeout=60)
+
+    def doubled(record):
+        meeting.wait()
+        return {"x": np.asarray(jnp.add(record["x"], record["x"]))}
+
+    loader = jl.from_arrays({"x": np.arange(2) + 2**40}).map(doubled).compiled(2, threads=2, prefetch=0)
+    jax.config.update("jax_transfer_guard_host_to_device", "disallow")
+    try:
+        with jax.enable_x64(True):
+            assert loader.step(loader.init())[0]["x"].tolist() == [2**41, 2**41 + 2]
+    finally:
+        jax.config.update("jax_transfer_guard_host_to_device", None)

@@ -120,6 +120,12 @@ def test_each_record_warns_once_and_each_delivered_row_counts(graph, policy):
     assert {warning.filename for warning in caught} == {run.__code__.co_filename}
 
 
+def test_a_warning_points_at_the_users_loop():
+    with compiled("in_map", BAD, 8, "mask") as loader, pytest.warns(UserWarning, match="a bad record") as caught:
+        list(loader.iterate(loader.init(), 3))
+    assert {warning.filename for warning in caught} == {__file__}
+
+
 def test_warnings_end_and_say_so(monkeypatch):
     monkeypatch.setattr(bad_records, "_MOST_WARNINGS", 2)
     with compiled("in_map", BAD, 24, "mask") as loader, pytest.warns(UserWarning, match="a bad record") as caught:

@@ -1,0 +1,23 @@
+"""Warnings that point at the user's own line."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import warnings
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = _PACKAGE, contextlib.__file__, functools.__file__
+
+
+def warn(message: str) -> None:
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame, level = frame.f_back, level + 1
+    on_our_own_thread = frame is None or frame.f_code.co_filename == threading.__file__
+    warnings.warn(message, stacklevel=2 if on_our_own_thread else level)

@@ -63,5 +63,5 @@ def ours(open_source: Callable[[], jl.Source], graph: Graph, batch: int = BATCH)
     return stepped(open_source().compiled(batch, transform=transform))
 
 
-def preset(open_source: Callable[[], jl.Source], side: int = SIDE, **options: Any) -> Iterator[int]:
-    return stepped(open_source().compiled(BATCH, transform=jl.vision.train(side, dtype="uint8"), **options))
+def preset(open_source: Callable[[], jl.Source], side: int = SIDE, dtype: str = "uint8") -> Iterator[int]:
+    return stepped(open_source().compiled(BATCH, transform=jl.vision.train(side, dtype=dtype)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -119,8 +120,9 @@ def write_small_records(folder: Path, millions: int) -> None:
         (folder / f"{number}.tfrecord").write_bytes(shard)
 
 
-def opening(folder: Path) -> tuple[float, float, float]:
+def opening(folder: Path, cache: str) -> tuple[float, float, float]:
     """From nothing to a first shuffled batch: seconds, the heap gained, and the peak of resident bytes gained."""
+    os.environ["JAX_LOADER_CACHE"] = cache
     small = jl.read_tfrecord(Path(__file__).parents[1] / "tests/formats/data/tfrecord/gzip.tfrecord")
     small[0], jax.device_put(0)  # Imports and JAX's start-up are no part of the index.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks import accuracy, dali, image_peers, measures, rows, shards, tokens
 from benchmarks.harness import Contender, NotRun, alone, race
@@ -15,6 +18,7 @@ from benchmarks.results import Figure, Rates, Result, ratio
 from tests import s3
 
 PRESET, OWN_GRAPH, CACHED = "jax_loader, preset", "jax_loader, own DALI graph", "jax_loader, preset, cached at 256"
+FLOATS = "jax_loader, preset, normalised float32"
 BARE, FLOOR = "Bare DALI", "DALI's cropped decode alone"
 
 
@@ -38,6 +42,7 @@ def photos(at: Setting) -> Result:
             CACHED: partial(dali.preset, partial(shards.from_cache, at.photos, at.scratch)),
             FLOOR: partial(dali.bare, at.photos, dali.cropped),
             PRESET: partial(dali.preset, folder),
+            FLOATS: partial(dali.preset, folder, dtype="float32"),
             BARE: partial(dali.bare, at.photos, dali.augmented),
             OWN_GRAPH: partial(dali.ours, folder, dali.augmented),
             "DALI's JAX iterator": partial(dali.jax_iterator, at.photos),
@@ -56,6 +61,7 @@ def photos(at: Setting) -> Result:
         *((PRESET, peer, 2) for peer in ("Grain", "PyTorch", "tf.data")),
         (PRESET, FLOOR, 0.85),
         (CACHED, BARE, 5),
+        (FLOATS, PRESET, None),
     ]
     return Result([ratio(rates, *target) for target in targets], rates, "images")
 
@@ -69,7 +75,8 @@ def small_photos(at: Setting) -> Result:
             PRESET: partial(dali.preset, folder, 32),
             BARE: partial(dali.bare, at.small_photos, graph),
             OWN_GRAPH: partial(dali.ours, folder, graph),
-        }
+        },
+        close=True,
     )
     return Result([ratio(rates, ours, BARE, 0.9) for ours in (PRESET, OWN_GRAPH)], rates, "images")
 
@@ -162,10 +169,14 @@ def overheads(at: Setting) -> Result:
 
 
 def indexes(at: Setting) -> Result:
-    scan, again = {}, {}
-    for millions in 1, 10:
-        alone(partial(measures.write_small_records, folder := at.scratch / f"records-{millions}", millions))
-        scan[millions], again[millions] = (alone(partial(measures.opening, folder)) for _ in range(2))
+    folders = {millions: at.scratch / f"records-{millions}" for millions in (1, 10)}
+    runs: dict[int, list[Any]] = {millions: [] for millions in folders}
+    for millions, folder in folders.items():
+        alone(partial(measures.write_small_records, folder, millions))
+    for millions in (1, 1, 10, 1, 1) * 3:  # The short scans surround the long, so both see the machine's drift.
+        with tempfile.TemporaryDirectory(dir=at.scratch) as cache:
+            runs[millions].append([alone(partial(measures.opening, folders[millions], cache)) for _ in range(2)])
+    scan, again = ({millions: np.mean(runs[millions], 0)[time] for millions in runs} for time in range(2))
     growth = "10 million records / 1 million"
     figures = [
         Figure("First scan of 10 million TFRecord records", scan[10][0], unit=" s"),

@@ -21,7 +21,14 @@ from runner import SCRATCH, fuzz
 with atheris.instrument_imports(include=["jax_loader._formats", "jax_loader._storage"], enable_loader_override=False):
     from jax_loader._base.errors import BadRecord, LoaderError
     from jax_loader._base.limits import limits
-    from jax_loader._formats import array_record_layout, example, example_schema, tfrecord_index
+    from jax_loader._formats import (
+        array_record_layout,
+        example,
+        example_proto,
+        example_schema,
+        example_views,
+        tfrecord_index,
+    )
     from jax_loader._formats.webdataset_index import index_tar
     from jax_loader._formats.webdataset_values import decoding
     from jax_loader._storage import index_file, unpack
@@ -85,6 +92,25 @@ def examples(data):
         example.example_columns(parts, example_schema.schema_of([survey.to_json()]))
 
 
+def views(data):
+    """Lifting values out of a record changes nothing that protobuf alone would give."""
+
+    def parsed(large):
+        example_proto.LARGE = example_views.LARGE = large
+        with contextlib.suppress(BadRecord):
+            opened = {name: example_proto.contents(it) for name, it in example_proto.parse_example(data)[0].items()}
+            return {
+                name: (kind, [bytes(value) if kind == "bytes" else repr(value) for value in values])
+                for name, (kind, values) in opened.items()
+            }
+
+    assert parsed(0) == parsed(1 << 30)
+
+
+def views_seeds():
+    return (record for records in examples_seeds() for record in records.split(b"|||"))
+
+
 def examples_seeds():
     for data in records_seeds():
         found = tfrecord_index.index_tfrecord(window(data), "x", raw=True)
@@ -99,6 +125,8 @@ def array_record(data):
         for chunk in array_record_layout.chunks(window(whole), footer, "x"):
             assert chunk.start < chunk.stop <= footer
             np.array(chunk, np.int64)
+            end = array_record_layout.last_bytes(whole[chunk.start : chunk.stop], chunk.start, chunk.decoded_bytes)
+            assert len(end) <= chunk.decoded_bytes
 
 
 def array_record_seeds():
@@ -135,4 +163,4 @@ def index_seeds():
 
 if __name__ == "__main__":
     limits.record_bytes = 1 << 24
-    fuzz(globals(), (tar, member, records, examples, array_record, compressed, index))
+    fuzz(globals(), (tar, member, records, examples, views, array_record, compressed, index))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -43,38 +44,42 @@ class _Job(Generic[T]):
         self, scan: Callable[[FileSet, int], T], files: FileSet, bar: Any, processes: ScanProcesses[T], may_move: bool
     ) -> None:
         self._scan, self._files, self._bar, self._processes = scan, files, bar, processes
-        self._may_move, self._moved = may_move, False
+        self._may_move, self._slow = may_move, False
         self._began, self._total = time.process_time(), int(files.sizes.sum())
         self._reached, self._done = [0] * len(files), 0  # In bytes.
         self._lock = Lock()
 
     def scan(self, number: int) -> T:
-        while not self._processes.closed:
-            try:
-                found = self._in_process(number) if self._moved else self._on_thread(number)
-            except _LeaveThread:
-                continue
-            except ScanFailed:  # Whatever the cause, a thread either does better or raises the error in full.
-                self._may_move = self._moved = False
-            else:
-                self._reach(number, 1)
-                return found
-        raise CancelledError
+        found = self._wherever_is_best(number)
+        self._reach(number, 1)
+        return found
 
-    def _in_process(self, number: int) -> T:
-        return self._processes.scan(number, lambda share: self._reach(number, share))
+    def _wherever_is_best(self, number: int) -> T:
+        if not self._should_move():
+            with contextlib.suppress(_LeaveThread):
+                return self._on_thread(number, may_leave=True)
+        with contextlib.suppress(ScanFailed):
+            return self._processes.scan(number, lambda share: self._reach(number, share))
+        found = self._on_thread(number, may_leave=False)  # If the file is at fault, this raises the error in full.
+        self._may_move = False  # It was not, so the processes are.
+        return found
 
-    def _on_thread(self, number: int) -> T:
+    def _on_thread(self, number: int, *, may_leave: bool) -> T:
         def listener(share: float) -> None:
+            if self._processes.closed:  # By Ctrl-C.
+                raise CancelledError
             self._reach(number, share)
-            if self._may_move and not self._moved:
+            if not self._slow:
                 spent, left = time.process_time() - self._began, self._total - self._done
-                self._moved = spent >= _TRIAL and spent * left >= _WORTH_PROCESSES * self._done
-            if self._processes.closed or (self._moved and share < 0.5):
+                self._slow |= spent >= _TRIAL and spent * left >= _WORTH_PROCESSES * self._done
+            if may_leave and share < 0.5 and self._should_move():
                 raise _LeaveThread
 
         with listening(listener):
             return self._scan(self._files, number)
+
+    def _should_move(self) -> bool:
+        return self._slow and self._may_move
 
     def _reach(self, number: int, share: float) -> None:
         with self._lock:

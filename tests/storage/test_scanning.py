@@ -57,6 +57,7 @@ def test_an_error_is_raised_in_full(files, eager):
     with pytest.raises(LoaderError, match="file 2 is bad") as raised:
         scan_each(scans.failing, files)
     assert str(raised.value.__cause__) == "the cause"
+    assert raised.value.__context__ is None
 
 
 def test_threads_take_over_from_a_killed_process(files, eager):

@@ -4,6 +4,8 @@ import pytest
 
 from tests.robustness.support import python
 
+pytestmark = pytest.mark.xdist_group("exit and fork")  # Or each worker would make the `forks` fixture.
+
 BUSY_DALI = """
     import threading, time
     import numpy as np

@@ -19,7 +19,7 @@ class Window:
 
     def at(self, offset: int, size: int) -> bytes:
         """`size` bytes, or fewer at the end of the file."""
-        if offset < self._start or offset + size > self._stop:
+        if offset < self._start or (offset + size > self._stop and self._stop < self.size):
             skipped = offset - self._reached > self._skip
             self._ahead = self._least if skipped else min(2 * self._ahead, self._most)
             self._data = self._read(offset, offset + max(size, self._ahead))

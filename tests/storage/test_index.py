@@ -17,6 +17,7 @@ from jax_loader._storage import scanning
 from jax_loader._storage.index import dataset_index, shard_index
 from jax_loader._storage.listing import find_files
 from jax_loader._storage.strings import Strings
+from jax_loader._storage.window import Window
 from tests import s3
 
 scans = []
@@ -70,6 +71,13 @@ def test_progress_moves_within_a_shard(folder, monkeypatch):
     monkeypatch.setattr(scanning, "progress_bar", bar := mock.MagicMock())
     shard_index("progress", 1, find_files(folder / "a"), read_through)
     assert [call.args[0] for call in bar().__enter__().update.call_args_list] == [100_000, 100_000, 50_000]
+
+
+def test_a_window_does_not_ask_again_at_the_end_of_the_file():
+    read = mock.Mock(side_effect=lambda start, stop: b"abcdef"[start:stop])
+    window = Window(read, 6, local=False)
+    assert [window.at(offset, 4) for offset in (0, 4, 6, 9)] == [b"abcd", b"ef", b"", b""]
+    assert read.call_count == 1
 
 
 def test_a_large_index_is_mapped_and_pickles_small(folder, cache):

@@ -18,6 +18,7 @@ from jax_loader._formats.manifest_header import Header, Row, delimiter_of, field
 from jax_loader._formats.manifest_numbers import styles_of
 from jax_loader._formats.text_encoding import Encoding
 from jax_loader._formats.text_lines import sniff, suffix_of
+from jax_loader._storage.files import FileSet
 from jax_loader._storage.scan_progress import report_progress
 from jax_loader._storage.stream import RangeFile
 from jax_loader._storage.strings import Strings
@@ -49,14 +50,14 @@ class Cells(NamedTuple):
     columns: dict[str, list[Chunk]]
 
 
-def read_cells(data: Unpacked, number: int, dialect: Dialect) -> Cells:
-    path = data.files.path(number)
+def read_cells(data: Unpacked, dialect: Dialect, files: FileSet, number: int) -> Cells:
+    path = files.path(number)
     encoding, _ = sniff(data, number, dialect.encoding)
     csv.field_size_limit(max(csv.field_size_limit(), min(limits.record_bytes, 2**31 - 1)))
     size = data.size(number)
 
     def fetch(start: int, stop: int) -> bytes:
-        report_progress(start / max(size, 1))
+        report_progress(start / size)
         return data.read(number, start, stop)
 
     def lines(errors: str = "strict") -> TextIO:

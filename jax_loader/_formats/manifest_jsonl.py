@@ -103,7 +103,9 @@ class _Survey(NamedTuple):
 
 
 def _survey(lines: Lines, named: tuple[str, ...], files: FileSet, number: int) -> _Survey:
-    types, widths, lengths, _ = survey = _Survey({}, {}, {}, {})
+    types: dict[str, Holds] = {}
+    widths: dict[str, set[int]] = {}
+    lengths: dict[str, array.array[int]] = {}
     texts: dict[str, list[str]] = {name: [] for name in named}
     for record in _records(lines, number):
         for name, value in record.items():
@@ -116,19 +118,21 @@ def _survey(lines: Lines, named: tuple[str, ...], files: FileSet, number: int) -
                     seen.update(len(item) for item in value if item is not None)
         for name, values in texts.items():
             values.append("" if record.get(name) is None else _text(record[name]))
-    return survey._replace(texts={name: Strings.of(storable(values)) for name, values in texts.items()})
+    return _Survey(types, widths, lengths, {name: Strings.of(storable(values)) for name, values in texts.items()})
 
 
 def _build(lines: Lines, named: tuple[str, ...], files: FileSet) -> Found:
     surveys = scan_each(functools.partial(_survey, lines, named), files)
-    types, widths, lengths, _ = _Survey({}, {}, {}, {})
+    types: dict[str, Holds] = {}
+    widths: dict[str, set[int]] = {}
+    lengths: dict[str, array.array[int]] = {}
     for survey in surveys:
         for name, holds in survey.types.items():
             types[name] = joined(types.get(name, holds), holds)
         for name, seen in survey.widths.items():
             widths.setdefault(name, set()).update(seen)
         for name in list(survey.lengths):
-            lengths.setdefault(name, array.array("q")).extend(survey.lengths.pop(name))
+            lengths.setdefault(name, array.array("q")).extend(survey.lengths.pop(name))  # Not held twice.
     if not types:
         raise _no_records(lines, files)
     parents = {name[: slash.start()] for name in types for slash in re.finditer("/", name)}

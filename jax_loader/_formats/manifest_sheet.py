@@ -13,7 +13,7 @@ import numpy as np
 from jax_loader._base.columns import Column, Columns, Indices, Kind
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats import manifest_numbers as numbers
-from jax_loader._formats.manifest_cells import Cells, Chunk, Dialect, read_cells
+from jax_loader._formats.manifest_cells import Chunk, Dialect, read_cells
 from jax_loader._formats.manifest_header import field_name
 from jax_loader._formats.manifest_numbers import Style
 from jax_loader._storage.files import FileSet
@@ -71,12 +71,8 @@ def _key(files: FileSet, bounds: Indices, lines: Indices, index: int) -> str:
     return f"{files.path(int(locate(bounds, np.array(index))))}, line {lines[index]}"
 
 
-def _scan(data: Unpacked, dialect: Dialect, files: FileSet, number: int) -> Cells:
-    return read_cells(data, number, dialect)
-
-
 def _build(data: Unpacked, dialect: Dialect, files: FileSet) -> Found:
-    sheets = scan_each(functools.partial(_scan, data, dialect), files)
+    sheets = scan_each(functools.partial(read_cells, data, dialect), files)
     for number, sheet in enumerate(sheets):
         if odd := sheets[0].columns.keys() ^ sheet.columns.keys():
             raise LoaderError(

@@ -24,6 +24,6 @@ class Window:
             self._ahead = self._least if skipped else min(2 * self._ahead, self._most)
             self._data = self._read(offset, offset + max(size, self._ahead))
             self._start, self._stop = offset, offset + len(self._data)
-            report_progress(offset / max(self.size, 1))
+            report_progress(offset / self.size)
         self._reached = offset + size
         return self._data[offset - self._start : offset - self._start + size]

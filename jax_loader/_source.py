@@ -59,7 +59,11 @@ class Source:
         return Source(reorder.Shuffle(self._node, seed, block))
 
     def split(self, shares: Mapping[str, float], *, seed: int | jax.Array = 0) -> dict[str, Source]:
-        """Random parts by name, such as `{"train": 0.9, "val": 0.1}`, whose members depend only on `seed`."""
+        """Random parts by name, such as `{"train": 0.9, "val": 0.1}`, the same for the same `seed` and records.
+
+        If the data gains or loses even one record, all are dealt again, and most held-out records will have been
+        training records. For data that grows, keep each part in a folder of its own.
+        """
         return {name: Source(node) for name, node in reorder.split(self._node, shares, seed).items()}
 
     def map(self, fn: Callable[[Record], Mapping[str, Any]]) -> Source:
@@ -93,6 +97,7 @@ class Source:
 
         Args:
             tokenizer: A Hugging Face tokenizer, which adds no special tokens, or a function from one text to its ids.
+                If its stored settings truncate a document, a warning says so.
             field: Text, or UTF-8 bytes.
             bos: An id to put before each document.
             eos: An id to put after each document.
@@ -180,6 +185,7 @@ class Source:
         max_bad_share: float = 0.5,
         threads: int | None = None,
         prefetch: int = 2,
+        hardware_decoding: bool = False,
     ) -> Loader:
         """A loader of this source.
 
@@ -195,6 +201,8 @@ class Source:
             max_bad_share: The run stops when more than this share of a host's last 1,000 rows were bad.
             threads: For decoding and for `map`. By default, the cores that this process may use.
             prefetch: Batches made ahead of the newest state.
+            hardware_decoding: Lets a GPU's JPEG hardware decode a share of each batch. It is faster, but a row's pixels
+                then depend on its place in the batch, by rounding.
         """
         sharding = checked_sharding(sharding)
         return Loader(
@@ -209,6 +217,7 @@ class Source:
                 max_bad_share,
                 threads,
                 prefetch,
+                hardware_decoding,
             )
         )
 

@@ -5,6 +5,8 @@ import pytest
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Or gcsfs would ask Google for a bucket's type, whatever endpoint it is given.
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -1,6 +1,8 @@
 """A real S3 server on loopback, and a proxy that slows or cuts its connections. The benchmarks use them too."""
 
+import asyncio
 import contextlib
+import functools
 import os
 import shutil
 import socket
@@ -12,12 +14,29 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+
 KEY, SECRET = "dummy-access-key", "dummy-secret-key"
-MISSING = "needs rclone on PATH (conda-forge has it) to serve S3"
 
 
+@functools.cache
 def find_rclone():
-    return shutil.which("rclone") or shutil.which("rclone", path=Path(sys.executable).parent)
+    """The one on the path, or else conda-forge's build, installed once into this Python environment."""
+    if found := shutil.which("rclone"):
+        return found
+    home = Path(sys.prefix, "rclone")
+    with filelock.FileLock(home.with_suffix(".lock")):
+        if not (home / "installed").exists():
+            asyncio.run(_install("rclone", home))
+            (home / "installed").touch()
+    return str(home / "bin" / "rclone")
+
+
+async def _install(package, home):
+    import rattler
+
+    found = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(found, home, show_progress=False)
 
 
 def options(port):

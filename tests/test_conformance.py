@@ -9,7 +9,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jax_loader as jl
-from tests.support import assert_same, numbers, write_photos
+from jax_loader._read.arrays import ArrayReader
+from jax_loader._source import source_of
+from tests.support import Counting, assert_same, numbers, write_photos
 
 
 def noise(key):
@@ -39,6 +41,14 @@ SOURCES = {
         jl.mix({"a": numbers(5).shuffle(), "b": numbers(3, 50)}).filter(lambda r: r["x"] % 2).take(9)
     ),
     "pad": lambda: documents().shuffle().pad(8),
+    "groups": lambda: documents().shuffle().pad(8, group=4),
+    "long groups": lambda: numbers(10_000).map(lambda r: {"x": [1] * (r["x"] % 5)}).shuffle().pad(4, group=8),
+    "buckets": lambda: documents().shuffle().pad(8, buckets=[4, 6]),
+    "groups and buckets": lambda: documents().shuffle().pad(8, buckets=[4, 6], group=6),
+    "shuffled groups": lambda: documents().pad(8, group=3).shuffle(),
+    "tokenize": lambda: jl.from_sequence([{"text": "a" * n} for n in range(9)]).tokenize(str.encode).pad(8),
+    "slice and select": lambda: numbers(30)[::2].select("x").take(11),
+    "in memory": lambda: numbers(13).cache(memory=1000).shuffle(),
     "concat pack": lambda: documents().shuffle().pack(4, window=4),
     "best_fit pack": lambda: documents().shuffle().pack(8, strategy="best_fit", window=4),
     "pack after mix": lambda: jl.mix({"a": documents().shuffle(), "b": documents()}).pack(8, window=5),
@@ -87,3 +97,68 @@ def test_a_chain_of_restarts_equals_one_run(policy, count, tmp_path):
                 batch, state = fresh.step(restored.data)
             assert_same(batch, expected)
             assert state == after
+
+
+class Ignoring:
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return {"x": 1}
+
+
+class Sloppy(ArrayReader):
+    def __init__(self, misread):
+        super().__init__({"x": np.arange(40)})
+        self.misread = misread
+
+    def read(self, indices, wanted):
+        return super().read(self.misread(indices), wanted)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        jl.from_sequence(Ignoring()),
+        source_of(Sloppy(np.zeros_like)),
+        source_of(Sloppy(np.sort)),
+        source_of(Sloppy(lambda indices: (indices[0] + np.arange(len(indices))) % 40)),
+    ],
+)
+def test_a_source_that_ignores_its_indices_fails(source):
+    with pytest.raises(AssertionError, match="ignores the indices"):
+        jl.testing.check_source(source)
+
+
+def test_a_node_that_reads_while_it_plans_fails(monkeypatch):
+    from jax_loader._read import padding
+
+    monkeypatch.setattr(padding.Grouped, "locate", lambda *place: padding._GroupedRows(*place)._sorted())
+    with pytest.raises(AssertionError, match=r"G4 instant.*read 8,\d+ records for 4 rows"):
+        jl.testing.check_source(SOURCES["long groups"]())
+
+
+@pytest.mark.parametrize(
+    ("build", "most"),
+    [
+        (lambda s: s.shuffle(), 4),
+        (lambda s: s.shuffle(block=8).map(dict).random_map(lambda r, _: r).take(500), 4),
+        (lambda s: jl.mix({"a": s.shuffle(), "b": s}), 4),
+        (lambda s: jl.concat([s, s]).shuffle(), 4),
+        (lambda s: jl.zip({"a": s.shuffle(), "b": s}), 8),
+        (lambda s: jl.mix({"a": s}).filter(lambda r: r["x"] % 2), 3 * 8),
+        (lambda s: s.map(lambda r: {"x": [1] * (r["x"] % 5)}).pad(4, buckets=[2]), 4),
+        (lambda s: s.map(lambda r: {"x": [1] * (r["x"] % 5)}).pad(4, buckets=[2], group=16), 16),
+        (lambda s: s.map(lambda r: {"x": [1] * (r["x"] % 5)}).pack(4, window=16), 2 * 16),
+        (lambda s: s.map(lambda r: {"x": [1] * (r["x"] % 5)}).pack(4, strategy="best_fit", window=16), 2 * 16),
+    ],
+)
+def test_no_step_reads_much_more_than_its_rows(build, most):
+    source = build(jl.from_sequence(items := Counting(20_000)))
+    with source.compiled(4, prefetch=0) as first, source.compiled(4, prefetch=0) as resumed:
+        state, counts = first.seek(first.init(), step=50), []
+        for _ in range(8):
+            items.reads.clear()
+            _, state = resumed.step(state)
+            counts.append(len(items.reads))
+    assert 0 < max(counts) <= most

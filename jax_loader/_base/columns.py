@@ -73,7 +73,7 @@ def pick(column: Column, rows: Indices | slice) -> Column:
     return column[rows]
 
 
-def interleave(parts: Sequence[tuple[Indices, Columns]], count: int) -> Columns:
+def interleave(parts: Sequence[tuple[Indices | slice, Columns]], count: int) -> Columns:
     """Joins parts that each hold some of `count` rows, in rising order."""
     if len(parts) == 1:
         return parts[0][1]
@@ -81,7 +81,7 @@ def interleave(parts: Sequence[tuple[Indices, Columns]], count: int) -> Columns:
     return {name: _scatter([(rows, columns.get(name)) for rows, columns in parts], count) for name in names}
 
 
-def _scatter(parts: Sequence[tuple[Indices, Column]], count: int) -> Column:
+def _scatter(parts: Sequence[tuple[Indices | slice, Column]], count: int) -> Column:
     first = parts[0][1]
     if all(
         isinstance(column, np.ndarray) and column.dtype == first.dtype and column.shape[1:] == first.shape[1:]
@@ -94,7 +94,9 @@ def _scatter(parts: Sequence[tuple[Indices, Column]], count: int) -> Column:
     values: list[Any] = [MISSING] * count
     for rows, column in parts:
         if column is not None:
-            for row, value in zip(rows.tolist(), column, strict=True):
+            for row, value in zip(
+                range(count)[rows] if isinstance(rows, slice) else rows.tolist(), column, strict=True
+            ):
                 values[row] = value
     return values
 

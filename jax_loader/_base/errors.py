@@ -47,6 +47,12 @@ class RecordError(LoaderError):
 class BadRecord(Exception):
     """Some row of a call is bad, and always will be. The caller finds out which and raises a `RecordError`."""
 
+    row: int | None = None  # The row of the call that is suspected, which shortens the search.
+
+
+class SetupError(BadRecord):
+    """Some row of a call is sound, but this machine cannot process it. The caller names the row, and never masks it."""
+
 
 class FieldError(LoaderError, ValueError, TypeError):
     """A field cannot become an array. The program has to change, so `on_error` never hides this."""

@@ -13,6 +13,7 @@ class Limits:
 
     Attributes:
         image_pixels: The most pixels that an image may declare. Checked before decoding.
+        audio_samples: The most samples that a sound may declare, over all channels, or at 16 kHz if that is more.
         record_bytes: The largest record or file that is read as one value.
         unpacked_shard_bytes: The most that one compressed shard may unpack to.
         json_depth: The deepest nesting in a JSON value.
@@ -32,6 +33,7 @@ class Limits:
     block_cache_bytes: int = 2 * _GIB
     prefetch_bytes: int = 2 * _GIB
     open_files: int = 256
+    audio_samples: int = 2**30
 
 
 limits = Limits()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Hashable
 from time import perf_counter
 
 from jax.profiler import TraceAnnotation
@@ -15,6 +16,7 @@ class Meter:
 
     def __init__(self) -> None:
         self._totals: dict[str, list[float]] = {}
+        self.warned: dict[Hashable, object] = {}  # The topics of `warn_once`.
         self._lock = Lock()
         self._open = threading.local()
 

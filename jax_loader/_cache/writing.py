@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jax_loader._base.bisection import isolate_bad_rows
 from jax_loader._base.columns import Columns, kind_of
 from jax_loader._base.errors import BadRecord, RecordError
 from jax_loader._base.progress import progress_bar
@@ -90,19 +91,14 @@ class Writer:
         return cursor
 
     def _readable(self, rows: Rows) -> Iterator[tuple[Rows, Columns]]:
-        try:
-            columns = rows.read(None)
-        except RecordError as error:
-            if self.manifest.recipe["on_error"] == "raise":
-                error.add_note('To leave such records out of the cache, pass on_error="skip"')
-                raise
-            if len(rows) == 1:
-                warn(f"Left a bad record out of the cache. {error}")
-                return
-            for half in slice(len(rows) // 2), slice(len(rows) // 2, len(rows)):
-                yield from self._readable(rows.pick(half))
-        else:
-            yield rows, columns
+        for own, result in isolate_bad_rows(lambda own: rows.pick(own).read(None), len(rows), (RecordError,)):
+            if not isinstance(result, Exception):
+                yield rows.pick(own), result
+            elif self.manifest.recipe["on_error"] == "skip":
+                warn(f"Left a bad record out of the cache. {result}")
+            else:
+                result.add_note('To leave such records out of the cache, pass on_error="skip"')
+                raise result
 
     def _with_smaller_images(self, rows: Rows, columns: Columns) -> Columns:
         def smaller(entry: tuple[int, Any]) -> Any:

@@ -16,7 +16,16 @@ from jax_loader._base.cores import usable_cores
 from jax_loader._cli.doctor_checks import CHECKS, Skipped
 from jax_loader._cli.printing import add_json_option, print_facts, print_json
 
-_PACKAGES = ("jax-loader", "jax", "jaxlib", "nvidia-dali-cuda120", "orbax-checkpoint", "flax", "numpy")
+_PACKAGES = (
+    "jax-loader",
+    "jax",
+    "jaxlib",
+    "nvidia-dali-cuda120",
+    "nvidia-dali-cuda130",
+    "orbax-checkpoint",
+    "flax",
+    "numpy",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

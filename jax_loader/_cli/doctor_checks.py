@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_
 
 import jax_loader as jl
 from jax_loader._layout import Placement
-from jax_loader._transform.dali import import_dali
+from jax_loader._transform.dali import cuda_of_jax, import_dali, install_command
 
 _ROWS = 24
+_TIMED_BATCH, _TIMED_SECONDS = 128, 1.0
 _TOLERANCE = 4  # Levels of 255. Decoders round differently; another crop or flip is off by ten times as much.
 
 
@@ -75,13 +77,45 @@ def _elastic() -> str:
     return "bit-identical at batch sizes 1, 3, 8 and 24"
 
 
-def _cpu_and_gpu() -> str:
+def _gpu() -> Any:
     if not (gpus := Placement(None).gpus):
-        raise Skipped('JAX sees no NVIDIA GPU. If there is one, run: pip install ".[cuda12]"')
-    preset = jl.vision.train(64, dtype="uint8")
+        raise Skipped('JAX sees no NVIDIA GPU. If there is one, run: pip install ".[cuda12]", or ".[cuda13]"')
+    return gpus[0]
+
+
+def _matching_build() -> str:
+    if (wanted := cuda_of_jax()) is None:
+        raise Skipped("JAX has no CUDA plugin, and either build of DALI runs on the CPU")
+    found = import_dali().__cuda_version__ // 1000
+    _require(
+        found == wanted,
+        f"JAX is built for CUDA {wanted}, and DALI for CUDA {found}. "
+        f"Run: pip uninstall -y nvidia-dali-cuda120 nvidia-dali-cuda130 && {install_command()}",
+    )
+    return f"both are built for CUDA {wanted}"
+
+
+def _decoding(*, hardware: bool) -> str:
+    """The hardware's share is meant to be inexact, so only the default can fail."""
+    _gpu()
+    options: dict[str, Any] = {"transform": jl.vision.train(224, dtype="uint8"), "hardware_decoding": hardware}
+    whole = _pixels(_TIMED_BATCH, _TIMED_BATCH, **options)
+    exact = all(np.array_equal(_pixels(size, _TIMED_BATCH, **options), whole) for size in (1, 24))
+    with _loader(_TIMED_BATCH, **options) as loader:
+        steps = loader.iterate(loader.init())
+        jax.block_until_ready([next(steps)[0] for _ in range(5)])
+        began, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < _TIMED_SECONDS:
+            count += len(jax.block_until_ready(next(steps)[0])["image"])
+    _require(exact or hardware, "the batch size changed the pixels")
+    return f"{count / elapsed:,.0f} photos a second; the batch size {'does not change' if exact else 'changes'} pixels"
+
+
+def _cpu_and_gpu() -> str:
+    gpu, preset = _gpu(), jl.vision.train(64, dtype="uint8")
     on_gpu, on_cpu = (
         _pixels(8, transform=preset, sharding=make_single_device_sharding(device)).astype(int)
-        for device in (gpus[0], jax.local_devices(backend="cpu")[0])
+        for device in (gpu, jax.local_devices(backend="cpu")[0])
     )
     worst = np.abs(on_gpu - on_cpu).mean((1, 2, 3)).max()
     _require(worst <= _TOLERANCE, f"an image differs by {worst:.1f} levels of 255, past the tolerance of {_TOLERANCE}")
@@ -111,6 +145,9 @@ def _sharded() -> str:
 CHECKS: dict[str, Callable[[], str]] = {
     "Random operators are keyed": _keyed,
     "Batch size changes nothing": _elastic,
+    "DALI's build matches JAX's": _matching_build,
+    "Decoding with CUDA, the default": functools.partial(_decoding, hardware=False),
+    "Decoding with hardware_decoding=True": functools.partial(_decoding, hardware=True),
     "CPU and GPU agree": _cpu_and_gpu,
     "Held batches stay intact": _owned,
     "Devices share a batch": _sharded,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax_loader as jl
 from jax_loader._cache.manifest import MANIFEST
 from jax_loader._formats.folder import AUDIO, IMAGES
-from jax_loader._formats.folder_labels import splits_among
+from jax_loader._formats.splits import splits_among
 from jax_loader._storage.listing import find_files
 from jax_loader._storage.secrets import redact
 

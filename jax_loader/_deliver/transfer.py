@@ -17,6 +17,12 @@ def put(array: Any, sharding: Any, *, committed: bool) -> jax.Array:
         aval, devices = _arguments(array.shape, array.dtype, sharding, jax.enable_x64.value)
         if aval.dtype == array.dtype:
             return direct(aval, sharding, [array], devices, committed)
+    if not committed and isinstance(array, jax.Array) and array.committed and array.devices() == sharding.device_set:
+        # Left so, a decoded image would pin a jitted step to its device, where the label beside it would not.
+        if direct := _direct_route():
+            aval, devices = _arguments(array.shape, array.dtype, sharding, jax.enable_x64.value)
+            return direct(aval, sharding, [array], devices, False)
+        array = np.asarray(array)
     return jax.device_put(array, sharding if committed else None)
 
 

@@ -16,7 +16,7 @@ from jax_loader._formats.array_record_index import NO_CHECKSUM, scan_array_recor
 from jax_loader._formats.array_record_layout import Chunk, last_bytes
 from jax_loader._formats.checksums import crc32c
 from jax_loader._formats.example import ExampleReader, index_kind
-from jax_loader._formats.shards import find_shards
+from jax_loader._formats.shards import find_shards, without_empty
 from jax_loader._source import Source, source_of
 from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.files import fill
@@ -34,7 +34,7 @@ class ArrayRecordReader(ExampleReader):
 
     def __init__(self, paths: Paths, raw: bool = False, storage_options: Options = None) -> None:
         library()
-        files = find_shards(paths, storage_options, "ArrayRecord shards")
+        files = without_empty(find_shards(paths, storage_options, "ArrayRecord shards"))
         index = shard_index(index_kind("array_record", raw), 2, files, functools.partial(scan_array_record, raw))
         self._group_sizes = np.array(index["group_size"])
         self._decoders = Decoders()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_loader._base.warning import warn_once
 from jax_loader._formats.arrow_fields import is_list, is_media, numpy_dtype, pyarrow
 from jax_loader._formats.arrow_values import Blobs, Coded, Lists, Media, Nullable, Numbers, Objects, Values
 
@@ -56,6 +57,12 @@ class Converter:
         if dtype := numpy_dtype(type_):
             if types.is_decimal(type_):
                 array = array.cast("float64")
+                if not type_.scale and (abs(array.fill_null(0).to_numpy()) >= 2**53).any():
+                    warn_once(
+                        ("decimal", str(type_)),
+                        f"A column of {type_} holds integers past 2**53, and arrives as float64, which rounds them. "
+                        "If they are identifiers, write the column as text or int64",
+                    )
             return Numbers(
                 _bits(array, 1) if dtype == "bool" else _buffer(array, dtype, len(array)), self.dtype or dtype
             )

@@ -86,6 +86,18 @@ def _flatten(type_: Any, path: tuple[str, ...], depth: int) -> Iterator[tuple[tu
         yield path, Holds("number" if dtype else _plain_kind(type_), dtype, depth), _leaf_count(type_)
 
 
+def has_values(array: Any, path: tuple[str, ...]) -> bool:
+    """Whether the field at `path` holds anything but nulls and empty lists."""
+    array.validate(full=True)
+    if isinstance(array.type, pyarrow().BaseExtensionType):
+        return has_values(array.storage, path)
+    if is_list(array.type):
+        return has_values(array.flatten(), path)
+    if path and pyarrow().types.is_struct(array.type):
+        return has_values(array.flatten()[array.type.get_field_index(path[0])], path[1:])
+    return bool(array.null_count < len(array))
+
+
 def numpy_dtype(type_: Any) -> str | None:
     """The dtype in which a numeric Arrow type arrives."""
     types = pyarrow().types

@@ -13,15 +13,17 @@ import numpy as np
 from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Wanted, interleave
 from jax_loader._base.errors import LoaderError
 from jax_loader._formats.arrow_convert import Converter
-from jax_loader._formats.arrow_fields import Field, pyarrow
+from jax_loader._formats.arrow_fields import Field, has_values, pyarrow
 from jax_loader._formats.arrow_schemas import Schemas
 from jax_loader._formats.arrow_values import Chunks, Values
 from jax_loader._formats.manifest_links import fetch_media
+from jax_loader._formats.shards import without_empty
+from jax_loader._formats.splits import warn_of_splits
 from jax_loader._read.reader import Reader
 from jax_loader._state.identity import Identity
 from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.index import Found, Index, shard_index
+from jax_loader._storage.index import Found, Index, dataset_index, shard_index
 from jax_loader._storage.listing import Options
 from jax_loader._storage.parallel import run_all
 from jax_loader._storage.rows import groups, locate
@@ -59,11 +61,13 @@ class TableReader(Reader):
 
     def __init__(self, files: FileSet, scan: Callable[[FileSet, int], Found], options: Options) -> None:
         pyarrow()
+        files = without_empty(files)
+        warn_of_splits(files)
         self.files, self.location, self._options = files, files.location, options
         self.index = shard_index(self.kind, 1, files, scan)
         self._first_block = np.array(self.index.bounds("rows"))
         self._bounds = bounds_of(self.index["rows"])
-        self._schemas = Schemas(files, self.index["schema"])
+        self._schemas = Schemas(files, self.index["schema"], np.diff(self._bounds[self._first_block]), self._has_values)
         self._cache = BlockCache(files.location, int(self.index["rows"].max(initial=0)))
         self._lengths: dict[str, Index | None] = {}
 
@@ -135,6 +139,21 @@ class TableReader(Reader):
             self._lengths[field] = index if len(index["lengths"]) == len(self) else None
         known = self._lengths[field]
         return None if known is None else known["lengths"][indices].astype(np.int64)
+
+    def _has_values(self, places: list[tuple[int, Field]]) -> bool:
+        def found(_: FileSet) -> Found:
+            return {"found": np.array([any(self._file_has_values(*place) for place in places)])}
+
+        files = self.files.subset([number for number, _ in places])
+        return bool(dataset_index(f"{self.kind} has values in {places[0][1].path!a}", 1, files, found)["found"][0])
+
+    def _file_has_values(self, number: int, field: Field) -> bool:
+        rows = self.index["rows"][slice(*self._first_block[number : number + 2])]
+        with blaming(self.files, number, self.format), self.guard(number):
+            batches = (
+                batch for block in np.flatnonzero(rows).tolist() for batch in self.decode(number, block, [field])[0]
+            )
+            return any(has_values(batch.column(field.path[0]), field.path[1:]) for batch in batches)
 
     def _load(self, number: int, block: int, names: tuple[str, ...]) -> Block:
         stored = self._schemas.of_file(number)

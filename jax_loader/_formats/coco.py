@@ -50,7 +50,7 @@ class CocoReader(Reader):
             raise ValueError(f"annotations must be one file, but {file.location} has {len(file)}: {names}")
         self.location = file.location
         self._ragged = ("boxes", "labels", "crowd") if crowd else ("boxes", "labels")
-        self._index = dataset_index(f"coco {bool(crowd)}", 1, file, functools.partial(_build, bool(crowd)))
+        self._index = dataset_index(f"coco {bool(crowd)}", 2, file, functools.partial(_build, bool(crowd)))
         self._images = find_listed(images, list(self._index["file_names"]), storage_options)
         require_some(self._images, lambda _: file.path(0), "images")
 

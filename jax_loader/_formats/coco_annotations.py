@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -45,10 +46,10 @@ def parse_annotations(document: Any, where: str) -> Annotations:
 
     try:
         names = _by_id((entry["id"], label_name(entry["name"] or entry["id"])) for entry in entries("categories"))
-        order = sorted(names, key=lambda id_: (isinstance(id_, str), id_))
-        labels = {id_: label for label, id_ in enumerate(order)}
+        order = sorted(names, key=lambda id_: (isinstance(_loosely(id_), str), _loosely(id_), str(id_)))
+        labels = _numbered(order)
         images = _by_id((entry["id"], _image(entry)) for entry in entries("images"))
-        rows = {id_: row for row, id_ in enumerate(images)}
+        rows = _numbered(list(images))
         objects = np.fromiter((_object(entry, rows, labels) for entry in entries("annotations")), (np.float64, 7))
     except KeyError as error:
         hint = "read_coco needs boxes, as in instances_val2017.json" if error.args == ("bbox",) else "Add it"
@@ -88,10 +89,26 @@ def _by_id(pairs: Iterator[tuple[Any, Any]]) -> dict[int | str, Any]:
     return found
 
 
+def _numbered(ids: list[int | str]) -> dict[int | str, int]:
+    """Each id's position. An annotation may also write "007" as 7, unless that is another id too."""
+    counts = Counter(map(_loosely, ids))
+    loose = {_loosely(id_): at for at, id_ in enumerate(ids) if counts[_loosely(id_)] == 1}
+    return loose | {id_: at for at, id_ in enumerate(ids)}
+
+
+def _position(numbered: dict[int | str, int], value: Any) -> int | None:
+    found = numbered.get(id_ := _id(value))
+    return numbered.get(_loosely(id_)) if found is None else found
+
+
+def _loosely(id_: int | str) -> int | str:
+    return int(id_) if isinstance(id_, str) and id_.isascii() and id_.isdigit() and len(id_) < 19 else id_
+
+
 def _id(value: Any) -> int | str:
-    """Tools write one id as 7, 7.0 and "7"."""
+    """Tools write one id as 7, 7.0 and "7". Text that a number would not give back, such as "007", stays text."""
     if isinstance(value, str):
-        return int(value) if value.isascii() and value.isdigit() and len(value) < 19 else value
+        return number if str(number := _loosely(value)) == value else value
     if isinstance(value, int | float) and abs(value) < 2**63 and value == int(value):
         return int(value)
     raise _Flaw(f"has the id {value!r:.40}, which is neither text nor a 64-bit integer")
@@ -123,7 +140,7 @@ def _object(entry: dict[str, Any], rows: dict[int | str, int], labels: dict[int 
     box = entry["bbox"]
     if not isinstance(box, list) or len(box) != 4:
         raise _Flaw(f"has the bbox {box!r:.60}, which is not [x, y, width, height]")
-    row, label = rows.get(_id(entry["image_id"])), labels.get(_id(entry["category_id"]))
+    row, label = _position(rows, entry["image_id"]), _position(labels, entry["category_id"])
     if row is None:
         raise _Flaw(f"has the image_id {entry['image_id']!r}, which is not in 'images'")
     if label is None:

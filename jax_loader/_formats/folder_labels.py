@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.warning import warn
+from jax_loader._formats.splits import splits_among
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.strings import decode
-
-_SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(ing|set)?(?![a-z])", re.IGNORECASE)
 
 
 def checked_classes(classes: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -64,12 +62,6 @@ def label_by_folder(
             "Add them, or pass a list of only the folders to read"
         )
     return classes, np.array([labels[folder] for folder in folders], np.int32)[codes]
-
-
-def splits_among(folders: Sequence[str]) -> list[str]:
-    """A class may be called "train", so most of the folders must look like splits."""
-    splits = [folder for folder in folders if _SPLIT.search(folder)]
-    return splits if len(splits) == len(folders) or (len(splits) > 1 and 2 * len(splits) >= len(folders)) else []
 
 
 def _refuse_splits(files: FileSet, folders: Sequence[str]) -> None:

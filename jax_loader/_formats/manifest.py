@@ -10,11 +10,12 @@ import numpy as np
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import LoaderError
 from jax_loader._formats.folder_labels import checked_classes
-from jax_loader._formats.manifest_cells import Dialect
+from jax_loader._formats.manifest_header import Dialect
 from jax_loader._formats.manifest_jsonl import JsonLines
 from jax_loader._formats.manifest_labels import Labels
 from jax_loader._formats.manifest_links import beside, find_listed, folder_of, portable, require_some
 from jax_loader._formats.manifest_sheet import Sheet
+from jax_loader._formats.splits import warn_of_splits
 from jax_loader._formats.text_encoding import checked_encoding
 from jax_loader._formats.text_lines import find_preferring, sniff, suffix_of
 from jax_loader._read.reader import Reader
@@ -40,6 +41,7 @@ def read_manifest(
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    quoting: bool | None = None,
     storage_options: Options = None,
 ) -> Source:
     """The rows of CSV, TSV or JSON Lines files, with a field for each column.
@@ -60,10 +62,14 @@ def read_manifest(
         delimiter: The separator of a CSV file.
         decimal: The decimal mark of a CSV file, `"."` or `","`.
         encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
+        quoting: Whether `"` encloses cells. By default it does, except in a TSV file whose lines are whole rows as
+            they stand, and which it would merge.
         storage_options: Passed to the fsspec file system.
     """
     if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, such as ';' or '\\t', not {delimiter!r}")
+    if quoting is not None and not isinstance(quoting, bool):
+        raise ValueError(f"quoting must be True or False, not {quoting!r}")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     if header is not None and (not header or isinstance(header, bool | str) or (type(header) is int and header < 0)):
@@ -79,6 +85,7 @@ def read_manifest(
         checked_encoding(encoding),
         files if label is None else files + _names([label], "label"),
         _names(text, "text"),
+        quoting,
     )
     return source_of(ManifestReader(path, dialect, files, root, label, checked_classes(classes), storage_options))
 
@@ -99,6 +106,7 @@ class ManifestReader(Reader):
         choices = [_SHEETS + _JSON_LINES, (".json", ".txt")]
         self._files = find_preferring(path, options, choices, "CSV, TSV or JSON Lines files")
         self.location = self._files.location
+        warn_of_splits(self._files)
         self._table = table = _open(Unpacked(self._files), dialect)
         for name in dialect.text:
             self._field(name, "text")
@@ -106,7 +114,8 @@ class ManifestReader(Reader):
         self._label = None if label is None else self._field(label, "label")
         self._labels = None
         if self._label is not None:
-            self._labels = Labels(table, self._label, classes, self._files, f"{tuple(dialect)!a}")
+            settings = dialect[: None if isinstance(table, Sheet) else -1]  # Quoting does not concern JSON.
+            self._labels = Labels(table, self._label, classes, self._files, ascii(settings))
 
     def __len__(self) -> int:
         return int(self._table.bounds[-1])
@@ -181,12 +190,13 @@ def _open(data: Unpacked, dialect: Dialect) -> Sheet | JsonLines:
     sheets = [suffix in _SHEETS for suffix in suffixes]
     if any(sheets) and any(suffix in _JSON_LINES for suffix in suffixes):
         raise ValueError(f"{files.location} has both CSV and JSON Lines files. Pass one kind, with a pattern")
-    start = "" if sheets[0] else sniff(data, 0, dialect.encoding)[1].lstrip()
-    if suffixes[0] not in (*_JSON_LINES, ".json") and not start.startswith("{"):
+    first = int((files.sizes > 0).argmax())
+    start = "" if sheets[first] else sniff(data, first, dialect.encoding)[1].lstrip()
+    if suffixes[first] not in (*_JSON_LINES, ".json") and not start.startswith("{"):
         return Sheet(data, dialect)
     if start.startswith("[") or start.split("\n")[0].strip() == "{":
         raise LoaderError(
-            f"{files.path(0)} is one JSON value, not an object on each line. Convert it with `jq -c '.[]'`, "
+            f"{files.path(first)} is one JSON value, not an object on each line. Convert it with `jq -c '.[]'`, "
             "or load it with json.load and pass the list to jl.from_sequence"
         )
     return JsonLines(data, dialect.encoding, dialect.names)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import limits
-from jax_loader._formats.manifest_header import Header, Row, delimiter_of, field_name, find_header, rows_of
+from jax_loader._formats.manifest_header import Dialect, Header, Row, field_name, find_header, rows_of
 from jax_loader._formats.manifest_numbers import styles_of
 from jax_loader._formats.text_encoding import Encoding
 from jax_loader._formats.text_lines import sniff, suffix_of
@@ -28,17 +28,6 @@ _SAMPLE_LINES = 200
 _CHUNK_CELLS = 1 << 18
 
 
-class Dialect(NamedTuple):
-    """What the user said about the files. `None` leaves a choice to detection."""
-
-    header: int | tuple[str, ...] | None = None
-    delimiter: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    names: tuple[str, ...] = ()  # The columns of paths and labels.
-    text: tuple[str, ...] = ()
-
-
 class Chunk(NamedTuple):
     cells: Strings
     styles: NDArray[np.uint8]
@@ -48,6 +37,7 @@ class Cells(NamedTuple):
     delimiter: str
     lines: Indices
     columns: dict[str, list[Chunk]]
+    doubts: tuple[str, ...] = ()
 
 
 def read_cells(data: Unpacked, dialect: Dialect, files: FileSet, number: int) -> Cells:
@@ -69,22 +59,61 @@ def read_cells(data: Unpacked, dialect: Dialect, files: FileSet, number: int) ->
 
     try:
         sample = list(itertools.islice(lines(), _SAMPLE_LINES + (dialect.header if type(dialect.header) is int else 0)))
-        delimiter = dialect.delimiter or delimiter_of(sample, "\t" if suffix_of(path) in (".tsv", ".tab") else ",")
-        header = find_header(list(rows_of(sample, delimiter)), dialect.header, dialect.names + dialect.text, path)
-        try:
-            return _by_column(rows_of(lines(), delimiter, strict=True), header, delimiter, dialect, path)
-        except csv.Error:
-            if delimiter != "\t":
-                raise
-            # Programs often write tab-separated text in which a quote is an ordinary character.
-            return _by_column(rows_of(lines(), delimiter, quoted=False), header, delimiter, dialect, path)
+        header = find_header(sample, dialect, "\t" if suffix_of(path) in (".tsv", ".tab") else ",", path)
+        if header is None and any(map(str.strip, itertools.islice(lines(), len(sample), None))):
+            raise LoaderError(f"{path} begins with {len(sample)} blank lines. Pass header=<the header's line number>")
+        return Cells(",", np.zeros(0, np.int64), {}) if header is None else _parse(lines, header, dialect, path)
     except csv.Error as error:
         line, cause = error.args
         raise LoaderError(
-            f'{path}, line {line}: a quoted cell does not end properly ({cause}). Close it, and write "" for a " in it'
+            f'{path}, line {line}: a quoted cell does not end properly ({cause}). Close it, and write "" for a " in '
+            "it. If quotes are ordinary characters in this file, pass quoting=False"
         ) from None
     except UnicodeDecodeError as error:
         raise _undecodable(lines("replace"), encoding, error, path) from None
+
+
+def _parse(lines: Callable[[], TextIO], header: Header, dialect: Dialect, path: str) -> Cells:
+    """Programs often write tab-separated text in which a quote is an ordinary character."""
+
+    unpaired = False  # Some quote is not closed before the next separator or line end.
+
+    def watched() -> Iterator[str]:
+        nonlocal unpaired
+        for line in lines():
+            if '"' in line and not unpaired:
+                unpaired = any(
+                    cell.count('"') % 2 and cell.lstrip(" ")[0] == '"' for cell in line.split(header.delimiter)
+                )
+            yield line
+
+    def parse(quoted: bool) -> Cells:
+        return _by_column(rows_of(watched(), header.delimiter, quoted=quoted, strict=True), header, dialect, path)
+
+    def each_line_is_a_row() -> bool:
+        rows = filter(str.strip, itertools.islice(lines(), header.line, None))
+        if len(header.names) == 1:
+            return any(line.strip() == '"' for line in rows)
+        return all(line.count(header.delimiter) == len(header.names) - 1 for line in rows)
+
+    if dialect.quoting is not None:
+        return parse(dialect.quoting)
+    tabs = header.delimiter == "\t"
+    try:
+        cells = parse(True)
+    except (csv.Error, LoaderError) as error:
+        if tabs and (isinstance(error, csv.Error) or each_line_is_a_row()):
+            return parse(False)
+        raise
+    if not unpaired or not each_line_is_a_row():
+        return cells
+    if tabs and len(header.names) > 1:
+        return parse(False)
+    doubt = (
+        f"{path}: quotes join some lines or cells, though each line would be a whole row without them. Pass "
+        "quoting=False if they are ordinary characters, or quoting=True if they do enclose cells"
+    )
+    return cells._replace(doubts=(*cells.doubts, doubt))
 
 
 def _undecodable(lines: TextIO, encoding: Encoding, error: UnicodeDecodeError, path: str) -> LoaderError:
@@ -92,8 +121,8 @@ def _undecodable(lines: TextIO, encoding: Encoding, error: UnicodeDecodeError, p
     return LoaderError(f"{path}, line {line}: {encoding.complaint(error)}")
 
 
-def _by_column(rows: Iterator[Row], header: Header, delimiter: str, dialect: Dialect, path: str) -> Cells:
-    width = len(header.names)
+def _by_column(rows: Iterator[Row], header: Header, dialect: Dialect, path: str) -> Cells:
+    width, delimiter = len(header.names), header.delimiter
     verbatim = [field_name(name) in map(field_name, dialect.text) for name in header.names]
     lines, columns = [np.zeros(0, np.int64)], [list[Chunk]() for _ in range(width)]
     rows = (row for row in rows if row[0] > header.line)
@@ -114,7 +143,7 @@ def _by_column(rows: Iterator[Row], header: Header, delimiter: str, dialect: Dia
     for at, (name, chunks) in enumerate(zip(header.names, columns, strict=True)):
         if name or any(len(chunk.cells.data) for chunk in chunks):
             named[name or _spare_name(at, header.names)] = chunks
-    return Cells(delimiter, np.concatenate(lines), named)
+    return Cells(delimiter, np.concatenate(lines), named, (header.doubt,) if header.doubt else ())
 
 
 def _spare_name(at: int, names: list[str]) -> str:

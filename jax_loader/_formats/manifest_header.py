@@ -1,4 +1,8 @@
-"""Finds the separator and the header of a table as a spreadsheet saved it."""
+"""Finds the separator and the header of a table as a spreadsheet saved it.
+
+The plain reading takes the first row for the header. Rows above a header are skipped in silence only where the file
+shows them to be a title or comments. Any other doubt becomes a warning or an error.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +16,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._formats.manifest_numbers import NUMERIC, style_of
+from jax_loader._formats.manifest_numbers import NUMERIC, Style, style_of
 
 Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_REMARK = re.compile(r"# .*|sep=.?|.*:", re.IGNORECASE)
+_REMARK = re.compile(r"# .*|.*:")
+
+
+class Dialect(NamedTuple):
+    """What the user said about the files. `None` leaves a choice to detection."""
+
+    header: int | tuple[str, ...] | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    names: tuple[str, ...] = ()  # The columns of paths and labels.
+    text: tuple[str, ...] = ()
+    quoting: bool | None = None
 
 
 class Header(NamedTuple):
     line: int  # Data starts below it.
     names: list[str]  # Empty for a column without a name.
+    delimiter: str
+    doubt: str = ""  # To warn of.
 
 
 def field_name(cell: str) -> str:
@@ -48,10 +66,8 @@ def rows_of(lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict
         raise csv.Error(line, str(error)) from None
 
 
-def delimiter_of(sample: Sequence[str], usual: str) -> str:
+def _delimiter_of(sample: Sequence[str], usual: str) -> str:
     """The separator that gives the most rows one width."""
-    if sample and (told := _SEPARATOR_LINE.fullmatch(sample[0])):
-        return told[1]
 
     def evenness(delimiter: str) -> int:
         widths = [len(cells) for _, cells in _uncommented(rows_of(sample, delimiter))]
@@ -66,12 +82,17 @@ def delimiter_of(sample: Sequence[str], usual: str) -> str:
 def _uncommented(rows: Iterable[Row]) -> list[Row]:
     """The rows below any comments and details such as `Exported:,today`."""
     listed = list(rows)
-    at = next((at for at, (_, cells) in enumerate(listed) if not _REMARK.fullmatch(cells[0].strip())), 0)
+    at = next((at for at, (_, cells) in enumerate(listed) if not _is_remark(cells)), 0)
     # numpy.savetxt writes its header as a comment.
     if at and _numbers(listed[at]) and len(listed[at - 1][1]) == len(listed[at][1]) == _filled(listed[at - 1]):
         line, (first, *others) = listed[at - 1]
         return [(line, [first.removeprefix("# "), *others]), *listed[at:]]
     return listed[at:]
+
+
+def _is_remark(cells: list[str]) -> bool:
+    labels = len(cells) > 1 and all(cell.strip().endswith(":") for cell in cells)  # Such as `Question:,Answer:`.
+    return not labels and _REMARK.fullmatch(cells[0].strip()) is not None
 
 
 def _numbers(row: Row) -> list[str]:
@@ -82,25 +103,75 @@ def _filled(row: Row) -> int:
     return sum(map(bool, map(str.strip, row[1])))
 
 
-def find_header(rows: list[Row], told: int | Sequence[str] | None, expected: Iterable[str], where: str) -> Header:
-    """`rows` are the first of the file, `told` is the user's `header=`, and the user has named `expected` columns."""
-    if told is not None and not isinstance(told, int):
-        return Header(0, _names(list(told), "header="))
-    if rows and rows[0][1][0].startswith("```"):
+def find_header(sample: list[str], dialect: Dialect, usual: str, where: str) -> Header | None:
+    """The header among a file's first lines, or `None` if they are blank. `usual` is its extension's separator."""
+    told = dialect.delimiter
+    if sample and (line := _SEPARATOR_LINE.fullmatch(sample[0])):
+        told, sample = told or line[1], ["\n", *sample[1:]]
+    delimiter, quoted = told or _delimiter_of(sample, usual), dialect.quoting is not False
+    rows = list(rows_of(sample, delimiter, quoted=quoted))
+    if not rows:
+        return None
+    if rows[0][1][0].startswith("```"):
         raise LoaderError(
             f"{where}, line {rows[0][0]}: the table is inside a Markdown code fence. Remove the ``` lines"
         )
-    if told is None:
-        rows = _uncommented(rows)
-    if not rows:
-        raise LoaderError(f"{where} is empty: it has no header and no rows. Export it again")
-    wanted = set(map(field_name, expected))
-    if told is None:
-        row = next((row for row in rows if wanted and wanted <= set(map(field_name, row[1]))), None)
-        row = row or _guess(rows, where)
-    elif (row := next((row for row in rows if row[0] == told), None)) is None:
-        raise LoaderError(f"{where}, line {told}: header={told} names a blank line. Lines count from 1")
-    return Header(row[0], _names(row[1], f"{where}, line {row[0]}"))
+    wanted, doubt = set(map(field_name, dialect.names + dialect.text)), ""
+    if isinstance(dialect.header, tuple):
+        row: Row | None = (rows[0][0] - 1, list(dialect.header))
+    elif dialect.header:
+        if not (row := next((row for row in rows if row[0] == dialect.header), None)):
+            raise LoaderError(
+                f"{where}, line {dialect.header}: header={dialect.header} names a blank line. Lines count from 1"
+            )
+    elif not (row := next((row for row in rows if wanted and wanted <= set(map(field_name, row[1]))), None)):
+        plain = rows if told or len(rows[0][1]) > 1 else list(rows_of(sample, usual, quoted=quoted))
+        row, doubt = _weigh(plain, rows, delimiter, sample, where)
+    assert row is not None
+    names = _names(row[1], "header=" if isinstance(dialect.header, tuple) else f"{where}, line {row[0]}")
+    return Header(row[0], names, delimiter if told or len(names) > 1 else usual, doubt)
+
+
+def _weigh(plain: list[Row], rows: list[Row], delimiter: str, sample: list[str], where: str) -> tuple[Row, str]:
+    """The header by the `plain` reading or by a guess among `rows`, and what is doubtful about it."""
+    first = plain[0]
+    consistent = max(len(cells) for _, cells in plain) == _filled(first)
+    try:
+        guess = _guess(_uncommented(rows), where)
+    except LoaderError:
+        if consistent and not _numbers(first):
+            return first, ""
+        raise
+    if guess[0] == first[0]:
+        return guess, ""
+    above, below = [row for row in rows if row[0] < guess[0]], [row for row in rows if row[0] > guess[0]]
+    titled = len(first[1]) == 1 < len(guess[1])
+    typed = any(_is_numeric([cells[at] for _, cells in below if at < len(cells)]) for at in range(len(guess[1])))
+    typed &= len(_numbers(guess)) < len(guess[1])
+    apart = above[-1][0] < guess[0] - 1 and bool(below) and below[0][0] == guess[0] + 1
+    commented = all(cells[0].startswith("# ") for _, cells in above)
+    # A separator that is always followed by a space is more likely punctuation.
+    text = "".join(sample[guess[0] - 1 :])
+    prose = titled and not typed and not commented and text.count(delimiter) == text.count(delimiter + " ")
+    question = f"{where}: the header may be line {first[0]} or line {guess[0]}"
+    settle = f"Say which with header={first[0]} or header={guess[0]}"
+    if prose and not consistent:
+        raise LoaderError(
+            f"{question}. If it is line {first[0]}, put quotes around cells that hold {delimiter!r}, or pass "
+            f"delimiter='\\t' to keep lines whole. If not, pass header={guess[0]}"
+        )
+    if prose:
+        return first, ""
+    if consistent and not (typed or apart):
+        return first, f"{question}, and line {first[0]} is taken. {settle}"
+    if commented or ((titled or not consistent) and (typed or apart or all(_is_remark(cells) for _, cells in above))):
+        return guess, ""
+    return guess, f"{question}, and the lines above line {guess[0]} are left out. {settle}"
+
+
+def _is_numeric(cells: list[str]) -> bool:
+    styles = {style_of(cell.strip()) for cell in cells} - {Style.NULL}
+    return bool(styles) and Style.TEXT not in styles
 
 
 def _guess(rows: list[Row], where: str) -> Row:

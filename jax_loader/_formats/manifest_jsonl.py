@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_loader._base.bisection import isolate_bad_rows
 from jax_loader._base.columns import MISSING, Columns, Indices
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.arrow_fields import Holds
@@ -84,13 +85,9 @@ def _records(lines: Lines, number: int) -> Iterator[dict[str, Any]]:
         yield from _parse_all(lines, np.arange(start, min(start + _SCAN_LINES, stop)))
 
 
-def _parse_all(lines: Lines, indices: Indices) -> list[dict[str, Any]]:
-    try:
-        return list(map(_parse, lines.read(indices)))
-    except BadRecord:
-        return (
-            [{}] if len(indices) == 1 else [it for half in np.array_split(indices, 2) for it in _parse_all(lines, half)]
-        )
+def _parse_all(lines: Lines, indices: Indices) -> Iterator[dict[str, Any]]:
+    for _, result in isolate_bad_rows(lambda rows: list(map(_parse, lines.read(indices[rows]))), len(indices)):
+        yield from [{}] if isinstance(result, Exception) else result
 
 
 class _Survey(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
@@ -12,9 +13,10 @@ import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind
 from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.warning import warn
 from jax_loader._formats import manifest_numbers as numbers
-from jax_loader._formats.manifest_cells import Chunk, Dialect, read_cells
-from jax_loader._formats.manifest_header import field_name
+from jax_loader._formats.manifest_cells import Chunk, read_cells
+from jax_loader._formats.manifest_header import Dialect, field_name
 from jax_loader._formats.manifest_numbers import Style
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, dataset_index
@@ -23,13 +25,16 @@ from jax_loader._storage.scanning import scan_each
 from jax_loader._storage.strings import Strings, bounds_of
 from jax_loader._storage.unpack import Unpacked
 
+_MOST_WARNINGS = 3  # Shards of one table share their doubts.
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
 class Sheet:
     def __init__(self, data: Unpacked, dialect: Dialect) -> None:
         self._files = data.files
-        self._index = dataset_index(f"sheet {tuple(dialect)}", 1, data.files, functools.partial(_build, data, dialect))
+        self._index = dataset_index(f"sheet {tuple(dialect)}", 2, data.files, functools.partial(_build, data, dialect))
+        for doubt in itertools.islice(self._index["doubts"], _MOST_WARNINGS):
+            warn(doubt)
         self.bounds: Indices = np.array(self._index["bounds"])
         self.kinds: dict[str, Kind] = {
             name: "text" if isinstance(self._index[f"values {name}"], Strings) else "number"
@@ -73,17 +78,20 @@ def _key(files: FileSet, bounds: Indices, lines: Indices, index: int) -> str:
 
 def _build(data: Unpacked, dialect: Dialect, files: FileSet) -> Found:
     sheets = scan_each(functools.partial(read_cells, data, dialect), files)
-    for number, sheet in enumerate(sheets):
-        if odd := sheets[0].columns.keys() ^ sheet.columns.keys():
+    filled = {number: sheet for number, sheet in enumerate(sheets) if len(sheet.lines)}
+    if not filled:
+        what = "has a header but no rows" if any(sheet.columns for sheet in sheets) else "is empty"
+        raise LoaderError(f"{files.location} {what}. Export it again")
+    first = filled[min(filled)]
+    for number, sheet in filled.items():
+        if odd := first.columns.keys() ^ sheet.columns.keys():
             raise LoaderError(
-                f"Only one of {files.path(0)} and {files.path(number)} has the column {min(odd)!r}. "
+                f"Only one of {files.path(min(filled))} and {files.path(number)} has the column {min(odd)!r}. "
                 "Pass files that have the same columns"
             )
     bounds, lines = bounds_of(len(sheet.lines) for sheet in sheets), np.concatenate([sheet.lines for sheet in sheets])
-    if not len(lines):
-        raise LoaderError(f"{files.location} has a header but no rows. Export it again")
     key = functools.partial(_key, files, bounds, lines)
-    columns = {name: [chunk for sheet in sheets for chunk in sheet.columns[name]] for name in sheets[0].columns}
+    columns = {name: [chunk for sheet in filled.values() for chunk in sheet.columns[name]] for name in first.columns}
     as_text = set(map(field_name, dialect.names + dialect.text))
     counts = {
         name: sum((numbers.tally(chunk.styles) for chunk in chunks), Counter[int]())
@@ -92,9 +100,10 @@ def _build(data: Unpacked, dialect: Dialect, files: FileSet) -> Found:
     }
     numeric = {name: tally for name, tally in counts.items() if numbers.is_numeric(tally)}
     found: dict[str, Any] = {"names": Strings.of(columns), "bounds": bounds, "lines": lines}
+    found["doubts"] = Strings.of(doubt for sheet in sheets for doubt in sheet.doubts)
     for name, chunks in columns.items():
         if name in numeric:
-            mark = dialect.decimal or numbers.decimal_mark(numeric[name], numeric.values(), sheets[0].delimiter)
+            mark = dialect.decimal or numbers.decimal_mark(numeric[name], numeric.values(), first.delimiter)
             if mark is None:
                 raise _ambiguous(name, chunks, key)
             convert = functools.partial(numbers.to_numbers, mark=mark, whole=numbers.is_whole(numeric[name], mark))

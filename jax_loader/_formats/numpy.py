@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned, interleave, is_numeric
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.numpy_layout import Stored, arrays_in, load
+from jax_loader._formats.shards import without_empty
+from jax_loader._formats.splits import warn_of_splits
 from jax_loader._read.reader import Reader
 from jax_loader._source import Source, source_of
 from jax_loader._state.identity import Identity, digest
@@ -41,21 +43,28 @@ class NumpyReader(Reader):
     kind = "read_numpy"
 
     def __init__(self, path: Paths, keys: Sequence[str] | None = None, storage_options: Options = None) -> None:
-        self._files = files = find_files(path, storage_options, keep=_is_numpy, what=".npy or .npz files")
+        files = find_files(path, storage_options, keep=_is_numpy, what=".npy or .npz files")
+        self._files = files = without_empty(files)
         self.location = files.location
+        warn_of_splits(files)
         found = run_io(functools.partial(arrays_in, files), range(len(files)))
-        self._arrays = [_chosen(arrays, keys, files.path(number)) for number, arrays in enumerate(found)]
-        for number, arrays in enumerate(self._arrays):
-            if _rows_of(arrays) != _rows_of(self._arrays[0]):
+        # A file with no rows has no say in the fields.
+        filled = [at for at, arrays in enumerate(found) if any(it.shape[:1] != (0,) for it in arrays.values())] or [0]
+        self._arrays = {number: _chosen(found[number], keys, files.path(number)) for number in filled}
+        self._first = first = self._arrays[filled[0]]
+        counts = np.zeros(len(files), np.int64)
+        for number, arrays in self._arrays.items():
+            counts[number] = next(iter(arrays.values())).shape[0]
+            if _rows_of(arrays) != _rows_of(first):
                 raise LoaderError(
-                    f"{files.path(number)} has rows of {_rows_of(arrays)}, but {files.path(0)} has rows of "
-                    f"{_rows_of(self._arrays[0])}. Files are joined end to end; to put them side by side, use jl.zip"
+                    f"{files.path(number)} has rows of {_rows_of(arrays)}, but {files.path(filled[0])} has rows of "
+                    f"{_rows_of(first)}. Files are joined end to end; to put them side by side, use jl.zip"
                 )
-        self._bounds = bounds_of(next(iter(arrays.values())).shape[0] for arrays in self._arrays)
+        self._bounds = bounds_of(counts)
         self._cache = BlockCache(files.location, int(np.diff(self._bounds).max()))
         self._fields = {
             name: (key, path)
-            for key, stored in self._arrays[0].items()
+            for key, stored in self._first.items()
             for name, path in _members(stored.dtype, "" if key == "value" and stored.dtype.names else key, ())
         }
 
@@ -88,7 +97,7 @@ class NumpyReader(Reader):
 
     def _no_rows(self, name: str) -> NDArray[Any]:
         key, path = self._fields[name]
-        return _within(np.empty((0, *self._arrays[0][key].shape[1:]), self._arrays[0][key].dtype), path)
+        return _within(np.empty((0, *self._first[key].shape[1:]), self._first[key].dtype), path)
 
     def _take(self, number: int, keys: tuple[str, ...], rows: Indices) -> dict[str, NDArray[Any]]:
         files, arrays = self._files, self._arrays[number]

@@ -24,6 +24,7 @@ from jax_loader._storage.stream import RangeFile
 
 _NAME = re.compile(r".*\.(parquet|parq|pq)([-_]\d[^.]*)?|part-[^.]*|\d+_\d+", re.IGNORECASE)
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
+_DATE_PART = re.compile(r"(^|_)(year|month|week|day|hour|minute|second|[ymdh]{1,2})$", re.IGNORECASE)
 _CHUNK_BYTES = 256 << 20  # pyarrow cannot decode 2 GiB of a nested column at once.
 _FOOTERS_KEPT = 64
 
@@ -47,10 +48,10 @@ class ParquetReader(TableReader):
 
     def __init__(self, paths: Paths, storage_options: Options = None) -> None:
         files = find_files(paths, storage_options, keep=_is_data, what="Parquet files")
-        super().__init__(files, _scan, storage_options)
         self._footers: dict[int, Any] = {}
+        super().__init__(files, _scan, storage_options)
         stored = super().fields()
-        self._partitions = {name: values for name, values in _partitions(files).items() if name not in stored}
+        self._partitions = {name: values for name, values in _partitions(self.files).items() if name not in stored}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_footers": {}}
@@ -137,7 +138,9 @@ def _partitions(files: FileSet) -> dict[str, Column]:
             values: list[Any] = [
                 None if pairs[name] == "__HIVE_DEFAULT_PARTITION__" else pairs[name] for pairs in found
             ]
-            if all(re.fullmatch("-?[0-9]{1,18}", value) for value in values if value is not None):
+            # Leading zeros make an identifier, which a number would not keep, unless it is part of a date.
+            number = "-?[0-9]{1,18}" if _DATE_PART.search(name) else "0|-?[1-9][0-9]{0,17}"
+            if all(re.fullmatch(number, value) for value in values if value is not None):
                 values = [value and np.int64(value) for value in values]
             columns[name] = np.array(values) if all(isinstance(value, np.int64) for value in values) else values
     return columns

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Indices, Wanted
+from jax_loader._base.warning import warn
+from jax_loader._formats.splits import warn_of_splits
 from jax_loader._read.reader import Reader
 from jax_loader._state.identity import Identity
 from jax_loader._storage.blocks import BlockCache
@@ -30,7 +32,19 @@ _PAGE_BYTES = 4 << 20
 
 def find_shards(paths: Paths, storage_options: Options, what: str) -> FileSet:
     """Shards have all sorts of names, so only what is clearly something else is passed over."""
-    return find_files(paths, storage_options, keep=lambda name: not _SIDECAR.search(name), what=what)
+    files = find_files(paths, storage_options, keep=lambda name: not _SIDECAR.search(name), what=what)
+    warn_of_splits(files)
+    return files
+
+
+def without_empty(files: FileSet) -> FileSet:
+    """For a format in which a file of no bytes is not valid: a writer had nothing to write, or a copy failed."""
+    empty = np.flatnonzero(files.sizes == 0)
+    if len(empty) in (0, len(files)):
+        return files
+    others = f" and {len(empty) - 1:,} more" * (len(empty) > 1)
+    warn(f"Left out {files.path(int(empty[0]))}{others}, for having no bytes. If a copy failed, copy it again")
+    return files.subset(np.flatnonzero(files.sizes))
 
 
 class ShardReader(Reader):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
+from jax_loader._formats.splits import warn_of_splits
 from jax_loader._formats.text_encoding import checked_encoding
 from jax_loader._formats.text_lines import Lines, find_preferring
 from jax_loader._read.reader import Reader
@@ -38,6 +39,7 @@ class TextReader(Reader):
         encoding = checked_encoding(encoding)
         self._files = find_preferring(paths, storage_options, [(".txt", ".text"), None], "text files")
         self.location = self._files.location
+        warn_of_splits(self._files)
         self._lines = Lines(Unpacked(self._files), encoding, bool(skip_blank))
 
     def __len__(self) -> int:

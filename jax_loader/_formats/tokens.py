@@ -13,7 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned
 from jax_loader._base.errors import BadRecord
-from jax_loader._formats.tokens_layout import layout_of, megatron_index, token_files
+from jax_loader._formats.splits import warn_of_splits
+from jax_loader._formats.tokens_layout import Layout, layout_of, megatron_index, token_files
 from jax_loader._read.reader import Reader
 from jax_loader._source import Source, source_of
 from jax_loader._state.identity import Identity, digest
@@ -62,11 +63,15 @@ class TokenReader(Reader):
         told = _checked_dtype(dtype)
         self._files, indexes = files, _ = token_files(paths, storage_options)
         self.location = files.location
+        warn_of_splits(files)
         paired = np.flatnonzero(indexes.sizes >= 0).tolist()
         index = megatron_index(files, indexes) if paired else None
         indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}
-        layouts = run_io(functools.partial(layout_of, files, indexed, told), range(len(files)))
-        self._dtypes = [layout.dtype for layout in layouts]
+        found = run_io(functools.partial(layout_of, files, indexed, told), range(len(files)))
+        # A file with no tokens has no say in the dtype or the width of rows.
+        usual = next((it for it in found if it and it.tokens), None) or found[0] or Layout(np.dtype(np.int32), 0, 0)
+        layouts = [it or usual._replace(tokens=0) for it in found]
+        self._dtypes = [(layout if layout.tokens else usual).dtype for layout in layouts]
         self._distinct = set(self._dtypes)
         self._offsets, self._widths, tokens = np.array([(it.offset, it.dtype.itemsize, it.tokens) for it in layouts]).T
         # Documents are views of the file where it holds them in one dtype that JAX keeps.
@@ -77,12 +82,14 @@ class TokenReader(Reader):
             self._bounds = bounds_of(self._documents["counts"])
             return
         if self._length is None:
-            if flat := [number for number, layout in enumerate(layouts) if not layout.row]:
+            if flat := [
+                number for number, layout in enumerate(layouts) if not (layout.row or (usual.row and not layout.tokens))
+            ]:
                 raise ValueError(
                     f"length=None asks for whole documents, but {files.path(flat[-1] if paired else flat[0])} and the "
                     "other files are not all Megatron pairs or all 2-D .npy files. Pass a length to read windows"
                 )
-            self._spans = np.array([layout.row for layout in layouts])
+            self._spans = np.array([layout.row or usual.row for layout in layouts])
         else:
             self._spans = np.full(len(files), self._length)
         self._bounds = bounds_of(np.maximum(tokens - self._overlap, 0) // (self._spans - self._overlap))

@@ -84,21 +84,26 @@ def _read_indexes(both: FileSet) -> Found:
     }
 
 
-def layout_of(files: FileSet, indexed: dict[int, str], told: np.dtype[Any] | None, number: int) -> Layout:
-    """`indexed` has the dtype of each file with a Megatron index, and `told` is the user's `dtype=`."""
+def layout_of(files: FileSet, indexed: dict[int, str], told: np.dtype[Any] | None, number: int) -> Layout | None:
+    """`indexed` has the dtype of each file with a Megatron index, and `told` is the user's `dtype=`.
+
+    A file that holds nothing and names no integer dtype gives `None`.
+    """
     path, size = files.path(number), files.size(number)
     if number in indexed:
-        layout = Layout(dtype := np.dtype(indexed[number]), 0, size // dtype.itemsize)
+        layout: Layout | None = Layout(dtype := np.dtype(indexed[number]), 0, size // dtype.itemsize)
     else:
         layout = _from_content(files.read(number, 0, HEADER_BYTES), size, told, path)
-    if told is not None and told.newbyteorder("=") != layout.dtype.newbyteorder("="):
+    if layout and layout.tokens and told is not None and told.newbyteorder("=") != layout.dtype.newbyteorder("="):
         raise ValueError(f"dtype={told.name!r}, but {path} says that it holds {layout.dtype.name}. Leave dtype out")
     return layout
 
 
-def _from_content(head: bytes, size: int, told: np.dtype[Any] | None, path: str) -> Layout:
+def _from_content(head: bytes, size: int, told: np.dtype[Any] | None, path: str) -> Layout | None:
     if head.startswith(NPY_MAGIC):
         stored = parse_header(head, size, path)
+        if stored.dtype.kind not in "iu" and not stored.nbytes:
+            return None
         if stored.dtype.kind not in "iu" or len(stored.shape) not in (1, 2) or stored.fortran:
             raise LoaderError(
                 f"{path} holds {stored.dtype} of shape {stored.shape}{' in Fortran order' * stored.fortran}, but "
@@ -112,6 +117,8 @@ def _from_content(head: bytes, size: int, told: np.dtype[Any] | None, path: str)
         if count < 0 or size != _LLMC_HEADER_BYTES + count * dtype.itemsize:
             raise LoaderError(f"{path} has {size:,} bytes, but its header counts {count:,} tokens. Copy it again")
         return Layout(dtype, _LLMC_HEADER_BYTES, count)
+    if told is None and not size:
+        return None
     if told is None:
         raise ValueError(
             f"{path} does not say how its tokens are stored. Pass dtype='uint16' (as nanoGPT writes) or "

@@ -11,8 +11,9 @@ import numpy as np
 from jax_loader._base.columns import MISSING, Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import limits
-from jax_loader._formats.shards import ShardReader, find_shards
-from jax_loader._formats.webdataset_index import scan_tar
+from jax_loader._base.warning import warn
+from jax_loader._formats.shards import ShardReader, find_shards, without_empty
+from jax_loader._formats.webdataset_index import scan_tar, upgrade_tar
 from jax_loader._formats.webdataset_tar import is_tar
 from jax_loader._formats.webdataset_values import decoding, integer
 from jax_loader._source import Source, source_of
@@ -22,14 +23,25 @@ from jax_loader._storage.listing import Options, Paths
 from jax_loader._storage.rows import locate
 from jax_loader._storage.unpack import Unpacked
 
+_LINKS_NAMED = 10
+
 
 class WebDatasetReader(ShardReader):
     kind = "read_webdataset"
 
     def __init__(self, paths: Paths, storage_options: Options = None) -> None:
-        files = find_shards(paths, storage_options, "tar shards")
+        files = without_empty(find_shards(paths, storage_options, "tar shards"))
         self._shards = Unpacked(files, is_tar)
-        self._index = shard_index("webdataset", 1, files, functools.partial(scan_tar, self._shards))
+        scan, upgrade = functools.partial(scan_tar, self._shards), functools.partial(upgrade_tar, self._shards)
+        self._index = shard_index("webdataset", 2, files, scan, upgrade)
+        if count := len(links := self._index["links"]):
+            first = np.arange(min(count, _LINKS_NAMED))
+            holders = files.names.take(locate(self._index.bounds("links"), first))
+            named = ", ".join(map(":".join, zip(holders, links.take(first), strict=True)))
+            warn(
+                f"Left out {count:,} links in {files.location} that lead to no file of their own archive: {named}"
+                f"{', ...' * (count > _LINKS_NAMED)}. Make the tar with --dereference to store what they point to"
+            )
         super().__init__(files, self._index.bounds("keys"))
         if not len(self):
             raise LoaderError(f"{self.location} holds no records. Members need names like 0001.jpg and 0001.cls")

@@ -10,11 +10,15 @@ from jax_loader._base.errors import LoaderError
 from jax_loader._storage.strings import decode
 from jax_loader._storage.window import Window
 
+Place = tuple[int, int]  # An offset and a size.
+
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
 _HEADER = struct.Struct("100s24x12s12x8sc100s6s82x155s12x")
 _MOST_METADATA = 1 << 20
 _FILES = (b"0", b"\0", b"7")
+_HARD, _SYMBOLIC = b"1", b"2"
+_MOST_LINKS = 40  # In a chain, as on Linux.
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _LONG_NAMES = {b"L": b"path", b"K": b"linkpath"}
 
@@ -23,11 +27,45 @@ def is_tar(head: bytes) -> bool:
     return len(head) == _BLOCK and _checksum_holds(head, head[148:156])
 
 
-def members(window: Window, shown: str) -> Iterator[tuple[bytes, int, int]]:
-    """The name, offset and size of each file. A hard link has its target's bytes. Joined archives read as one."""
+def members(window: Window, shown: str) -> Iterator[tuple[bytes, Place | None]]:
+    """The name and place of each file. A link has its target's place, or `None` if that is no file of the archive."""
+    entries: list[tuple[bytes, Place | bytes | None]] = []
+    by_path: dict[bytes, Place | bytes | None] = {}
+    for name, kind, target, place in _entries(window, shown):
+        content = place if kind in _FILES else target if kind == _SYMBOLIC else by_path.get(_plain(target))
+        entries.append((name, content))
+        by_path[_plain(name)] = content
+    for name, content in entries:
+        yield name, _resolved(_plain(name), by_path) if isinstance(content, bytes) else content
+
+
+def _plain(name: bytes) -> bytes:
+    return name.removeprefix(b"./")
+
+
+def _resolved(path: bytes, by_path: dict[bytes, Place | bytes | None]) -> Place | None:
+    """Follows symbolic links, of folders too, as a file system would after unpacking."""
+    done: list[bytes] = []
+    ahead, links = path.split(b"/")[::-1], 0
+    while ahead:
+        if (part := ahead.pop()) == b"..":
+            if not done:
+                return None
+            done.pop()
+        elif isinstance(target := by_path.get(b"/".join([*done, part])), bytes):
+            if (links := links + 1) > _MOST_LINKS or target.startswith(b"/"):
+                return None
+            ahead += target.split(b"/")[::-1]
+        elif part not in (b"", b"."):
+            done.append(part)
+    found = by_path.get(b"/".join(done))
+    return None if isinstance(found, bytes) else found
+
+
+def _entries(window: Window, shown: str) -> Iterator[tuple[bytes, bytes, bytes, Place]]:
+    """The name, type, link target and place of each file and link. Joined archives read as one."""
     size, offset, closed = window.size, 0, False
     overrides: dict[bytes, bytes] = {}
-    places: dict[bytes, tuple[int, int]] = {}
     while offset < size:
         header = window.at(offset, _BLOCK)
         if header == _ZEROS[: len(header)]:
@@ -57,10 +95,9 @@ def members(window: Window, shown: str) -> Iterator[tuple[bytes, int, int]]:
             if kind == b"S" or (overrides and any(key.startswith(b"GNU.sparse") for key in overrides)):
                 raise LoaderError(f"{shown} stores {decode(name)} as a sparse file. Make the tar without --sparse")
             if kind in _FILES:
-                places[name] = start, length
-                yield name, start, length
-            elif kind == b"1" and (place := places.get(overrides.get(b"linkpath") or _name(link, b""))):
-                yield name, *place
+                yield name, kind, b"", (start, length)
+            elif kind in (_HARD, _SYMBOLIC):
+                yield name, kind, overrides.get(b"linkpath") or _name(link, b""), (start, 0)
             overrides.clear()
         offset, closed = start + length + -length % _BLOCK, False
     if not closed:

@@ -149,7 +149,10 @@ class Loader:
 
     @may_transfer
     def origins(self, state: LoaderState) -> list[Origin | list[Origin] | None]:
-        """Where each row of the global batch at `state` comes from. Indexed sources read nothing for it.
+        """The record that was planned for each row of the global batch at `state`.
+
+        Where `on_error="replace"` delivered a substitute, this still names the bad record, not the substitute.
+        Indexed sources read nothing for it, unless `pad(group=...)` must measure its rows.
 
         A packed or zipped row gives a list, and padding gives `None`.
         """

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_loader._base.columns import Columns, Indices
-from jax_loader._base.errors import BadRecord, FieldError, RecordError
+from jax_loader._base.bisection import isolate_bad_rows
+from jax_loader._base.columns import Indices
+from jax_loader._base.errors import BadRecord, FieldError, LoaderError, RecordError, SetupError
 from jax_loader._base.jax_settings import loading
+from jax_loader._base.warning import remembering_warnings
 from jax_loader._base.workers import Workers
 from jax_loader._deliver.assembly import Piece, deliver
-from jax_loader._deliver.dlpack import cast, dense_output
+from jax_loader._deliver.outputs import cast, dense_output
 from jax_loader._loader.program import VALID_TAKEN, Program
 from jax_loader._plan.batches import BatchPlan
 from jax_loader._plan.rows import Rows, flat_origins
@@ -66,14 +68,19 @@ class Producer:
         self._meter, self._placement = runtime.meter, program.placement
         self._stage = None
         if program.graph:
-            capacity = len(self._placement.share(self._settings.batch_size)[0])
-            self._stage = TransformStage(program.graph, capacity, runtime.workers.count, self._placement.gpus)
+            lanes = self._placement.share(self._settings.batch_size)[1]
+            capacities = dict.fromkeys(self._placement.gpus, 1) | {gpu: len(rows) for gpu, rows in lanes}
+            self._stage = TransformStage(program.graph, capacities, runtime.workers.count)
         self._lanes = Workers(max(1, len(self._placement.gpus)), "jax_loader lane")
         self._example: dict[str, np.ndarray] | None = None
 
     def plan(self, place: Place) -> Planned:
         """The quick, sequential part of a batch, after which the next place is known."""
-        with loading(self._program.x64), self._meter.timing("plan", self._settings.batch_size):
+        with (
+            loading(self._program.x64),
+            remembering_warnings(self._meter.warned),
+            self._meter.timing("plan", self._settings.batch_size),
+        ):
             plan = self._program.batching.plan(self._runtime, place)
             real, parts = plan.stretches[0].size, []
             held, lanes = self._placement.share(plan.size)
@@ -89,7 +96,9 @@ class Producer:
         with loading(self._program.x64):
             pieces = self.pieces(planned, bad) or [Piece(np.arange(0), self.example(plan.seed))]
             if pad := self._settings.bucketing:
-                width = pad.bucket(plan.stretches[0].whole())
+                # A substitute has a length of its own, which no index can tell.
+                stored = None if self._settings.on_error == "replace" else plan.stretches[0].whole()
+                width = pad.bucket(stored, lambda: [it.arrays for it in (*pieces, *self._other_hosts(planned))])
                 pieces = [
                     Piece(rows, {**arrays, **{name: arrays[name][:, :width] for name in pad.padded_among(arrays)}})
                     for rows, arrays in pieces
@@ -108,10 +117,16 @@ class Producer:
             return self._lane(plan, bad, parts[0])
         return [piece for lane in self._lanes.map(functools.partial(self._lane, plan, bad), parts) for piece in lane]
 
+    def _other_hosts(self, planned: Planned) -> list[Piece]:
+        plan, parts = planned
+        rows = np.setdiff1d(np.arange(plan.stretches[0].size), [row for part in parts for row in part.rows])
+        return self._lane(plan, [], Part(None, rows, [plan.stretches[0].at(rows, 0)])) if len(rows) else []
+
     def example(self, seed: int = 0) -> dict[str, np.ndarray]:
         """Each field with no rows: the shapes and dtypes, learnt from the first good row of the stream."""
         if self._example is None:
-            with Runtime(1) as runtime:  # Its own, so that no live iterator is disturbed.
+            # A runtime of its own, so that no live iterator is disturbed.
+            with Runtime(1) as runtime, remembering_warnings(self._meter.warned):
                 self._example = self._probe(Scope(runtime, seed))
         return self._example
 
@@ -133,29 +148,37 @@ class Producer:
 
     def _lane(self, plan: BatchPlan, bad: list[RecordError], part: Part) -> list[Piece]:
         shared = self._program.shared_readers
-        with loading(self._program.x64), reading_once(shared) if shared else contextlib.nullcontext():
-            if self._stage is None or (len(plan.marks) == 1 and part.rows[-1] - part.rows[0] < len(part.rows)):
-                return self._around_bad_rows(plan, part, bad)
-            # One DALI run holds consecutive positions.
-            edges = [0, *(np.flatnonzero(np.diff(plan.positions(part.rows)) != 1) + 1).tolist(), len(part.rows)]
-            runs = [part.cut(start, stop) for start, stop in itertools.pairwise(edges)] if edges[2:] else [part]
-            return [piece for run in runs for piece in self._around_bad_rows(plan, run, bad)]
+        with (
+            loading(self._program.x64),
+            remembering_warnings(self._meter.warned),
+            reading_once(shared) if shared else contextlib.nullcontext(),
+        ):
+            return [piece for run in self._runs(plan, part) for piece in self._around_bad_rows(plan, run, bad)]
+
+    def _runs(self, plan: BatchPlan, part: Part) -> list[Part]:
+        """One DALI run holds consecutive positions."""
+        if self._stage is None or (len(plan.marks) == 1 and part.rows[-1] - part.rows[0] < len(part.rows)):
+            return [part]
+        edges = [0, *(np.flatnonzero(np.diff(plan.positions(part.rows)) != 1) + 1).tolist(), len(part.rows)]
+        return [part.cut(start, stop) for start, stop in itertools.pairwise(edges)]
 
     def _around_bad_rows(self, plan: BatchPlan, part: Part, bad: list[RecordError]) -> list[Piece]:
-        """A row's content does not depend on its neighbours, so halving finds the bad ones and changes no other."""
-        policy, count = self._settings.on_error, len(part.rows)
-        try:
-            return [self._alone(plan, part) if count == 1 else self._piece(plan, part)]
-        except BadRecord:
-            pass
-        except RecordError as error:
-            if policy == "raise":
-                raise
-            if count == 1:
-                bad.append(error)
-                return [self._substitute(plan, part, error)] if policy == "replace" else []
-        halves = part.cut(0, count // 2), part.cut(count // 2, count)
-        return [piece for half in halves for piece in self._around_bad_rows(plan, half, bad)]
+        policy, count, pieces = self._settings.on_error, len(part.rows), []
+
+        def attempt(rows: slice) -> list[Piece]:
+            own = part if rows == slice(0, count) else part.cut(rows.start, rows.stop)
+            return [self._alone(plan, own)] if len(own.rows) == 1 else self._pieces(plan, own)
+
+        errors = (BadRecord,) if policy == "raise" else (BadRecord, RecordError)
+        for rows, result in isolate_bad_rows(attempt, count, errors):
+            if isinstance(result, list):
+                pieces += result
+                continue
+            assert isinstance(result, RecordError)
+            bad.append(result)
+            if policy == "replace":
+                pieces.append(self._substitute(plan, part.cut(rows.start, rows.stop), result))
+        return pieces
 
     def _substitute(self, plan: BatchPlan, part: Part, error: RecordError) -> Piece:
         for attempt in range(1, _SUBSTITUTES + 1):
@@ -167,31 +190,34 @@ class Producer:
 
     def _alone(self, plan: BatchPlan, part: Part) -> Piece:
         try:
-            return self._piece(plan, part)
+            return self._pieces(plan, part)[0]
         except BadRecord as error:
             origins = flat_origins([origin for rows in part.sources for origin in rows.origins()])
-            raise blame(origins, str(error)) from (error.__cause__ or error)
+            named = blame(origins, str(error))
+            raise (LoaderError(str(named)) if isinstance(error, SetupError) else named) from (error.__cause__ or error)
 
-    def _piece(self, plan: BatchPlan, part: Part) -> Piece:
+    def _pieces(self, plan: BatchPlan, part: Part) -> list[Piece]:
         if self._runtime.workers.closed:
             raise CancelledError
         if self._stage is None:
-            arrays = {name: to_array(name, column) for name, column in part.sources[0].read(None).items()}
+            runs = [
+                (slice(None), {name: to_array(name, column) for name, column in part.sources[0].read(None).items()})
+            ]
         else:
             wanted = [self._stage.wanted(source) for source in range(len(part.sources))]
             columns = [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
             with self._meter.timing("transform", len(part.rows)):
-                arrays = self._transformed(self._stage, plan, part, columns)
-        if self._settings.marks_rows:
+                runs = self._stage.run(
+                    part.gpu, columns, plan.seed, int(plan.positions(part.rows[:1])[0]), len(part.rows)
+                )
+                runs = [(rows, self._finished(self._stage, fields)) for rows, fields in runs]
+        for rows, arrays in runs if self._settings.marks_rows else ():
             if "valid" in arrays:
                 raise FieldError(VALID_TAKEN)
-            arrays["valid"] = np.ones(len(part.rows), bool)
-        return Piece(part.rows, arrays)
+            arrays["valid"] = np.ones(len(part.rows[rows]), bool)
+        return [Piece(part.rows[rows], arrays) for rows, arrays in runs]
 
-    def _transformed(
-        self, stage: TransformStage, plan: BatchPlan, part: Part, columns: list[Columns]
-    ) -> dict[str, Any]:
-        fields = stage.run(part.gpu, columns, plan.seed, int(plan.positions(part.rows[:1])[0]), len(part.rows))
+    def _finished(self, stage: TransformStage, fields: dict[str, Any]) -> dict[str, Any]:
         if self._program.split:
             fields = self._program.split.finish(fields, self._runtime.workers)
         arrays = {

@@ -40,7 +40,10 @@ class Program:
             on_gpu = bool(self.placement.gpus)
             self.split = None if on_gpu else getattr(transform, "_on_cpu", lambda: None)()
             self.graph = trace(
-                self.split.transform if self.split else transform, fields_of(settings.root), on_gpu=on_gpu
+                self.split.transform if self.split else transform,
+                fields_of(settings.root),
+                on_gpu=on_gpu,
+                hardware_decoding=settings.hardware_decoding,
             )
         if settings.marks_rows and "valid" in (self.graph.names if self.graph else settings.root.fields() or ()):
             raise FieldError(VALID_TAKEN)

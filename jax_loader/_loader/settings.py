@@ -29,6 +29,7 @@ class Settings:
     max_bad_share: float
     threads: int | None
     prefetch: int
+    hardware_decoding: bool
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))
@@ -42,7 +43,7 @@ class Settings:
                 function(name, getattr(self, name))
         if not 0 <= self.max_bad_share <= 1:
             raise ValueError(f"max_bad_share must be between 0 and 1, not {self.max_bad_share!r}")
-        if self.on_error == "replace" and not _has_substitutes(self.root):
+        if self.on_error == "replace" and not has_substitutes(self.root):
             raise ValueError(
                 'on_error="replace" draws a substitute from an index, and this source is a stream. Use "mask"'
             )
@@ -69,6 +70,6 @@ class Settings:
         return self.root if isinstance(self.root, Pad) and self.root.buckets else None
 
 
-def _has_substitutes(node: Node) -> bool:
+def has_substitutes(node: Node) -> bool:
     passes_rows_on = isinstance(node, Stage | Mix | Zip | Concat | Windows | Heads)
-    return node.indexed or (passes_rows_on and all(map(_has_substitutes, node.inputs())))
+    return node.indexed or (passes_rows_on and all(map(has_substitutes, node.inputs())))

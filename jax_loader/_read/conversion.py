@@ -10,7 +10,9 @@ import numpy as np
 
 from jax_loader._base.columns import MISSING, Column, empty_aligned, is_numeric, kind_of
 from jax_loader._base.errors import BadRecord, FieldError
+from jax_loader._base.warning import warn_once
 
+_FLOAT32_EXACT = 2**24  # Every integer up to this is a float32.
 _FIXES = {
     "bytes": "holds encoded bytes. Decode it in a transform, such as jl.vision.eval(224), or leave it out with .select",
     "text": "holds text. Turn it into numbers with .tokenize or .map, or leave it out with .select",
@@ -48,11 +50,25 @@ def to_array(name: str, column: Column) -> Any:
     if dtype == column.dtype:
         return column
     if dtype.kind not in "iu":
-        with np.errstate(over="ignore"):
-            return column.astype(dtype)
+        return narrowed_floats(name, column, dtype)
     narrow = column.astype(dtype)
     if (wrapped := narrow != column).any():
         raise _too_wide(name, column[wrapped][0])
+    return narrow
+
+
+def narrowed_floats(name: str, wide: Any, dtype: np.dtype[Any]) -> Any:
+    """Casts floats to `dtype`, with a warning if that moves a value by a whole unit, as it does ids and timestamps."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = wide.astype(dtype, order="C")
+        large = narrow.itemsize < wide.itemsize and not abs(narrow).max(initial=0) < _FLOAT32_EXACT
+        if large and (lost := abs(narrow - wide) >= 1).any():
+            warn_once(
+                ("precision", name),
+                f"The field {name!r} loses whole units as {dtype}: {wide[lost][0]} becomes "
+                f"{narrow[lost][0].item()}. Subtract an offset or make it an integer with .map, or enable "
+                "jax_enable_x64, which holds outside a DALI transform",
+            )
     return narrow
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Wanted, to_columns
+from jax_loader._base.bisection import isolate_bad_rows
+from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Wanted, interleave, to_columns
 from jax_loader._base.errors import BadRecord, Origin, RecordError
 from jax_loader._base.retry import retrying
 from jax_loader._plan.indexed import Indexed
@@ -59,14 +60,19 @@ class Leaf(Indexed):
         return Origin(scope.path[:-1] or self.reader.location or self.kind, index, self.reader.key(index))
 
     def fetch(self, scope: Scope, indices: Indices, wanted: Wanted) -> Columns:
-        try:
-            return retrying(lambda: self.reader.read(indices, wanted), f"Reading {self.reader.location or self.kind}")
-        except BadRecord as error:
-            if len(indices) == 1:
-                raise RecordError(self.origin(scope, int(indices[0])), str(error)) from (error.__cause__ or error)
-            for half in np.array_split(indices, 2):
-                self.fetch(scope, half, wanted)
-            raise
+        def read(rows: slice) -> Columns:
+            return retrying(
+                lambda: self.reader.read(indices[rows], wanted), f"Reading {self.reader.location or self.kind}"
+            )
+
+        parts = []
+        for rows, result in isolate_bad_rows(read, len(indices), (BadRecord,)):
+            if isinstance(result, Exception):
+                raise RecordError(self.origin(scope, int(indices[rows.start])), str(result)) from (
+                    result.__cause__ or result
+                )
+            parts.append((rows, result))
+        return interleave(parts, len(indices))
 
 
 class _Located(Rows):

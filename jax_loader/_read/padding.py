@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_loader._base.arguments import whole_number
-from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned
-from jax_loader._base.errors import FieldError
+from jax_loader._base.bisection import isolate_bad_rows
+from jax_loader._base.columns import Columns, Indices, Kind, Record, Wanted, empty_aligned, pick, to_columns, to_records
+from jax_loader._base.errors import FieldError, RecordError
+from jax_loader._base.locks import Lock
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node
 from jax_loader._plan.reorder import index_length
-from jax_loader._plan.rows import Rows
+from jax_loader._plan.rows import Origins, Rows, gather
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.stage import Stage, Staged
 from jax_loader._read.projection import check_fields
 from jax_loader._read.ragged import as_arrays, common_dtype, is_sequence
 from jax_loader._read.user_code import blame, origin_of
 
+_WINDOWS_KEPT = 8
 _UNPADDED = ""  # Asks `Rows.lengths` for each row's longest field before padding.
 
 
@@ -57,12 +60,14 @@ class Pad(Stage):
         return {**known, **{f"{name}_length": "number" for name in self._names}}
 
     def lengths(self, inner: Rows, field: str) -> Indices | None:
-        return _longest(inner, self.upstream, self._names) if field == _UNPADDED else None
+        return _stored_longest(inner, self.upstream, self._names) if field == _UNPADDED else None
 
-    def bucket(self, batch: Rows) -> int:
-        """The shortest bucket that holds every row of a global batch."""
-        lengths = batch.lengths(_UNPADDED)
-        assert lengths is not None
+    def bucket(self, stored: Rows | None, padded: Callable[[], Iterable[Mapping[str, Any]]]) -> int:
+        """The shortest bucket that holds a global batch: by its `stored` lengths, or else by its `padded` arrays."""
+        lengths = None if stored is None else stored.lengths(_UNPADDED)
+        if lengths is None:
+            found = [arrays[f"{name}_length"] for arrays in padded() for name in self.padded_among(arrays)]
+            lengths = np.concatenate([[0], *found])
         return self.buckets[min(bisect.bisect_left(self.buckets, int(lengths.max())), len(self.buckets) - 1)]
 
     def padded_among(self, names: Mapping[str, Any]) -> list[str]:
@@ -115,15 +120,11 @@ def _sequence_fields(columns: Columns) -> list[str]:
     return [name for name, column in columns.items() if any(is_sequence(value) for value in column)]
 
 
-def _longest(rows: Rows, node: Node, names: tuple[str, ...] | None) -> Indices:
-    """Each row's longest field: from stored lengths if every field has them, and otherwise by reading."""
+def _stored_longest(rows: Rows, node: Node, names: tuple[str, ...] | None) -> Indices | None:
+    """The length of each row's longest field, if the index stores the lengths of all."""
     candidates = names or [name for name, kind in (node.fields() or {}).items() if kind == "number"]
     found: list[Any] = [rows.lengths(name) for name in candidates]
-    if not found or any(lengths is None for lengths in found):
-        columns = rows.read(names)
-        arrays = [as_arrays(rows, name, columns[name]) for name in names or _sequence_fields(columns)]
-        found = [np.array([len(array) if array.ndim else 0 for array in column]) for column in arrays]
-    return functools.reduce(np.maximum, found, np.zeros(len(rows), np.int64))
+    return np.max(found, axis=0) if found and all(lengths is not None for lengths in found) else None
 
 
 class Grouped(Indexed):
@@ -135,25 +136,122 @@ class Grouped(Indexed):
     def __init__(self, upstream: Node, window: int, names: tuple[str, ...] | None) -> None:
         if not upstream.indexed:
             index_length(upstream, "pad(group=...)")
-        self.upstream, self._window, self._names = upstream, window, names
+        self.upstream, self.window, self.names = upstream, window, names
         self.reorders = any(step.randomises for step in upstream.walk())
 
     def signature(self) -> str:
-        return f"group({self._window})"
+        return f"group({self.window})"
 
     def length(self) -> int:
         return self.upstream.length() or 0
 
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
-        order = scope.runtime.scratch((scope.path, self.name()), lambda: functools.lru_cache(8)(self._order))
-        windows, within = np.divmod(offsets, self._window)
-        moved = np.empty_like(offsets)
-        for epoch, window in dict.fromkeys(zip(epochs.tolist(), windows.tolist(), strict=True)):
-            rows = (epochs == epoch) & (windows == window)
-            moved[rows] = order(scope, epoch, window)[within[rows]]
-        return self.upstream.locate(scope, epochs, moved)
+        return _GroupedRows(self, scope, epochs, offsets)
 
-    def _order(self, scope: Scope, epoch: int, window: int) -> Indices:
-        offsets = np.arange(window * self._window, min((window + 1) * self._window, self.length()))
-        rows = self.upstream.locate(scope, np.full_like(offsets, epoch), offsets)
-        return offsets[np.argsort(_longest(rows, self.upstream, self._names), kind="stable")]
+
+class _GroupedRows(Rows):
+    """Sorts its windows only when asked for their rows: plans are made far ahead, and must read nothing."""
+
+    def __init__(self, node: Grouped, scope: Scope, epochs: Indices, offsets: Indices) -> None:
+        self._node, self._scope, self._epochs, self._offsets = node, scope, epochs, offsets
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def pick(self, rows: Indices | slice) -> Rows:
+        return _GroupedRows(self._node, self._scope, self._epochs[rows], self._offsets[rows])
+
+    def read(self, wanted: Wanted) -> Columns:
+        return self._sorted().read(wanted)
+
+    def origins(self) -> list[Origins]:
+        return self._sorted().origins()
+
+    def lengths(self, field: str) -> Indices | None:
+        return self._sorted().lengths(field)
+
+    def _sorted(self) -> Rows:
+        node, scope = self._node, self._scope
+        window_at = scope.runtime.scratch((scope.path, node.name()), lambda: _WindowCache(node))
+        numbers, within = np.divmod(self._offsets, node.window)
+        windows, which = np.unique([self._epochs, numbers], axis=1, return_inverse=True)
+        return gather(which, lambda at, own: window_at(scope, *windows[:, at].tolist()).rows(within[own]))
+
+
+class _WindowCache:
+    """The windows used last. Threads that ask for one together get the same object, and so share its reads."""
+
+    def __init__(self, node: Grouped) -> None:
+        self._find, self._lock = functools.lru_cache(_WINDOWS_KEPT)(functools.partial(_Window, node)), Lock()
+
+    def __call__(self, scope: Scope, epoch: int, number: int) -> _Window:
+        with self._lock:
+            return self._find(scope, epoch, number)
+
+
+class _Window:
+    """One window's order. What had to be read to learn it is kept, so that no record is read or tokenised twice."""
+
+    def __init__(self, node: Grouped, scope: Scope, epoch: int, number: int) -> None:
+        self._node, self._scope, self._epoch = node, scope, epoch
+        self._offsets = np.arange(number * node.window, min((number + 1) * node.window, node.length()))
+        self._sorted: Rows | None = None
+        self._lock = Lock()
+
+    def rows(self, ranks: Indices) -> Rows:
+        with self._lock:
+            if self._sorted is None:
+                self._sorted = self._sort()
+        return self._sorted.pick(ranks)
+
+    def _sort(self) -> Rows:
+        upstream, names = self._node.upstream, self._node.names
+        rows = self._locate(self._offsets)
+        records: list[Record | None] = [None] * len(rows)
+        known = upstream.fields()
+        # Where only reading can tell the fields, as after a map, reading one costs as much as reading all.
+        wanted = None if known is None else names
+        if (lengths := _stored_longest(rows, upstream, names)) is None:
+            for own, found in isolate_bad_rows(lambda own: rows.pick(own).read(wanted), len(rows), (RecordError,)):
+                if not isinstance(found, Exception):
+                    records[own] = to_records(found, own.stop - own.start)
+            # A bad record counts as empty. It is reported by the step that holds it.
+            lengths = np.array([_longest(record or {}, names) for record in records])
+        order = np.argsort(lengths, kind="stable")
+        unread = () if wanted is None or known is None else tuple(name for name in known if name not in wanted)
+        return _ReadAhead(self._locate, self._offsets[order], pick(records, order), unread)
+
+    def _locate(self, offsets: Indices) -> Rows:
+        return self._node.upstream.locate(self._scope, np.full_like(offsets, self._epoch), offsets)
+
+
+class _ReadAhead(Rows):
+    """Rows in any order, with those of their `records` that have been read, less the `unread` fields."""
+
+    def __init__(
+        self, locate: Callable[[Indices], Rows], offsets: Indices, records: list[Any], unread: tuple[str, ...]
+    ) -> None:
+        self._locate, self._offsets, self._records, self._unread = locate, offsets, records, unread
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def pick(self, rows: Indices | slice) -> Rows:
+        return _ReadAhead(self._locate, self._offsets[rows], pick(self._records, rows), self._unread)
+
+    def read(self, wanted: Wanted) -> Columns:
+        if None in self._records:
+            return self._locate(self._offsets).read(wanted)
+        columns = to_columns(self._records, wanted)
+        rest = tuple(name for name in wanted or self._unread if name in self._unread)
+        return columns | self._locate(self._offsets).read(rest) if rest else columns
+
+    def origins(self) -> list[Origins]:
+        return self._locate(self._offsets).origins()
+
+    def lengths(self, field: str) -> Indices | None:
+        return self._locate(self._offsets).lengths(field)
+
+
+def _longest(record: Record, names: tuple[str, ...] | None) -> int:
+    return max((len(record[name]) for name in names or record if is_sequence(record.get(name))), default=0)

@@ -52,6 +52,11 @@ class Reader(abc.ABC):
         """The names that the numbers in the label field stand for."""
         return None
 
+    @property
+    def is_users(self) -> bool:
+        """Whether code from outside this package finds the records."""
+        return not type(self).__module__.startswith("jax_loader.")
+
     def expect_blocks(self, block: int) -> Reader:
         """A reader of the same records, for `shuffle(block=...)`: neighbours of a record will be read soon after it."""
         return self

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jax_loader._base.columns import Columns, Indices, Wanted, to_columns
 from jax_loader._plan.scope import Scope
 from jax_loader._read.leaf import Leaf
@@ -24,6 +26,10 @@ class _SequenceReader(Reader):
 
     def identity(self) -> Identity:
         return Identity(self._length)
+
+    @property
+    def is_users(self) -> bool:
+        return type(self.items) not in (list, tuple, np.ndarray)
 
     def fields(self) -> None:
         return None

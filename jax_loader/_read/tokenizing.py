@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from jax_loader._base.arguments import name_of, whole_number
 from jax_loader._base.columns import MISSING, Columns, Kind, Wanted
 from jax_loader._base.errors import FieldError
+from jax_loader._base.warning import warn_once
 from jax_loader._plan.node import Node
 from jax_loader._plan.stage import Stage, Staged
 from jax_loader._read.projection import check_fields
@@ -38,6 +39,8 @@ class Tokenize(Stage):
             raise ValueError(
                 "This tokenizer pads, so a row would depend on its batch. Turn that off, and use .pad or .pack"
             )
+        # A compiled tokenizer does not tell its settings.
+        self._may_truncate = self._batched and bool(getattr(self._tokenizer, "truncation", True))
         if self._batched and not hasattr(self._tokenizer, "encode_batch"):
             self._tokenizer = self._tokenizer.compile()  # From tokenizers 1.0 on.
         self._field = field
@@ -48,7 +51,8 @@ class Tokenize(Stage):
         self.fields()
 
     def signature(self) -> str:
-        sample = f", sample {digest(self._encode_batch([_PROBE])[0]):08x}" if self._batched else ""
+        probed = self._tokenizer.encode_batch([_PROBE], add_special_tokens=False) if self._batched else ()
+        sample = "".join(f", sample {digest(self._framed(encoding)):08x}" for encoding in probed)
         return f"tokenize({self._field}, bos={self._bos}, eos={self._eos}{sample})"
 
     def label(self) -> str:
@@ -71,7 +75,10 @@ class Tokenize(Stage):
             column = columns.get(self._field, [MISSING] * len(rows))
             texts = [self._text(rows, row, value) for row, value in enumerate(column)]
             if self._batched:
-                return self._replaced(columns, self._encode_batch(texts))
+                encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+                if self._may_truncate:
+                    self._warn_of_truncation(rows, texts, encodings)
+                return self._replaced(columns, list(map(self._framed, encodings)))
             origin = functools.partial(origin_of, rows)
             tokens = for_each(
                 rows.scope, len(rows), lambda row: self._framed(self._tokenizer(texts[row])), self.label(), origin
@@ -90,8 +97,21 @@ class Tokenize(Stage):
             found = f"not valid UTF-8 ({error.reason})"  # type: ignore[attr-defined]
         raise blame(origin_of(rows, row), f"tokenize needs text in the field {self._field!r}, which is {found}")
 
-    def _encode_batch(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        return [self._framed(encoding) for encoding in self._tokenizer.encode_batch(texts, add_special_tokens=False)]
+    def _warn_of_truncation(self, rows: Staged, texts: list[str], encodings: Sequence[Any]) -> None:
+        longest = max(map(len, encodings))
+        for row, encoding in enumerate(encodings):
+            if len(encoding) == longest and self._was_cut(texts[row], encoding):
+                return warn_once(
+                    ("truncation", rows.node_id),
+                    f"The tokenizer's stored settings cut {origin_of(rows, row)} to {longest:,} tokens, and may cut "
+                    "others. To keep whole documents, first set tokenizer.truncation = None, or call "
+                    "tokenizer.no_truncation() before tokenizers 1.0. In transformers, that is the .backend_tokenizer",
+                )
+
+    def _was_cut(self, text: str, encoding: Any) -> bool:
+        if hasattr(encoding, "overflowing"):  # Before tokenizers 1.0.
+            return bool(encoding.overflowing)
+        return len(self._tokenizer.encode(text, add_special_tokens=False, truncation=None)) > len(encoding)
 
     def _framed(self, encoded: Any) -> NDArray[np.int32]:
         ids = encoded["input_ids"] if isinstance(encoded, Mapping) else getattr(encoded, "ids", encoded)

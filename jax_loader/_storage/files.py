@@ -41,6 +41,7 @@ class FileSet:
     sizes: Indices
     stamps: Indices
     location: str  # What the user asked for, without credentials.
+    whole_folder: bool = False  # The user named one folder, and so did not choose the files.
 
     def __len__(self) -> int:
         return len(self.sizes)

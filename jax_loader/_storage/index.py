@@ -16,6 +16,7 @@ from jax_loader._base.warning import warn
 from jax_loader._storage.cache_folder import cache_folder, sole_writer
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index_file import map_arrays, write_arrays
+from jax_loader._storage.parallel import run_all
 from jax_loader._storage.scanning import scan_each
 from jax_loader._storage.strings import Strings, bounds_of, encode
 
@@ -33,14 +34,7 @@ class Index(Mapping[str, Any]):
         if arrays is None:
             with sole_writer(path):
                 arrays = map_arrays(path, stamp) or _store(path, stamp, _flatten(build(files)))
-        self._arrays = arrays
-        self._values: dict[str, Any] = {}
-        for key, array in arrays.items():
-            role, _, name = key.partition(":")
-            if role == "array":
-                self._values[name] = array
-            elif role == "text":
-                self._values[name] = Strings(array, arrays[f"ends:{name}"])
+        self._arrays, self._values = arrays, _values(arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, self._recipe
@@ -68,9 +62,45 @@ def dataset_index(kind: str, version: int, files: FileSet, build: Callable[[File
     return Index(kind, version, files, functools.partial(_whole, build))
 
 
-def shard_index(kind: str, version: int, files: FileSet, scan: Callable[[FileSet, int], Found]) -> Index:
-    """As `dataset_index`, from `scan(files, number)` of each file, in parallel and with progress, joined end to end."""
-    return Index(kind, version, files, functools.partial(scan_each, scan))
+def shard_index(
+    kind: str,
+    version: int,
+    files: FileSet,
+    scan: Callable[[FileSet, int], Found],
+    upgrade: Callable[[Found, int], Found | None] | None = None,
+) -> Index:
+    """As `dataset_index`, from `scan(files, number)` of each file, in parallel and with progress, joined end to end.
+
+    `upgrade(found, number)` carries over what the version before found in a file, or gives `None` if that needs a scan.
+    """
+    return Index(kind, version, files, functools.partial(_by_shard, kind, version, scan, upgrade))
+
+
+def _by_shard(
+    kind: str, version: int, scan: Callable[[FileSet, int], Found], upgrade: Any, files: FileSet
+) -> list[Found]:
+    if upgrade and (old := map_arrays(*_address(kind, version - 1, files))):
+        upgraded = run_all(lambda number: upgrade(_of_shard(old, number), number), range(len(files)))
+        if all(found is not None for found in upgraded):
+            return upgraded
+    return scan_each(scan, files)
+
+
+def _of_shard(arrays: Mapping[str, NDArray[Any]], number: int) -> Found:
+    found = {}
+    for name, value in _values(arrays).items():
+        rows = np.arange(*arrays[f"bounds:{name}"][number : number + 2])
+        found[name] = Strings.of(value.take_bytes(rows)) if isinstance(value, Strings) else value[rows]
+    return found
+
+
+def _values(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+    parts = ((key.partition(":")[0], key.partition(":")[2], array) for key, array in arrays.items())
+    return {
+        name: Strings(array, arrays[f"ends:{name}"]) if role == "text" else array
+        for role, name, array in parts
+        if role in ("text", "array")
+    }
 
 
 def fingerprint(*parts: Any) -> str:

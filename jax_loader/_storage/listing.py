@@ -65,7 +65,8 @@ def find_files(
         raise FileNotFoundError(f"Found no {what} in {location}.{others or ' It is empty, or nothing matches.'}")
     names = sorted(found, key=_order)
     sizes, stamps = np.array([found[name] for name in names], np.int64).T.copy()
-    return FileSet(store, root, Strings.of(names), sizes, stamps, location)
+    whole_folder = not _is_several(paths) and targets == [(to_path(texts[0]), [])]
+    return FileSet(store, root, Strings.of(names), sizes, stamps, location, whole_folder)
 
 
 def named_files(root: Path, names: Sequence[str], storage_options: Options = None) -> FileSet:
@@ -93,10 +94,13 @@ def is_url(text: str) -> bool:
     return _URL.match(text) is not None and not text.startswith("file://")
 
 
+def _is_several(paths: Paths) -> bool:
+    return isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike | Mapping)
+
+
 def _texts(paths: Paths) -> list[str]:
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike | Mapping)
     texts = []
-    for item in list(paths) if several else [paths]:  # type: ignore[arg-type]
+    for item in list(paths) if _is_several(paths) else [paths]:  # type: ignore[arg-type]
         if is_url(str(item)) and not isinstance(item, Mapping):  # Path classes for URLs cannot all give `fspath`.
             texts.append(str(item))
         elif isinstance(item, str | bytes | os.PathLike):

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.extras import require
 from jax_loader._base.retry import retrying
-from jax_loader._storage import requests
 from jax_loader._storage.parallel import run_all
 from jax_loader._storage.patterns import expand_braces, is_clutter
 from jax_loader._storage.secrets import redact, scrub
+from jax_loader._storage.services.gcs import Gcs
+from jax_loader._storage.services.generic import IN_FLIGHT, Service, ShortRead
+from jax_loader._storage.services.hub import Hub
+from jax_loader._storage.services.s3 import S3
 from jax_loader._storage.store import ABSENT, FOLDER, File, changed
 from jax_loader._storage.strings import decode, encode
 
-_IN_FLIGHT = 128
-_LASTING = (PermissionError, NotImplementedError, TypeError, IsADirectoryError)
+_SERVICES = {"s3": S3, "s3a": S3, "gs": Gcs, "gcs": Gcs, "hf": Hub}
 
 
 class RemoteStore:
@@ -29,6 +30,7 @@ class RemoteStore:
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         self._url = url
         self._options = dict(options or {})
+        self._service = _SERVICES.get(url.partition("://")[0], Service)()
         self._queries: dict[bytes, str] = {}  # A signed URL's query is no part of its name.
         self._connection: tuple[int, Any] | None = None
 
@@ -55,7 +57,7 @@ class RemoteStore:
         return redact(text if "://" in text else f"{self._url.partition('://')[0]}://{text}{chain}{outer}")
 
     def look(self, paths: Sequence[bytes]) -> list[File]:
-        found = self._ask([(requests.look, path) for path in paths])
+        found = self._ask([(self._service.look, path) for path in paths])
         return [File(path, *(answer or (ABSENT, 0))) for path, answer in zip(paths, found, strict=True)]
 
     def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
@@ -68,9 +70,9 @@ class RemoteStore:
             ]
 
         # The top level alone comes first, so that a glob skips whole folders and the rest are listed side by side.
-        entries = listed(requests.ls, [folder])
+        entries = listed(self._service.ls, [folder])
         folders = {name.rstrip(b"/") for name, size, _ in entries if size == FOLDER and name != folder} - {b""}
-        entries += listed(requests.find, [top + name for name in folders if not is_clutter(name) and enter(name)])
+        entries += listed(self._service.find, [top + name for name in folders if not is_clutter(name) and enter(name)])
         for name, size, stamp in entries:
             parts = name.split(b"/")
             if size != FOLDER and all(parts) and not any(map(is_clutter, parts)) and keep(name):
@@ -81,7 +83,7 @@ class RemoteStore:
 
     def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
         wanted = [span for span in spans if span[1] < span[2]]
-        answers = self._ask([(requests.read, file.path, start, stop, file) for file, start, stop in wanted])
+        answers = self._ask([(self._service.read, file.path, start, stop, file) for file, start, stop in wanted])
         # Where a reply does not say which version it came from, ask afterwards.
         doubtful = list(
             {span[0]: None for span, answer in zip(wanted, answers, strict=True) if not (answer and answer[1])}
@@ -96,19 +98,8 @@ class RemoteStore:
         return [next(data) if start < stop else b"" for _, start, stop in spans]
 
     def _connect(self) -> Any:
-        import fsspec
-
-        options = dict(self._options)
-        if self._url.startswith(("s3://", "s3a://")):
-            require("s3fs", extra="s3", purpose="Reading from S3")
-            options["config_kwargs"] = {
-                "max_pool_connections": _IN_FLIGHT,
-                "retries": {"total_max_attempts": 1},  # Ours are enough; nested retries would multiply.
-                **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
-                **options.get("config_kwargs", {}),
-            }
         try:
-            return fsspec.core.url_to_fs(self._url, **options)[0]
+            return self._service.connect(self._url, self._options)
         except ImportError:
             raise
         except Exception as error:
@@ -123,15 +114,19 @@ class RemoteStore:
             pending = [number for number in range(len(calls)) if number not in answers]
             failure: Exception | None = None
             for number, answer in zip(pending, self._gather([calls[number] for number in pending]), strict=True):
-                if isinstance(answer, FileNotFoundError) and not requests.hides_failure(answer):
+                if isinstance(answer, Exception) and self._service.is_missing(answer):
                     answers[number] = None
                 elif not isinstance(answer, Exception):
                     answers[number] = answer
                 else:
                     # A new error, since the library's own may hold credentials.
                     problem = f"{self.shown(calls[number][1])}: {self._describe(answer)}"
-                    if isinstance(answer, _LASTING) or requests.is_refusal(answer):
+                    if self._service.is_permanent(answer):
                         raise LoaderError(f"Cannot read {problem}. Check the URL, the credentials and storage_options")
+                    if self._service.retries_itself and not isinstance(answer, ShortRead):
+                        raise LoaderError(
+                            f"Cannot read {problem}. Check the connection; the same state can then be stepped again"
+                        )
                     failure = failure or ConnectionError(problem)
             if failure:
                 raise failure
@@ -150,7 +145,7 @@ class RemoteStore:
                 return error
 
         if not fs.async_impl:
-            return run_all(lambda call: requests.finish(one(*call)), calls)
+            return run_all(lambda call: _finish(one(*call)), calls)
         answers: list[Any] = [None] * len(calls)
         queue = enumerate(calls)
 
@@ -159,7 +154,7 @@ class RemoteStore:
                 answers[number] = await one(*call)
 
         async def everything() -> None:
-            await asyncio.gather(*(drain() for _ in range(min(len(calls), _IN_FLIGHT))))
+            await asyncio.gather(*(drain() for _ in range(min(len(calls), IN_FLIGHT))))
 
         future = asyncio.run_coroutine_threadsafe(everything(), fs.loop)
         try:
@@ -171,3 +166,12 @@ class RemoteStore:
     def _describe(self, error: Exception) -> str:
         cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
         return scrub(f"{type(cause).__name__}: {cause}", self._url, self._options)
+
+
+def _finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Runs a request on a blocking file system, where it never has to wait for a loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value
+    raise AssertionError("A blocking file system awaited")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 from typing import Any
 
 
@@ -13,9 +14,19 @@ def import_dali() -> Any:
     except ImportError as error:
         raise ImportError(
             "A transform runs on NVIDIA DALI, which is not installed. On Linux, run: "
-            'pip install "nvidia-dali-cuda120>=2.4,<2.5". Elsewhere DALI has no wheel: use .map and jax_transform'
+            f"{install_command()}. Elsewhere DALI has no wheel: use .map and jax_transform"
         ) from error
     return nvidia.dali
+
+
+def cuda_of_jax() -> int | None:
+    """The major version of CUDA that JAX's GPU plugin is built for, if one is installed."""
+    return next((major for major in (13, 12) if importlib.util.find_spec(f"jax_cuda{major}_plugin")), None)
+
+
+def install_command() -> str:
+    """Installs the build of DALI that matches JAX."""
+    return f'pip install "nvidia-dali-cuda{cuda_of_jax() or 12}0>=2.4,<2.5"'
 
 
 def dali_reason(error: BaseException) -> str:

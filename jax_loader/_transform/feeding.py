@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_loader._base.columns import Column
 from jax_loader._base.errors import FieldError
-from jax_loader._read.conversion import check_present, numbers
+from jax_loader._read.conversion import check_present, narrowed_floats, numbers
 from jax_loader._read.ragged import common_dtype
 from jax_loader._transform.dali import import_dali
 
@@ -17,7 +17,7 @@ def for_dali(name: str, column: Column) -> Any:
     """One dense array, or a list of buffers with one dtype and rank. Nothing is fed until every input has passed."""
     if not isinstance(column, list):
         array = np.asarray(column)
-        return np.ascontiguousarray(numbers(name, array), _fed_as(array.dtype))
+        return _cast(name, numbers(name, array), _fed_as(array.dtype))
     if set(map(type, column)) <= {bytes, memoryview, bytearray}:
         return column
     check_present(name, column)
@@ -30,8 +30,13 @@ def for_dali(name: str, column: Column) -> Any:
             f"The field {name!r} has the shapes {widest.shape} and {odd[0]}. DALI needs one rank: use .map"
         )
     if not widest.ndim:
-        return np.array(arrays, dtype)
-    return [np.ascontiguousarray(array, dtype) for array in arrays]
+        return _cast(name, np.array(arrays), dtype)
+    return [_cast(name, array, dtype) for array in arrays]
+
+
+def _cast(name: str, array: Any, dtype: np.dtype[Any]) -> Any:
+    narrows = dtype.kind == "f" and dtype.itemsize < array.itemsize
+    return narrowed_floats(name, array, dtype) if narrows else np.ascontiguousarray(array, dtype)
 
 
 def _fed_as(dtype: np.dtype[Any]) -> np.dtype[Any]:

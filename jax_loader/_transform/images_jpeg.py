@@ -6,7 +6,6 @@ DALI decodes only as far as the crop reaches, so by itself it would take a trunc
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from jax_loader._base.errors import BadRecord
@@ -14,8 +13,6 @@ from jax_loader._transform import images_pillow
 
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SCAN = 0xDA
-_BUFFERS = (memoryview, bytes, bytearray)
-_LONGEST_SHARED_HEADER = 2048
 _END = b"\xff\xd9"
 _FIND_END = re.compile(_END).search
 # Markers that begin a segment. Decoders skip padding and stray bytes before one.
@@ -23,25 +20,14 @@ _FIND_SEGMENT = re.compile(rb"\xff[\x02-\xcf\xda-\xfe]").search
 _TRUNCATED = "the JPEG is truncated. Copy or download it again"
 
 
-def unusual(files: list[Any], most_pixels: int) -> Iterator[int]:
-    """The numbers of the files that fail a quick test, which nearly every photo passes."""
-    passed = b"none yet"  # Thumbnails, for which this cost counts most, often share a whole header.
-    for number, data in enumerate(files):
-        if not isinstance(data, _BUFFERS):
-            continue  # It gets its error when it is fed.
-        if data[-2:] != _END or data[:2] != b"\xff\xd8":
-            yield number
-        elif bytes(data[: len(passed)]) != passed:
-            width, height, scan = header(data)
-            if width * height > most_pixels:
-                yield number
-            elif scan < _LONGEST_SHARED_HEADER:
-                passed = bytes(data[: scan + 2])
+def is_whole(data: Any) -> bool:
+    """A quick test that nearly every photo passes: it begins and ends as a JPEG does."""
+    return bool(data[-2:] == _END and data[:2] == b"\xff\xd8")
 
 
-def header(data: Any) -> tuple[int, int, int]:
-    """The width, the height, and where the first scan starts."""
-    at, width, height = 2, 0, 0
+def header(data: Any) -> tuple[int, int, int, int]:
+    """The width, the height, where the first scan starts, and the bits in a sample."""
+    at, width, height, bits = 2, 0, 0, 0
     try:
         while True:
             marker = data[at + 1]
@@ -50,8 +36,9 @@ def header(data: Any) -> tuple[int, int, int]:
                 at = found.start() if found else len(data)
                 continue
             if marker == _SCAN:
-                return width, height, at
+                return width, height, at, bits
             if marker in _FRAMES:
+                bits |= data[at + 4]
                 height = max(height, data[at + 5] << 8 | data[at + 6])
                 width = max(width, data[at + 7] << 8 | data[at + 8])
             at += 2 + (data[at + 2] << 8 | data[at + 3])

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._state.keys import host_key
-from jax_loader._transform.dali import import_dali
+from jax_loader._transform.dali import import_dali, install_command
 
 _SKIP_PER_SAMPLE = 65537
 
@@ -50,7 +50,7 @@ def device_of(operator: Any) -> str:
 
 
 def display_name(operator: Any) -> str:
-    *modules, name = schema_name(operator).split("__")
+    *modules, name = schema_name(operator).removesuffix("Impl").split("__")
     return ".".join(["fn", *modules, import_dali().fn._to_snake_case(name)])
 
 
@@ -63,6 +63,11 @@ def argument(operator: Any, name: str) -> str | None:
     """A constant argument, as DALI prints it. There is no other way to read one back."""
     found = re.search(rf"^ +{name}: (.*)$", str(operator.spec), re.MULTILINE)
     return found[1] if found else None
+
+
+def add_argument(operator: Any, name: str, value: Any) -> None:
+    """Gives a constant argument to an operator that was made without it."""
+    operator.spec.AddArg(name, value)
 
 
 def has_argument_inputs(operator: Any) -> bool:
@@ -105,7 +110,7 @@ def check_keying_works() -> None:
 
     problem = (
         f"DALI {dali.__version__} does not key its random operators as jax_loader expects, so batches would not be "
-        'reproducible. Run: pip install "nvidia-dali-cuda120>=2.4,<2.5"'
+        f"reproducible. Run: {install_command()}"
     )
     try:
         whole = draws(1, 2**40, 3)

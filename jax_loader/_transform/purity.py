@@ -6,6 +6,7 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from jax_loader._base.warning import warn
 from jax_loader._transform.keying import (
     argument,
     device_of,
@@ -30,6 +31,19 @@ def check_pure(operators: Sequence[Any], own_inputs: Collection[int]) -> None:
         in_branch = branches_around_inputs(operator) > 0
         if id(operator) not in own_inputs and (problem := _problem(operator, schema_name(operator), in_branch)):
             raise ValueError(f"The transform cannot use {display_name(operator)}: it {problem}")
+        if "Function" in schema_name(operator):
+            _warn_of_python(operator)
+
+
+def _warn_of_python(operator: Any) -> None:
+    """DALI's operators that call the user's code, which cannot be looked into."""
+    whole = argument(operator, "batch_processing") == "True" or "Jax" in schema_name(operator)
+    warn(
+        f"The transform's {display_name(operator)} runs code that jax_loader cannot key. G1 does not hold if that code "
+        "keeps state or draws random numbers of its own"
+        + ", and since it is given whole batches, G2 does not hold if one row affects another" * whole
+        + ". Use .map or .random_map, or pass it draws from fn.random; jl.testing.check_source tests the result"
+    )
 
 
 def _problem(operator: Any, name: str, in_branch: bool) -> str | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord, LoaderError, SetupError
 from jax_loader._base.locks import Lock
 from jax_loader._base.workers import Latch
 from jax_loader._transform import keying
@@ -21,6 +22,8 @@ _OUT_OF_MEMORY = (
 )
 
 
+_NAMED_SAMPLE = re.compile(r"Failed to decode sample #(\d+)")
+_NO_VIDEO_DECODER = re.compile("Failed to create video decoder|not supported by (NVDEC|the GPU variant)")
 _building = Lock()  # Pipelines of one graph share its Python operators.
 _in_flight: set[Latch] = set()
 
@@ -62,7 +65,7 @@ class Runner:
             done = Latch()
             try:
                 _in_flight.add(done)
-                queue, earlier = self._feed(tensors, forms, done)
+                queue, earlier = self._feed(tensors, forms, count, done)
                 earlier.wait()
                 if queue.pending[0] is tensors:
                     return self._collect(queue)
@@ -72,12 +75,15 @@ class Runner:
                 _in_flight.discard(done)
                 queue = None  # A failure's traceback must not keep the pipeline's threads.
 
-    def _feed(self, tensors: Mapping[str, Any], forms: tuple[Any, ...], done: Latch) -> tuple[_Queue, Latch]:
+    def _feed(
+        self, tensors: Mapping[str, Any], forms: tuple[Any, ...], count: int, done: Latch
+    ) -> tuple[_Queue, Latch]:
         with self._feeding:
             if self._closed:
                 raise CancelledError
             queue = self._queue
-            if queue is None or queue.spoilt or queue.forms != forms:
+            if queue is None or queue.spoilt or queue.forms != forms or count > self._capacity:
+                self._capacity = max(self._capacity, count)  # A smaller last batch may be divided differently.
                 queue = self._queue = _Queue(self._build(), forms)
             try:
                 queue.pending.append(tensors)
@@ -112,7 +118,15 @@ class Runner:
             return LoaderError(("DALI ran out of memory: " if self._gpu is None else _OUT_OF_MEMORY) + reason)
         if self._gpu is not None and "CUDA" in reason:
             return LoaderError(f"DALI failed on GPU {self._gpu}: {reason}")
-        return BadRecord(f"the transform failed: {reason}")
+        if self._gpu is not None and _NO_VIDEO_DECODER.search(reason):
+            return SetupError(
+                f"GPU {self._gpu} has no decoder for this video: NVDEC's codecs differ between models. Convert it: "
+                f"ffmpeg -i INPUT -c:v libx264 -pix_fmt yuv420p OUTPUT.mp4. DALI said: {reason}"
+            )
+        bad = BadRecord(f"the transform failed: {reason}")
+        if sample := _NAMED_SAMPLE.search(reason):
+            bad.row = int(sample[1])
+        return bad
 
     def _build(self) -> Any:
         pipeline = import_dali().Pipeline(

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_loader._base.columns import Columns, Wanted
+from jax_loader._base.columns import Columns, Wanted, kind_of
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.workers import Workers
 from jax_loader._read.conversion import to_array
 from jax_loader._transform.feeding import for_dali
-from jax_loader._transform.images import repaired, screened
+from jax_loader._transform.images import repaired
 from jax_loader._transform.runner import Runner
+from jax_loader._transform.screening import ImageScreen, check_sounds, shapes_graph
 from jax_loader._transform.tracing import Feed, Graph
+
+_PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder. screening.py says what may happen beyond.
+_MOST_THREADS_FOR_A_GPU = 16  # A `mixed` decoder reserves 16 MiB on the GPU for each, and as much pinned memory.
 
 
 class Split(NamedTuple):
@@ -28,41 +32,70 @@ class Split(NamedTuple):
 class TransformStage:
     """One pipeline for each local GPU, or one for the CPU. They share the host's threads."""
 
-    def __init__(self, graph: Graph, capacity: int, threads: int, gpus: Sequence[Any]) -> None:
+    def __init__(self, graph: Graph, capacities: Mapping[Any, int], threads: int) -> None:
+        """`capacities` has the rows of a batch that each GPU makes, or under `None` the CPU."""
         self._graph, self.casts = graph, graph.casts
-        each = max(1, threads // max(1, len(gpus)))
-        self._runners = {gpu: Runner(graph, capacity, each, gpu and gpu.local_hardware_id) for gpu in gpus or [None]}
+        if None not in capacities:
+            threads = min(max(1, threads // len(capacities)), _MOST_THREADS_FOR_A_GPU)
+        self._runners = {
+            gpu: Runner(graph, rows, threads, gpu and gpu.local_hardware_id) for gpu, rows in capacities.items()
+        }
+        shapes = shapes_graph() if graph.images else None
+        self._screens = {gpu: ImageScreen(shapes, rows) for gpu, rows in capacities.items() if shapes}
 
     def wanted(self, source: int) -> Wanted:
         feeds = (*self._graph.feeds, *self._graph.passed.values())
         return tuple(dict.fromkeys(feed.field for feed in feeds if feed.source == source))
 
-    def run(self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int) -> dict[str, Any]:
-        """Fields for `count` rows at consecutive positions. Those that DALI computed are still its tensor lists."""
+    def run(
+        self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
+    ) -> list[tuple[slice, dict[str, Any]]]:
+        """Fields for `count` rows at consecutive positions, by DALI run. Those it computed are still tensor lists."""
         graph = self._graph
         fields = {name: to_array(name, _column(columns, feed)) for name, feed in graph.passed.items()}
         for name, value in graph.constants.items():
             fields[name] = to_array(name, np.repeat(value[None], count, axis=0))
-        if graph.computed:
-            fed = {feed: _column(columns, feed) for feed in graph.feeds}
-            fed.update({feed: screened(fed[feed]) for feed in graph.images})
-            try:
-                outputs = self._run(gpu, fed, seed, position, count)
-            except BadRecord:
-                others = {feed: [other] for feed in graph.images if count == 1 and (other := repaired(fed[feed][0]))}
-                if not others:
-                    raise
-                outputs = self._run(gpu, fed | others, seed, position, count)
-            fields.update(zip(graph.computed, outputs, strict=True))
-        return {name: fields[name] for name in graph.names}
+        if not graph.computed:
+            return [(slice(0, count), {name: fields[name] for name in graph.names})]
+        fed = {feed: _column(columns, feed) for feed in graph.feeds}
+        try:
+            runs = self._run(gpu, fed, seed, position, count)
+        except BadRecord:
+            files = {feed: fed[feed][0] for feed in graph.images if count == 1 and kind_of(fed[feed][0]) == "bytes"}
+            if not (others := {feed: [other] for feed, data in files.items() if (other := repaired(data))}):
+                raise
+            runs = self._run(gpu, fed | others, seed, position, count)
+        return [
+            (rows, {name: own[name] if name in own else fields[name][rows] for name in graph.names})
+            for rows, own in runs
+        ]
 
-    def _run(self, gpu: Any, fed: Mapping[Feed, Any], seed: int, position: int, count: int) -> list[Any]:
-        inputs = {feed.name: for_dali(feed.field, column) for feed, column in fed.items()}
-        return self._runners[gpu].run(inputs, seed, position, count)
+    def _run(
+        self, gpu: Any, fed: dict[Feed, Any], seed: int, position: int, count: int
+    ) -> list[tuple[slice, dict[str, Any]]]:
+        fed, most = dict(fed), count if self._graph.screenable else _PREPARED_ON_ONE_THREAD
+        for feed in self._graph.sounds:
+            check_sounds(fed[feed])
+        for feed in self._graph.images:
+            fed[feed], safe = self._screens[gpu].screened(fed[feed])
+            most = most if safe else _PREPARED_ON_ONE_THREAD
+        inputs, runs = {feed.name: for_dali(feed.field, column) for feed, column in fed.items()}, []
+        for start in range(0, count, most):
+            rows = slice(start, min(start + most, count))
+            own = {name: data[rows] for name, data in inputs.items()}
+            try:
+                outputs = self._runners[gpu].run(own, seed, (position + start) % 2**64, rows.stop - start)
+            except BadRecord as error:
+                error.row = None if error.row is None else start + error.row
+                raise
+            runs.append((rows, dict(zip(self._graph.computed, outputs, strict=True))))
+        return runs
 
     def close(self) -> None:
         for runner in self._runners.values():
             runner.close()
+        for screen in self._screens.values():
+            screen.close()
 
 
 def _column(columns: Sequence[Columns], feed: Feed) -> Any:

@@ -16,6 +16,7 @@ from jax_loader._base.columns import Kind, kind_of
 from jax_loader._base.errors import FieldError
 from jax_loader._transform import keying
 from jax_loader._transform.dali import import_dali
+from jax_loader._transform.decoders import asks_for_a_window, decoders_of, keep_off_hardware
 from jax_loader._transform.purity import check_pure
 
 Transform: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -42,6 +43,8 @@ class Graph:
     casts: dict[str, Any]  # Computed fields that are delivered in a dtype which DALI lacks.
     feeds: tuple[Feed, ...]  # What `computed` needs.
     images: frozenset[Feed]  # The feeds that reach an image decoder.
+    sounds: frozenset[Feed]  # Likewise for an audio decoder.
+    screenable: bool  # Whether checking `images` finds every row that an image decoder would refuse at once.
     random_states: tuple[str, ...]
     operators: tuple[Any, ...]
     side_effects: tuple[Any, ...]
@@ -125,7 +128,7 @@ for _plain in (decoder_device, field_kind, prepared, delivered_as, co_source):
     vars(_plain)["autograph_info__"] = None
 
 
-def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool) -> Graph:
+def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool, hardware_decoding: bool = False) -> Graph:
     dali = import_dali()
     keying.check_keying_works()
     active, results = _Trace(on_gpu), []
@@ -157,10 +160,10 @@ def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool) -> 
         # DALI's own RandAugment calls aliases that DALI has deprecated, and overrides every filter to say so.
         if not re.search(r"fn\.experimental\.(filter|equalize)` is now deprecated", str(warning.message)):
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-    return _graph(pipeline, active, results[0])
+    return _graph(pipeline, active, results[0], hardware_decoding)
 
 
-def _graph(pipeline: Any, active: _Trace, outputs: Any) -> Graph:
+def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool) -> Graph:
     dali = import_dali()
     if not isinstance(outputs, Mapping) or not outputs or not all(isinstance(name, str) for name in outputs):
         raise TypeError(f'A transform must return a dict of fields, such as {{"image": image}}, not {outputs!r:.100}')
@@ -184,9 +187,9 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any) -> Graph:
             f"The transform puts {keying.display_name(misplaced[0])} on the GPU, but this loader delivers to a CPU or "
             "a TPU. Use device=jl.decoder_device(), and call .gpu() only if that is 'mixed'"
         )
-    decoders = [op for op in operators if "image" in (name := keying.schema_name(op).lower()) and "decoder" in name]
-    upstream = keying.operators(keying.inputs_of(decoder)[0] for decoder in decoders)
-    encoded = [active.inputs[id(op)] for op in upstream if id(op) in active.inputs]
+    decoders = decoders_of(operators, "image")
+    if not hardware_decoding:
+        keep_off_hardware(decoders)
     random = [operator for operator in operators if keying.schema_of(operator).HasRandomStateArg()]
     return Graph(
         names=tuple(outputs),
@@ -195,10 +198,22 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any) -> Graph:
         constants=constants,
         casts={name: active.casts[node.name] for name, node in computed.items() if node.name in active.casts},
         feeds=tuple(active.inputs[id(operator)][0] for operator in operators if id(operator) in active.inputs),
-        images=frozenset(feed for feed, kind, _ in encoded if kind == "bytes"),
+        images=_encoded_feeds(decoders, active),
+        sounds=_encoded_feeds(decoders_of(operators, "audio"), active),
+        screenable=all(
+            id(keying.inputs_of(op)[0].source) in active.inputs and not asks_for_a_window(op) for op in decoders
+        ),
         random_states=tuple(keying.key_operators(pipeline, random)),
         operators=tuple(operators),
         side_effects=tuple(side_effects),
         co_sources=tuple(active.sources[1:]),
         pipeline=pipeline,
+    )
+
+
+def _encoded_feeds(decoders: list[Any], active: _Trace) -> frozenset[Feed]:
+    files = [keying.inputs_of(decoder)[0] for decoder in decoders]
+    direct, upstream = {id(node.source) for node in files}, set(map(id, keying.operators(files)))
+    return frozenset(
+        feed for at, (feed, kind, _) in active.inputs.items() if at in (upstream if kind == "bytes" else direct)
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_loader._base.arguments import whole_number
 from jax_loader._base.columns import Column
-from jax_loader._base.errors import BadRecord, FieldError
+from jax_loader._base.errors import BadRecord, FieldError, SetupError
 from jax_loader._base.extras import require
 from jax_loader._base.limits import beyond, limits
 from jax_loader._read.conversion import check_present
@@ -24,7 +24,7 @@ from jax_loader.vision._classification import centre_window, checked_cover
 from jax_loader.vision._input import RandomCrop, checked_crop
 from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output
 
-_CODECS = {"cpu": ("vp8", "vp9", "mjpeg"), "mixed": ("vp8", "vp9", "mjpeg", "av1", "mpeg4", "h264", "hevc")}
+_CODECS = {"cpu": ("vp8", "vp9", "mjpeg"), "mixed": ("h264", "hevc", "vp9", "mpeg4", "vp8", "av1")}
 # FFmpeg also opens playlists, which would make it fetch whatever files or URLs a record names.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,ivf,mpegts,flv"
 
@@ -47,7 +47,8 @@ def video(
 
     The field becomes `(batch, frames, height, width, 3)`. A short video repeats its last frame, and `video_length`
     counts the real ones. With `train=False` the clip and the crop are central, as in `eval`. The other arguments are
-    those of `train`. A CPU decodes VP8, VP9 and MJPEG; a GPU also H.264, HEVC, AV1 and MPEG-4. Needs the `video` extra.
+    those of `train`. A CPU decodes VP8, VP9 and MJPEG. A GPU decodes H.264, HEVC, VP9 and MPEG-4, and some models VP8
+    and AV1. Needs the `video` extra.
     """
     require("av", extra="video", purpose="jl.vision.video")
     output, crop = checked_output(size, dtype, mean, std), checked_crop(scale, ratio, flip) if train else None
@@ -110,10 +111,11 @@ def _frames_in(data: Any, device: str) -> int:
     except (av.FFmpegError, IndexError, AttributeError, EOFError):
         raise not_a(data, "a whole MP4, MOV, WebM, Matroska or AVI video") from None
     if codec not in _CODECS[device]:
-        raise BadRecord(
-            f"its codec is {codec}, and on a {'CPU' if device == 'cpu' else 'GPU'} DALI decodes only "
-            f"{', '.join(_CODECS[device])}. Convert it: ffmpeg -i INPUT -c:v libvpx-vp9 OUTPUT.webm"
-        )
+        known, fix = ", ".join(_CODECS[device]), "ffmpeg -i INPUT -c:v libvpx-vp9 OUTPUT.webm"
+        if device == "cpu":
+            raise BadRecord(f"its codec is {codec}, and on a CPU DALI decodes only {known}. Convert it: {fix}")
+        # The file is sound, and masking would drop every one like it.
+        raise SetupError(f"its codec is {codec}, and on a GPU DALI decodes at most {known}. Convert it: {fix}")
     if pixels > limits.image_pixels:
         raise BadRecord(beyond("image_pixels", "the number of pixels in a frame", pixels))
     if not count:

@@ -156,3 +156,12 @@ def test_the_demo_learns_cifar_and_refuses_another_runs_checkpoints(cli, shared,
     assert "another --checkpoints" in cli("demo", photos, "--checkpoints", tmp_path / "saved", status=2)
     shutil.rmtree(photos / "cat"), shutil.rmtree(photos / "dog")
     assert "two classes or more" in cli("demo", photos, status=2)
+
+
+def test_doctor_names_the_build_of_dali_that_matches_jax(monkeypatch, tmp_path):
+    from jax_loader._cli import doctor_checks
+
+    (tmp_path / "jax_cuda13_plugin.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(AssertionError, match=r'DALI for CUDA 12. Run: pip uninstall .* install "nvidia-dali-cuda130>='):
+        doctor_checks.CHECKS["DALI's build matches JAX's"]()

@@ -1,5 +1,7 @@
 """A loader with one DALI pipeline for each GPU: on CPU devices that stand in for GPUs, and on real ones."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -7,10 +9,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_loader as jl
-from jax_loader._deliver.dlpack import dense_output
+from jax_loader._deliver import outputs
+from jax_loader._deliver.outputs import dense_output
 from jax_loader._transform.runner import Runner
 from tests.deliver.shardings import KINDS, assert_placed, cpus, treat_as_gpus
-from tests.support import write_photos
+from tests.support import numbers, write_photos
 
 SOURCE = jl.from_arrays({"image": np.zeros((21, 8, 2), np.float32), "label": np.arange(21)}).shuffle()
 
@@ -73,3 +76,30 @@ def test_all_real_gpus_give_the_pixels_of_one(spec, tmp_path):
     expected = batches(source, 4 * len(gpus), 8, **options)
     for batch, plain in zip(batches(source, 4 * len(gpus), 8, sharding=sharding, **options), expected, strict=True):
         assert_placed(batch, plain, sharding)
+
+
+@pytest.mark.parametrize(("threads", "each"), [(4, 1), (400, 16)])
+def test_a_gpus_pipeline_has_its_own_rows_and_bounded_threads(threads, each, monkeypatch):
+    stand_in(monkeypatch)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(cpus(), "data"), jax.P("data"))
+    loader = numbers(64).compiled(24, transform=lambda s: {"x": s["x"] + 1}, sharding=sharding, threads=threads)
+    assert loader.step(loader.init())[0]["x"].tolist() == list(range(1, 25))
+    runners = loader._core.engine.producer._stage._runners.values()
+    assert [(runner._capacity, runner._threads) for runner in runners] == [(3, each)] * 8
+
+
+def test_with_no_sharding_what_a_gpu_made_is_placed_like_the_rest(monkeypatch):
+    stand_in(monkeypatch)
+    loader = numbers(8).compiled(4, transform=lambda s: {"made": s["x"] + 1, "passed": s["x"]})
+    batch, _ = loader.step(loader.init())
+    assert [array.committed for array in batch.values()] == [False, False]
+    assert batch["made"].tolist() == [1, 2, 3, 4]
+
+
+def test_a_gpu_output_is_copied_and_never_exported_by_dlpack(monkeypatch):
+    """Dropping a capsule would synchronise the device. Only a GPU can run the import itself."""
+    tensor = types.SimpleNamespace(dtype="UINT8", __cuda_array_interface__={"data": (1, False)}, __dlpack__=pytest.fail)
+    seen, result = [], jax.numpy.zeros(1)
+    monkeypatch.setattr(jax.numpy, "array", lambda view, copy: seen.append((vars(view), copy)) or result)
+    assert outputs._from_gpu("x", tensor) is result
+    assert seen == [({"__cuda_array_interface__": {"data": (1, False)}}, True)]

@@ -121,7 +121,6 @@ def test_a_stray_word_among_numbers_spoils_its_row(sheet):
         (",x\n0,a\n1,b\n", {}, {"column_1": 0, "x": "a"}),
         (",x,y\n0,a,b\n", {}, {"column_1": 0, "x": "a", "y": "b"}),
         ("# x,y\n1,2\n", {}, {"x": 1, "y": 2}),
-        ("Made by:,me\nx,y\n1,2\n", {}, {"x": 1, "y": 2}),
         ("# of legs,kind\nfour,cat\n", {"header": 1}, {"#_of_legs": "four", "kind": "cat"}),
         ("X,x\n1,2\n", {}, {"X": 1, "x": 2}),
         ("land,2020,2021\nfr,1,5\n", {}, {"land": "fr", "2020": 1, "2021": 5}),
@@ -170,3 +169,75 @@ def test_several_files(tmp_path):
     (tmp_path / "c.csv").write_text("x\n1\n")
     with pytest.raises(LoaderError, match=r"Only one of .*a\.csv and .*c\.csv has the column 'y'"):
         read_manifest(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("Question:,Answer:\nwho,me\nwhere,here\n", {"question:": ["who", "where"], "answer:": ["me", "here"]}),
+        ("Question:;Answer:\nwho;me\nwhere\n", {"question:": ["who", "where"], "answer:": ["me", ""]}),
+        ("Question:,Answer:\n\nwho,me\nwhere,here\n", {"question:": ["who", "where"], "answer:": ["me", "here"]}),
+        ("text\nhello; world\ngood; day\n", {"text": ["hello; world", "good; day"]}),
+        ("text\n\nhello | world\ngood | day\n", {"text": ["hello | world", "good | day"]}),
+        ("text\n1;5\n3;4\n", {"text": ["1;5", "3;4"]}),
+        ("My photos\nname;size\na;1\nb;2\n", {"name": ["a", "b"], "size": [1, 2]}),
+        ("My photos\n\nname;kind\na;x\nb;y\n", {"name": ["a", "b"], "kind": ["x", "y"]}),
+        ("id,n\n007,1\na7,2\n", {"id": ["007", "a7"], "n": [1, 2]}),
+    ],
+)
+def test_a_reading_that_the_file_settles_needs_no_word(sheet, content, expected):
+    found = records(sheet(content))
+    assert {name: [record[name] for record in found] for name in found[0]} == expected
+
+
+@pytest.mark.parametrize("options", [{"text": ["text"]}, {"header": 1}])
+def test_naming_a_lone_column_keeps_its_cells_whole(sheet, options):
+    assert first_column(sheet("text\nhello;world\ngood;day\n", **options)) == ["hello;world", "good;day"]
+
+
+@pytest.mark.parametrize(
+    ("content", "taken", "by_line"),
+    [
+        ("tags\na;b\nc;d\n", 1, [{"tags": "a;b"}, {"a": "c", "b": "d"}]),
+        (
+            "# of legs,kind\nfour,cat\ntwo,emu\n",
+            1,
+            [{"#_of_legs": "four", "kind": "cat"}, {"four": "two", "cat": "emu"}],
+        ),
+        ("Question:,Answer\nwho,me\nhow,so\n", 1, [{"question:": "who", "answer": "me"}, {"who": "how", "me": "so"}]),
+        ("Made by:,me\nx,y\n1,2\n", 2, [{"made_by:": "x", "me": "y"}, {"x": 1, "y": 2}]),
+        ("Photos,,\nx,y,z\na,b,c\n", 2, [{"photos": "x", "column_2": "y", "column_3": "z"}, dict(x="a", y="b", z="c")]),  # noqa: C408
+    ],
+)
+def test_a_doubtful_header_warns_each_time_and_an_argument_settles_it(sheet, tmp_path, content, taken, by_line):
+    for line, expected in enumerate(by_line, 1):
+        assert records(sheet(content, header=line))[0] == expected
+    for _ in range(2):  # The second time, from the index.
+        with pytest.warns(UserWarning, match=r"a\.csv: the header may be line 1 or line 2.*header=1 or header=2"):
+            assert records(read_manifest(tmp_path / "a.csv"))[0] == by_line[taken - 1]
+
+
+def test_unquoted_sentences_are_not_taken_for_a_table_under_a_title(sheet):
+    content = "text\nhello, world\ngood, day\n"
+    with pytest.raises(LoaderError, match=r"line 1 or line 2.*delimiter='\\t'"):
+        sheet(content)
+    assert first_column(sheet(content, delimiter="\t")) == ["hello, world", "good, day"]
+
+
+TOKENS = ["He", '"', "Paris", '"', "said"]
+
+
+@pytest.mark.parametrize("row", ["{0}\tO", "O\t{0}", "{0}\t{0}", "1\t{0}\tO"])
+def test_quotes_in_a_tsv_whose_lines_are_whole_rows_are_characters(sheet, row):
+    header = "\t".join("abc"[: row.count("\t") + 1])
+    found = records(sheet("\n".join([header, *map(row.format, TOKENS), ""]), "a.tsv"))
+    assert ["\t".join(map(str, record.values())) for record in found] == list(map(row.format, TOKENS))
+
+
+@pytest.mark.parametrize("rest", [",tag", ""])
+def test_quoting_settles_it_elsewhere(sheet, rest):
+    content = "".join(f"{token}{rest}\n" for token in ["token", *TOKENS])
+    with pytest.warns(UserWarning, match="quotes join some lines.*quoting=False"):
+        assert len(sheet(content)) == 3
+    assert first_column(sheet(content, quoting=False)) == TOKENS
+    assert len(sheet(content, quoting=True)) == len(sheet(content.replace(",", "\t"), "a.tsv", quoting=True)) == 3

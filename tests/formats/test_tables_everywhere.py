@@ -77,8 +77,6 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(data):
-    if not s3.find_rclone():
-        pytest.skip(s3.MISSING)
     with s3.serve(data.parent, live=False) as server:
         yield server
 

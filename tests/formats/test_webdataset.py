@@ -8,9 +8,11 @@ import tarfile
 import numpy as np
 import pytest
 
+import jax_loader as jl
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.webdataset import WebDatasetReader
 from tests.formats.shard_files import flip_byte, records, write_tar
+from tests.frozen import release_1
 
 LONG = "ünï/" + "folder/" * 14 + "name" * 20
 
@@ -77,6 +79,7 @@ def test_long_names(read, format, mode):
 
 
 @pytest.mark.parametrize("format", ["gnu", "pax", "ustar"])
+@pytest.mark.filterwarnings("ignore:Left out 1 links")
 def test_archives_from_the_tar_command(tmp_path, format):
     if "GNU" not in subprocess.getoutput("tar --version"):
         pytest.skip("needs GNU tar")
@@ -154,3 +157,25 @@ def test_real_shards_match_the_library(shared, tmp_path):
             {name: decoders.get(name, bytes)(data) for name, data in sample.items() if not name.startswith("__")}
             for sample in samples
         ]
+
+
+def test_links_are_followed_within_the_archive_and_others_are_named(tmp_path):
+    (tmp_path / "secret.txt").write_text("outside")
+    long = "d" * 120
+    members = {
+        "./early.txt": "in/a.txt",
+        "in/a.txt": b"A",
+        f"{long}/b.txt": b"B",
+        "in/up.txt": f"../{long}/./b.txt",
+        "chain.txt": "in/up.txt",
+        "folder": "in",
+        "through.txt": "folder/a.txt",
+        "absolute.txt": str(tmp_path / "secret.txt"),
+        "above.txt": "../secret.txt",
+        "loop.txt": "loop.txt",
+        "lost.txt": "secret.txt",
+    }
+    release_1.write_tar(tmp_path / "a.tar", members)
+    for _ in range(2):  # The second time, from the index.
+        with pytest.warns(UserWarning, match=r"5 links.*a.tar:folder, a.tar:absolute.txt, .*above.*loop.*lost.txt"):
+            assert "".join(record["txt"] for record in jl.read_webdataset(tmp_path / "a.tar")) == "AABBBA"

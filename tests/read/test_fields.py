@@ -82,3 +82,22 @@ def test_map_has_the_same_jax_settings_on_every_thread():
             assert loader.step(loader.init())[0]["x"].tolist() == [2**41, 2**41 + 2]
     finally:
         jax.config.update("jax_transfer_guard_host_to_device", None)
+
+
+@pytest.mark.parametrize("transform", [None, lambda s: {"time": s["time"] + 0}, lambda s: dict(s)])
+@pytest.mark.parametrize(
+    "make", [jl.from_arrays, lambda a: jl.from_sequence([{"time": t} for t in a["time"].tolist()])]
+)
+def test_a_cast_that_loses_whole_units_warns_once(make, transform):
+    loader = make({"time": 1.7e9 + np.arange(4)}).compiled(4, transform=transform)
+    with pytest.warns(
+        UserWarning, match=r"'time' loses whole units as float32: 1700000001.0 becomes 1700000000"
+    ) as caught:
+        assert len({time for batch, _ in loader.iterate(loader.init(), 5) for time in batch["time"].tolist()}) == 1
+        loader.close()
+    assert len(caught) == 1
+
+
+def test_a_cast_that_loses_only_fractions_is_silent():
+    loader = jl.from_arrays({"x": np.array([0.1, 2.0**40, np.nan, -np.inf, 16777215.5])}).compiled(5)
+    assert loader.step(loader.init())[0]["x"].dtype == np.float32

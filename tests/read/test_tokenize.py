@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 import tokenizers
 
 import jax_loader as jl
+from tests.frozen.release_1 import STORED
 from tests.support import first_batch
 
 END = 50256
@@ -27,6 +30,7 @@ CORPORA = {
 
 
 @pytest.mark.parametrize("corpus", CORPORA)
+@pytest.mark.filterwarnings("ignore:.* holds several splits")
 def test_real_text_decodes_back_after_caching_and_packing(shared, gpt2, corpus, tmp_path):
     source = CORPORA[corpus](shared)
     rows = first_batch(source.tokenize(gpt2, eos=END).cache(tmp_path).pack(2048))
@@ -50,3 +54,17 @@ def test_any_function_tokenizes_with_begin_and_end_tokens():
 def test_what_is_not_text_names_its_record(text, message):
     with pytest.raises(jl.RecordError, match=f"record 1.*{message}"):
         list(jl.from_sequence([{"text": "a"}, {"text": text}]).tokenize(str.encode))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_stored_truncation_warns_once_when_it_cuts(compiled):
+    settings = json.loads((STORED / "data/tokenizer.json").read_text())
+    settings["truncation"] = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    tokenizer = tokenizer.compile() if compiled and hasattr(tokenizer, "compile") else tokenizer
+    source = jl.from_sequence([{"text": text} for text in ("a b a", "a", "a b a b a b", "b b b b")]).tokenize(tokenizer)
+    loader = source.pad(6).compiled(1, prefetch=0)
+    *_, (_, state) = loader.iterate(loader.init(), 2)
+    with pytest.warns(UserWarning, match=r"cut record 2 of .* to 3 tokens.*truncation = None") as caught:
+        assert [batch["tokens_length"].item() for batch, _ in loader.iterate(state, 2)] == [3, 3]
+    assert len(caught) == 1

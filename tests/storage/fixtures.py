@@ -30,8 +30,6 @@ class Bucket:
 
 @pytest.fixture
 def bucket():
-    if s3.find_rclone() is None:
-        pytest.skip(s3.MISSING)
     server = _server()
     folder = server.root / f"bucket-{len(list(server.root.iterdir()))}"
     folder.mkdir()

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._storage import s3 as s3_reads
 from jax_loader._storage.listing import find_files
+from jax_loader._storage.services import s3 as s3_reads
 from tests import s3
 
 DATA = np.random.default_rng(0).bytes(2_000_000)

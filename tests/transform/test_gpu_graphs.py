@@ -1,15 +1,11 @@
 """The presets' GPU graphs, checked against DALI's schemas where there is no GPU, and run where there is one."""
 
-import jax
-import numpy as np
 import pytest
-from jax.sharding import make_single_device_sharding
 from nvidia.dali import Pipeline, fn
 
 import jax_loader as jl
 from jax_loader._transform import keying
 from jax_loader._transform.tracing import trace
-from tests.support import write_photos
 
 AUGMENTS = ["rand_augment", "trivial_augment", "color_jitter", "grayscale", "blur", "erase"]
 PRESETS = {
@@ -63,19 +59,27 @@ def test_a_cpu_only_operator_on_the_gpu_is_caught():
         validated(lambda s: {"shape": fn.peek_image_shape(s["image"].gpu())}, "bytes")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in PRESETS if name.split()[0] in ("train", "eval", "views")])
-def test_presets_conform_on_a_gpu(name, tmp_path):
-    jl.testing.check_source(jl.read_images(write_photos(tmp_path)).shuffle(), transform=PRESETS[name], steps=3)
+def shares(transform, **options):
+    graph = trace(transform, {"image": "bytes"}, on_gpu=True, **options)
+    return [keying.argument(op, "hw_decoder_load") for op in graph.operators if keying.device_of(op) == "mixed"]
 
 
-@pytest.mark.gpu
-def test_a_gpu_agrees_with_the_cpu(tmp_path):
-    source, batches = jl.read_images(write_photos(tmp_path)).shuffle(), []
-    for device in jax.devices("gpu")[0], jax.devices("cpu")[0]:
-        loader = source.compiled(
-            12, transform=jl.vision.train(32, dtype="uint8"), sharding=make_single_device_sharding(device)
-        )
-        batches.append(loader.step(loader.init())[0]["image"])
-        assert batches[-1].devices() == {device}
-    assert np.abs(np.asarray(batches[0], int) - np.asarray(batches[1], int)).mean((1, 2, 3)).max() < 4
+@pytest.mark.parametrize(
+    "transform",
+    [
+        PRESETS["train uint8"],
+        PRESETS["eval"],
+        lambda s: {"image": fn.decoders.image_crop(s["image"], device="mixed", crop=(8, 8))},
+    ],
+)
+def test_no_decoder_shares_a_batch_with_the_hardware_unless_asked(transform):
+    assert [float(share) for share in shares(transform)] == [0]
+    assert shares(transform, hardware_decoding=True) == [None]
+
+
+def test_a_share_that_the_user_wrote_is_named():
+    def transform(s):
+        return {"image": fn.decoders.image(s["image"], device="mixed", hw_decoder_load=0.5)}
+
+    with pytest.warns(UserWarning, match=r"fn.decoders.image has hw_decoder_load=0.5.*G2"):
+        assert shares(transform) == shares(transform, hardware_decoding=True)

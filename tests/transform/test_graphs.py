@@ -97,3 +97,12 @@ def test_a_cpu_output_reaches_jax_without_a_copy(monkeypatch):
 def test_mistakes(source, transform, error, message):
     with pytest.raises(error, match=message):
         first_batch(source, transform)
+
+
+@pytest.mark.parametrize(("whole", "message"), [(False, "G1 does not hold[^2]*$"), (True, "G1 does not.*G2 does not")])
+def test_python_in_a_graph_warns_by_name(whole, message):
+    def transform(s):
+        return {"x": fn.python_function(s["x"], function=lambda x: x, batch_processing=whole)}
+
+    with pytest.warns(UserWarning, match=rf"fn\.python_function.*{message}"):
+        numbers(4).compiled(2, transform=transform).init()

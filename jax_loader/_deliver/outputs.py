@@ -1,12 +1,17 @@
-"""DALI's outputs as arrays, without a copy."""
+"""DALI's outputs as arrays.
+
+None goes by DLPack: once a capsule of device or pinned memory is dropped, DALI synchronises the whole device.
+"""
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 import jax
 import numpy as np
 
+from jax_loader._layout import off_mesh
 from jax_loader._read.conversion import ragged, to_array
 
 
@@ -35,11 +40,13 @@ def _on_gpu(output: Any) -> bool:
 
 
 def _from_host(tensor: Any) -> Any:
-    # A GPU pipeline's CPU outputs are pinned memory, which JAX would take for device 0's. NumPy takes it as it is.
-    return np.from_dlpack(tensor)
+    return np.asarray(tensor)  # By the buffer protocol, with no copy.
 
 
 def _from_gpu(name: str, tensor: Any) -> Any:
     if str(tensor.dtype).upper().endswith(("INT64", "FLOAT64")) and not jax.enable_x64.value:
         return to_array(name, np.array(tensor.as_cpu()))  # JAX would wrap these without a word.
-    return jax.dlpack.from_dlpack(tensor)  # JAX hands DALI its stream, and DALI orders the buffer on it.
+    # The run has finished, so the buffer is ready. DALI may reuse it once the copy is.
+    view = types.SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__)
+    with off_mesh():
+        return jax.numpy.array(view, copy=True).block_until_ready()

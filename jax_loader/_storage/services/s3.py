@@ -12,12 +12,36 @@ import urllib.parse
 import weakref
 from typing import Any
 
+from jax_loader._base.extras import require
+from jax_loader._storage.services.generic import IN_FLIGHT, Service, stamp_of
+from jax_loader._storage.store import File
+
 # For each file system and bucket: the URL that keys are appended to, or `None` once the short way has been refused.
 _prefixes: weakref.WeakKeyDictionary[Any, dict[str, str | None]] = weakref.WeakKeyDictionary()
 _REFUSALS = (301, 302, 307, 400, 401, 403, 501)
 
 
-async def get_range(fs: Any, path: str, start: int, stop: int) -> tuple[bytes, dict[str, Any]]:
+class S3(Service):
+    def connect(self, url: str, options: dict[str, Any]) -> Any:
+        import fsspec
+
+        require("s3fs", extra="s3", purpose="Reading from S3")
+        config = {
+            "max_pool_connections": IN_FLIGHT,
+            "retries": {"total_max_attempts": 1},  # Ours are enough; nested retries would multiply.
+            **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
+            **options.get("config_kwargs", {}),
+        }
+        fs = super().connect(url, options | {"config_kwargs": config})
+        fs.retries = 1
+        return fs
+
+    async def get_range(self, fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]:
+        data, reply = await _get_range(fs, path, start, stop)
+        return data, stamp_of(reply) == file.stamp and reply.get("ContentRange", "").endswith(f"/{file.size}")
+
+
+async def _get_range(fs: Any, path: str, start: int, stop: int) -> tuple[bytes, dict[str, Any]]:
     """The bytes, and the reply's `ETag`, `LastModified` and `ContentRange`."""
     bucket, key, version = fs.split_path(path)
     extra = {**fs.req_kw, **({"VersionId": version} if version else {})}

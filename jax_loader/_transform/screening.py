@@ -1,0 +1,117 @@
+"""Checks encoded files before DALI's decoders see them.
+
+From 32 rows on, the image decoder prepares its rows on several threads. If one row fails there, the other threads write
+to freed memory, and the process dies. A row can fail in the parser, by its sample type, or by a window that it does
+not hold. So a run is large only if `fn.peek_image_shape`, which runs the same parser safely, has passed every header,
+and every file is of a kind whose sample type is known.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.bisection import suspecting
+from jax_loader._base.errors import BadRecord
+from jax_loader._base.limits import beyond, limits
+from jax_loader._transform import images_jpeg
+from jax_loader._transform.dali import import_dali
+from jax_loader._transform.images import check_size, for_decoder
+from jax_loader._transform.runner import Runner
+from jax_loader._transform.tracing import Graph, trace
+
+_BUFFERS = {memoryview, bytes, bytearray}
+_LONGEST_SHARED_HEADER = 2048
+_SPEECH_RATE = 16000
+
+
+def shapes_graph() -> Graph:
+    return trace(_shapes, {"image": "bytes"}, on_gpu=False)
+
+
+def _shapes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {"shape": import_dali().fn.peek_image_shape(fields["image"])}
+
+
+_shapes.autograph_info__ = None  # type: ignore[attr-defined]  # It has no `if` for DALI to convert.
+
+
+class ImageScreen:
+    """Checks the images of one pipeline, on the CPU. `graph` is from `shapes_graph`."""
+
+    def __init__(self, graph: Graph, capacity: int) -> None:
+        self._runner, self._input = Runner(graph, capacity, 1, None), graph.feeds[0].name
+        # Thumbnails, for which this cost counts most, often share a whole header. This one has passed, at this size.
+        self._passed = b"none yet", 0
+
+    def screened(self, column: Any) -> tuple[list[Any], bool]:
+        """The files to decode, and whether they are safe in a large run. Raises `BadRecord` if one is bad."""
+        if (files := _as_buffers(column)) is None:
+            return list(column), False  # It gets its error when it is fed.
+        header = self._passed[0] if self._passed[1] <= limits.image_pixels else b"none"
+        size, unseen = len(header), []
+        for row, data in enumerate(files):
+            if not images_jpeg.is_whole(data):
+                with suspecting(row):
+                    files[row] = for_decoder(data)
+                unseen.append(row)
+            elif bytes(data[:size]) != header:
+                unseen.append(row)
+        return files, not unseen or self._check_headers(files, unseen)
+
+    def _check_headers(self, files: list[Any], rows: list[int]) -> bool:
+        try:
+            (shapes,) = self._runner.run({self._input: [files[row] for row in rows]}, 0, 0, len(rows))
+        except BadRecord as error:
+            raise BadRecord("the image's header is damaged. Copy or download it again") from error
+        safe, row = True, 0
+        try:
+            for row, (height, width, _) in zip(rows, shapes.as_array().tolist(), strict=True):
+                check_size(width, height)
+                safe &= self._has_known_samples(files[row], width * height)
+        except BadRecord as error:
+            error.row = row
+            raise
+        return safe
+
+    def _has_known_samples(self, data: Any, pixels: int) -> bool:
+        if data[:2] != b"\xff\xd8":
+            return bool(data[8:12] == b"WEBP" or (data[12:16] == b"IHDR" and data[24] in (1, 2, 4, 8, 16)))
+        width, height, scan, bits = images_jpeg.header(data)
+        check_size(width, height)
+        if (known := bits == 8 and width * height == pixels) and scan < _LONGEST_SHARED_HEADER:
+            self._passed = bytes(data[: scan + 2]), pixels
+        return known
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+def check_sounds(column: Any) -> None:
+    """DALI allocates whatever length a sound declares, and resamples it however low a rate it declares."""
+    import soundfile
+
+    for row, data in enumerate(_as_buffers(column) or ()):
+        with suspecting(row):
+            try:
+                with soundfile.SoundFile(io.BytesIO(data)) as sound:
+                    samples = sound.frames * max(sound.channels, _SPEECH_RATE // sound.samplerate)
+            except soundfile.LibsndfileError as error:
+                raise BadRecord(f"the sound is damaged ({error.error_string}) Copy or download it again") from None
+            if samples > limits.audio_samples:
+                raise BadRecord(beyond("audio_samples", "the number of samples that this sound declares", samples))
+
+
+def _as_buffers(column: Any) -> list[Any] | None:
+    """Files may also come as arrays, as they do from DALI's own readers."""
+    files = list(column)
+    if not set(map(type, files)) <= _BUFFERS:
+        files = [np.ascontiguousarray(file).data if _is_flat_bytes(file) else file for file in files]
+    return files if set(map(type, files)) <= _BUFFERS else None
+
+
+def _is_flat_bytes(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1

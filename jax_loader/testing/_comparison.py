@@ -1,0 +1,60 @@
+"""Comparing records and batches bit for bit."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_loader._base.columns import Record, kind_of
+from jax_loader._read.padding import Pad
+from jax_loader._source import Source
+from jax_loader._state.identity import digest
+
+Batch = dict[str, np.ndarray]
+
+
+def digests(record: Record) -> Record:
+    """Any record as one number."""
+    parts: list[Any] = []
+    for name, value in sorted(record.items()):
+        dense = isinstance(value, np.ndarray) and kind_of(value) == "number"
+        parts += (
+            [name, value.shape, value.tobytes()] if dense else [name, value if isinstance(value, bytes) else str(value)]
+        )
+    return {"digest": np.uint32(digest(*parts))}
+
+
+def without_buckets(source: Source) -> Source:
+    """Buckets give a batch's shape by its rows, so only without them do batch sizes compare."""
+    if not (isinstance(source._node, Pad) and source._node.buckets):
+        return source
+    node = copy.copy(source._node)
+    node.buckets = ()
+    return Source(node)
+
+
+def copied(batch: dict[str, jax.Array]) -> Batch:
+    return {name: np.array(array) for name, array in batch.items()}
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def require_equal(found: Batch, expected: Batch, where: str) -> None:
+    require(found.keys() == expected.keys(), f"{where} gave the fields {list(found)}, not {list(expected)}")
+    for name, array in expected.items():
+        require(
+            (found[name].shape, found[name].dtype, found[name].tobytes())
+            == (array.shape, array.dtype, array.tobytes()),
+            f"{where} changed the field {name!r}. Look for global random numbers, counters or files that change",
+        )
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)

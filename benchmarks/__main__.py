@@ -45,7 +45,7 @@ def main() -> int:
                 sections[name] = f"Not run: {reason}."
             else:
                 sections[name] = report.tables(result)
-                missed |= any(figure.missed for figure in result.figures)
+                missed |= any(figure.verdict == "missed" for figure in result.figures)
                 if name == "photos" and not args.no_write:
                     report.PAGE.with_suffix(".svg").write_text(report.chart(result.rates), encoding="utf-8")
             print(sections[name], flush=True)

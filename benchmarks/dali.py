@@ -28,20 +28,24 @@ def undecoded(encoded: Any, device: str) -> Any:
     return encoded.shape()
 
 
-def _pipeline(folder: Path, graph: Graph, batch: int, **reading: Any) -> Any:
+def _pipeline(path: Path, graph: Graph, batch: int, **reading: Any) -> Any:
+    """`path` is a folder of photos, or a tar shard."""
     from nvidia.dali import Pipeline, fn
 
-    files, labels = listing(folder)
     pipeline = Pipeline(batch, THREADS, 0 if on_gpu() else None, exec_dynamic=True, prefetch_queue_depth=2)
     with pipeline:
-        encoded, label = fn.readers.file(files=files, labels=labels, shuffle_after_epoch=True, name="files", **reading)
+        if path.is_dir():
+            files, labels = listing(path)
+            encoded, label = fn.readers.file(files=files, labels=labels, shuffle_after_epoch=True, **reading)
+        else:
+            encoded, label = fn.readers.webdataset(paths=[str(path)], ext=["jpg", "cls"], **reading)
         pipeline.set_outputs(graph(encoded, "mixed" if on_gpu() else "cpu"), label)
     return pipeline
 
 
-def bare(folder: Path, graph: Graph, batch: int = BATCH, **reading: Any) -> Iterator[int]:
+def bare(path: Path | Callable[[], Path], graph: Graph, batch: int = BATCH, **reading: Any) -> Iterator[int]:
     """Its batches stay DALI's own, and never reach JAX."""
-    pipeline = _pipeline(folder, graph, batch, **reading)
+    pipeline = _pipeline(path() if callable(path) else path, graph, batch, **reading)
     while True:
         pipeline.run()
         yield batch

@@ -28,7 +28,7 @@ def tables(result: Result) -> str:
             else:
                 lines.append(f"| {name} | {_rate(statistics.median(own))} | {_rate(min(own))} to {_rate(max(own))} |")
         lines.append("")
-    lines += ["| Figure | Measured | Target | |", "| --- | ---: | ---: | --- |"]
+    lines += ["| Figure | Measured | Quartiles | Target | |", "| --- | ---: | ---: | ---: | --- |"]
     return "\n".join([*lines, *map(_figure, result.figures)])
 
 
@@ -40,9 +40,10 @@ def _figure(figure: Figure) -> str:
     bounds = (("≥", figure.at_least), ("≤", figure.at_most))
     target = "".join(f"{sign} {bound:g}{figure.unit}" for sign, bound in bounds if bound is not None)
     if isinstance(figure.value, str):
-        return f"| {figure.what} | {figure.value} | {target} | |"
-    verdict = "**missed**" if figure.missed else "met" if target else ""
-    return f"| {figure.what} | {figure.value:.3g}{figure.unit} | {target} | {verdict} |"
+        return f"| {figure.what} | {figure.value} | | {target} | |"
+    spread = "{:.3g} to {:.3g}".format(*figure.spread) if figure.spread else ""
+    verdict = figure.verdict.replace("missed", "**missed**")
+    return f"| {figure.what} | {figure.value:.3g}{figure.unit} | {spread} | {target} | {verdict} |"
 
 
 def machine(rounds: int, seconds: float) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Rates: TypeAlias = Mapping[str, list[float] | str]  # By round, or why the contender did not run.
 
@@ -18,12 +18,23 @@ class Figure:
     at_most: float | None = None
     unit: str = "×"  # noqa: RUF001
 
+    spread: tuple[float, float] | None = None  # The quartiles, where it was measured several times.
+
+    @classmethod
+    def of(cls, what: str, values: Sequence[float], **target: Any) -> Figure:
+        low, median, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else [values[0]] * 3
+        return cls(what, median, spread=(low, high), **target)
+
     @property
-    def missed(self) -> bool:
-        if isinstance(self.value, str):
-            return False
-        too_low = self.at_least is not None and self.value < self.at_least
-        return too_low or (self.at_most is not None and self.value > self.at_most)
+    def verdict(self) -> str:
+        """A target that lies within the spread is neither met nor missed."""
+        if isinstance(self.value, str) or (self.at_least is None and self.at_most is None):
+            return ""
+        passed = [
+            (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
+            for value in self.spread or [self.value]
+        ]
+        return "met" if all(passed) else "tie" if any(passed) else "missed"
 
 
 @dataclass(frozen=True)
@@ -41,4 +52,4 @@ def ratio(rates: Rates, ours: str, peers: str, at_least: float | None) -> Figure
     if not ran or isinstance(own := rates[ours], str):
         return Figure(f"{ours} / {peers}", "not run", at_least)
     best = max(ran, key=lambda name: statistics.median(ran[name]))
-    return Figure(f"{ours} / {best}", statistics.median(a / b for a, b in zip(own, ran[best], strict=True)), at_least)
+    return Figure.of(f"{ours} / {best}", [a / b for a, b in zip(own, ran[best], strict=True)], at_least=at_least)

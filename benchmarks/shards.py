@@ -92,9 +92,17 @@ def from_shards(folder: Path, scratch: Path, kind: str, s3: dict[str, Any] | Non
     return source.shuffle(block=BLOCK if s3 or kind == "Parquet" else None)
 
 
+def first_tar(folder: Path, scratch: Path) -> Path:
+    return min(written(folder, scratch, "tar").iterdir())
+
+
 def images_from_tar(folder: Path, scratch: Path) -> jl.Source:
-    return (
-        jl.read_webdataset(min(written(folder, scratch, "tar").iterdir()))
-        .rename({"jpg": "image", "cls": "label"})
-        .shuffle()
-    )
+    return jl.read_webdataset(first_tar(folder, scratch)).rename({"jpg": "image", "cls": "label"}).shuffle()
+
+
+def cached_as_files(folder: Path, scratch: Path) -> Path:
+    """The very JPEGs that the cache holds, for a peer to read."""
+    for number, record in enumerate(from_cache(folder, scratch)):
+        (target := scratch / "small" / str(record.get("label", 0))).mkdir(parents=True, exist_ok=True)
+        (target / f"{number}.jpg").write_bytes(record["image"])
+    return scratch / "small"

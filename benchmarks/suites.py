@@ -19,6 +19,7 @@ from tests import s3
 
 PRESET, OWN_GRAPH, CACHED = "jax_loader, preset", "jax_loader, own DALI graph", "jax_loader, preset, cached at 256"
 FLOATS = "jax_loader, preset, normalised float32"
+BARE_SMALL = "DALI on the cache's small JPEGs"
 BARE, FLOOR = "Bare DALI", "DALI's cropped decode alone"
 
 
@@ -40,6 +41,7 @@ def photos(at: Setting) -> Result:
     rates = at.race(
         {
             CACHED: partial(dali.preset, partial(shards.from_cache, at.photos, at.scratch)),
+            BARE_SMALL: partial(dali.bare, partial(shards.cached_as_files, at.photos, at.scratch), dali.augmented),
             FLOOR: partial(dali.bare, at.photos, dali.cropped),
             PRESET: partial(dali.preset, folder),
             FLOATS: partial(dali.preset, folder, dtype="float32"),
@@ -61,6 +63,7 @@ def photos(at: Setting) -> Result:
         *((PRESET, peer, 2) for peer in ("Grain", "PyTorch", "tf.data")),
         (PRESET, FLOOR, 0.85),
         (CACHED, BARE, 5),
+        (CACHED, BARE_SMALL, None),
         (FLOATS, PRESET, None),
     ]
     return Result([ratio(rates, *target) for target in targets], rates, "images")
@@ -84,36 +87,33 @@ def small_photos(at: Setting) -> Result:
 def feeding(at: Setting) -> Result:
     files, tar = "jax_loader, files", "jax_loader, tar"
     reading, mapping = "DALI's reader, `dont_use_mmap`", "DALI's reader, mapping"
+    of_tar, shard = "DALI's WebDataset reader", partial(shards.first_tar, at.photos, at.scratch)
     rates = at.race(
         {
             files: partial(dali.ours, partial(shards.from_folder, at.photos), dali.undecoded, 256),
             reading: partial(dali.bare, at.photos, dali.undecoded, 256, dont_use_mmap=True),
             tar: partial(dali.ours, partial(shards.images_from_tar, at.photos, at.scratch), dali.undecoded, 256),
             mapping: partial(dali.bare, at.photos, dali.undecoded, 256),
+            f"{of_tar}, in order": partial(dali.bare, shard, dali.undecoded, 256),
+            f"{of_tar}, shuffling a buffer": partial(dali.bare, shard, dali.undecoded, 256, random_shuffle=True),
         }
     )
-    return Result([ratio(rates, files, reading, 0.9), ratio(rates, tar, mapping, 1.5)], rates, "images")
+    return Result([ratio(rates, files, reading, 0.9), ratio(rates, tar, of_tar, 1.5)], rates, "images")
 
 
 def formats(at: Setting) -> Result:
     contenders: dict[str, Contender] = {"Folder": partial(dali.preset, partial(shards.from_folder, at.photos))}
     with contextlib.ExitStack() as stack:
-        proxy = None
-        if s3.find_rclone():
-            for kind in shards.FORMATS:  # The server lists its files once.
-                alone(partial(shards.written, at.photos, at.scratch, kind))
-            proxy = stack.enter_context(s3.Proxy(stack.enter_context(s3.serve(at.scratch, live=False)).port, 0.03))
+        for kind in shards.FORMATS:  # The server lists its files once.
+            alone(partial(shards.written, at.photos, at.scratch, kind))
+        proxy = stack.enter_context(s3.Proxy(stack.enter_context(s3.serve(at.scratch, live=False)).port, 0.03))
         for kind in shards.FORMATS:
             source = partial(shards.from_shards, at.photos, at.scratch, kind)
             contenders[kind] = partial(dali.preset, source)
-            contenders[f"{kind} on S3"] = partial(dali.preset, partial(source, proxy.options)) if proxy else _no_server
+            contenders[f"{kind} on S3"] = partial(dali.preset, partial(source, proxy.options))
         rates = at.race(contenders, close=True)
     local = [ratio(rates, kind, "Folder", 0.9) for kind in shards.FORMATS]
     return Result(local + [ratio(rates, f"{kind} on S3", kind, 0.8) for kind in shards.FORMATS], rates, "images")
-
-
-def _no_server() -> Any:
-    raise NotRun("rclone is not installed")
 
 
 def arrays(at: Setting) -> Result:
@@ -131,11 +131,13 @@ def packing(at: Setting) -> Result:
     for batch, scratch in (8, None), (64, at.scratch):
         contenders[ours[batch]] = partial(tokens.ours, batch, scratch)
         for name, first_fit in ("concatenating", False), ("first fit", True):
-            contenders[f"Grain, batch {batch}, {name}"] = partial(tokens.grain_loader, batch, first_fit=first_fit)
+            contenders[f"{ours[batch].replace('jax_loader', 'Grain')}, {name}"] = partial(
+                tokens.grain_loader, batch, scratch, first_fit=first_fit
+            )
     rates = at.race(contenders)
     figures = [
-        ratio(rates, ours[8], "Grain, batch 8", 5),
-        ratio(rates, ours[64], "Grain, batch 64", 10),
+        ratio(rates, ours[8], "Grain, list", 5),
+        ratio(rates, ours[64], "Grain, mapped", 10),
         Figure('Rows filled by `"best_fit"`', _percent(tokens.our_fill), at_least=99, unit="%"),
         Figure("Rows filled by Grain's first fit, with 32 bins", _percent(tokens.grain_fill), unit="%"),
     ]
@@ -153,17 +155,22 @@ def overheads(at: Setting) -> Result:
     def measured(measure: Callable[..., float], *arguments: Any, **options: Any) -> float:
         return alone(partial(measure, *arguments, **options))
 
-    waiting, first = (measured(measure, at.photos) for measure in (measures.waiting_share, measures.first_batch_ratio))
+    def repeated(measure: Callable[..., float], *arguments: Any, **options: Any) -> Any:
+        return np.array([measured(measure, *arguments, **options) for _ in range(5)])
+
+    waiting, first = (repeated(measure, at.photos) for measure in (measures.waiting_share, measures.first_batch_ratio))
     figures = [
-        Figure("Time waiting for data, with a step as long as a batch's loading", 100 * waiting, at_most=5, unit="%"),
-        Figure("First batch after a restore at step 10⁶ / at step 0", first, at_most=1.5),
+        Figure.of(
+            "Time waiting for data, with a step as long as a batch's loading", 100 * waiting, at_most=5, unit="%"
+        ),
+        Figure.of("First batch after a restore at step 10⁶ / at step 0", first, at_most=1.5),
         Figure("Memory gained over 2,000 steps", measured(measures.memory_growth, at.photos), at_most=10, unit=" MB"),
         Figure("State of an indexed source", measured(measures.state_bytes, at.photos), at_most=255, unit=" bytes"),
-        Figure("Seeking a mixture to step 10⁹ / one step", measured(measures.mixture_seek_in_steps), at_most=10),
+        Figure.of("Seeking a mixture to step 10⁹ / one step", repeated(measures.mixture_seek_in_steps), at_most=10),
     ]
     for hosts in 4, 32, 1024:
-        cost = measured(measures.planning_ratio, hosts)
-        figures.append(Figure(f"A host's planning, among {hosts:,} hosts / alone", cost, at_most=2))
+        cost = repeated(measures.planning_ratio, hosts)
+        figures.append(Figure.of(f"A host's planning, among {hosts:,} hosts / alone", cost, at_most=2))
     cost = measured(measures.planning_ratio, 1024, mixture=True)
     return Result([*figures, Figure("The same for a mixture, among 1,024", cost)])
 
@@ -182,9 +189,9 @@ def indexes(at: Setting) -> Result:
         Figure("First scan of 10 million TFRecord records", scan[10][0], unit=" s"),
         Figure("Reopening them / the first scan", 100 * again[10][0] / scan[10][0], at_most=5, unit="%"),
         Figure("Heap after reopening them", again[10][1] / 1e6, at_most=100, unit=" MB"),
-        Figure(f"Scan time, {growth}", scan[10][0] / scan[1][0], at_most=10),
+        Figure.of(f"Scan time, {growth}", [run[0][0] / scan[1][0] for run in runs[10]], at_most=10),
         Figure(f"The scan's peak memory, {growth}", scan[10][2] / scan[1][2], at_most=10),
-        Figure(f"Reopening time, {growth}", again[10][0] / again[1][0], at_most=10),
+        Figure.of(f"Reopening time, {growth}", [run[1][0] / again[1][0] for run in runs[10]], at_most=10),
     ]
     return Result(figures)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,26 @@ def ours(batch: int, scratch: Path | None = None) -> Iterator[int]:
     return stepped(source.shuffle().pack(LENGTH).compiled(batch), batch * LENGTH)
 
 
-def grain_rows(first_fit: bool, epochs: int | None = None) -> Any:
+class Mapped:
+    """The documents as slices of one memory-mapped file, for Grain."""
+
+    def __init__(self, scratch: Path) -> None:
+        parts = [document["tokens"] for document in documents()]
+        np.save(path := scratch / f"tokens-{os.getpid()}.npy", np.concatenate(parts))
+        self._tokens, self._bounds = np.asarray(np.load(path, "r")), np.cumsum([0, *map(len, parts)]).tolist()
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        return {"tokens": self._tokens[self._bounds[index] : self._bounds[index + 1]]}
+
+
+def grain_rows(first_fit: bool, epochs: int | None = None, scratch: Path | None = None) -> Any:
     import grain
 
-    records = grain.MapDataset.source(documents()).shuffle(0).repeat(epochs).to_iter_dataset(grain.ReadOptions(0, 0))
+    source = grain.MapDataset.source(Mapped(scratch) if scratch else documents())
+    records = source.shuffle(0).repeat(epochs).to_iter_dataset(grain.ReadOptions(0, 0))
     if first_fit:
         return grain.experimental.FirstFitPackIterDataset(
             records, length_struct={"tokens": LENGTH}, num_packing_bins=32
@@ -38,8 +55,8 @@ def grain_rows(first_fit: bool, epochs: int | None = None) -> Any:
     return grain.experimental.ConcatThenSplitIterDataset(records, length_struct={"tokens": LENGTH})
 
 
-def grain_loader(batch: int, *, first_fit: bool) -> Iterator[int]:
-    return delivered(grain_rows(first_fit).batch(batch), batch * LENGTH)
+def grain_loader(batch: int, scratch: Path | None, *, first_fit: bool) -> Iterator[int]:
+    return delivered(grain_rows(first_fit, None, scratch).batch(batch), batch * LENGTH)
 
 
 def our_fill() -> float:

@@ -60,7 +60,7 @@ def test_training_cuts_at_random_and_conforms():
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(b"ID3\x04" + bytes(99), "MP3.*ffmpeg"), (b"", "empty"), (b"RIFF\0\0", "transform failed")]
+    ("data", "message"), [(b"ID3\x04" + bytes(99), "MP3.*ffmpeg"), (b"", "empty"), (b"RIFF\0\0", "sound is damaged")]
 )
 def test_what_cannot_be_decoded_is_named(data, message):
     with pytest.raises(jl.RecordError, match=f"record 1.*{message}"):

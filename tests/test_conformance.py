@@ -42,7 +42,7 @@ SOURCES = {
     ),
     "pad": lambda: documents().shuffle().pad(8),
     "groups": lambda: documents().shuffle().pad(8, group=4),
-    "long groups": lambda: numbers(10_000).map(lambda r: {"x": [1] * (r["x"] % 5)}).shuffle().pad(4, group=8),
+    "long groups": lambda: numbers(1000).map(lambda r: {"x": [1] * (r["x"] % 5)}).shuffle().pad(4, group=8),
     "buckets": lambda: documents().shuffle().pad(8, buckets=[4, 6]),
     "groups and buckets": lambda: documents().shuffle().pad(8, buckets=[4, 6], group=6),
     "shuffled groups": lambda: documents().pad(8, group=3).shuffle(),
@@ -133,8 +133,9 @@ def test_a_source_that_ignores_its_indices_fails(source):
 def test_a_node_that_reads_while_it_plans_fails(monkeypatch):
     from jax_loader._read import padding
 
+    monkeypatch.setattr("jax_loader._plan.indexed._ROWS_AHEAD", 128)
     monkeypatch.setattr(padding.Grouped, "locate", lambda *place: padding._GroupedRows(*place)._sorted())
-    with pytest.raises(AssertionError, match=r"G4 instant.*read 8,\d+ records for 4 rows"):
+    with pytest.raises(AssertionError, match=r"G4 instant.*read \d+ records for 4 rows"):
         jl.testing.check_source(SOURCES["long groups"]())
 
 

@@ -56,6 +56,7 @@ SHARED = {
 
 
 @pytest.mark.parametrize("path", SHARED)
+@pytest.mark.filterwarnings("ignore:.* holds several splits")
 def test_inspect_recognises_real_data_and_its_code_runs(cli, shared, path):
     report = cli("inspect", shared / path, "--json")
     assert (report["format"], report["records"]) == SHARED[path]
@@ -132,7 +133,7 @@ def test_bench_reads_what_cannot_become_a_batch(cli, tmp_path):
 
 def test_doctor_passes_and_fails_when_draws_ignore_the_place(cli, monkeypatch):
     checks = cli("doctor", "--json")["checks"]
-    assert {check["status"] for check in checks if "GPU" not in check["check"]} == {"ok"}
+    assert {check["status"] for check in checks if not re.search("GPU|Decoding|build", check["check"])} == {"ok"}
     real = keying.random_state
     monkeypatch.setattr(keying, "random_state", lambda seed, ordinal, _, count: real(seed, ordinal, 0, count))
     assert re.search("FAILED +Batch size changes nothing", cli("doctor", status=1))

@@ -144,6 +144,7 @@ def test_a_forked_child_can_read(tmp_path, read):
     assert child.exitcode == 0
 
 
+@pytest.mark.filterwarnings("ignore:.* holds several splits")
 def test_real_shards_match_the_library(shared):
     def stored(folder):
         readers = map(array_record_library().ArrayRecordReader, map(str, sorted(folder.glob("*.array_record*"))))

@@ -174,6 +174,7 @@ def test_after_ctrl_c_an_iterator_is_not_replayed(ctrl_c):
     assert len(starts) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*python_function")
 def test_ctrl_c_while_spec_waits_behind_prefetch_shifts_no_batch(ctrl_c):
     from nvidia.dali import fn
 

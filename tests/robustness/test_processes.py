@@ -63,6 +63,8 @@ def test_exit_outlasts_a_long_dali_run():
             return x
 
         entered = threading.Event()
+        import warnings
+        warnings.filterwarnings("ignore", ".*python_function")
         transform = lambda s: {"x": fn.python_function(s["x"], function=slow)}
         loader = jl.from_arrays({"x": np.arange(9)}).compiled(1, transform=transform)
         loader.step(loader.init())

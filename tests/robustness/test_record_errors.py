@@ -91,6 +91,7 @@ def test_a_failure_names_the_file(tmp_path):
         assert "dog/0004.jpg" in str(failure(loader, loader.init()))
 
 
+@pytest.mark.filterwarnings("ignore:.*python_function")
 def test_a_failure_in_a_python_operator_names_the_record_and_the_cause():
     def halve(x):
         if x == 3:

@@ -68,8 +68,8 @@ BAD = {
     "truncated": (JPEG[: len(JPEG) * 3 // 4], "truncated"),
     "html": (b"<!DOCTYPE html><title>404</title>", "HTML"),
     "huge": (declaring(60000), "60000 x 60000.*jl.limits.image_pixels"),
-    "short webp": (b"RIFF\0\0\0\0WEBPVP8X\0\0\0", "transform failed"),
-    "damaged png": (encoded(PICTURE)[:200], "transform failed"),
+    "short webp": (b"RIFF\0\0\0\0WEBPVP8X\0\0\0", "header is damaged"),
+    "damaged png": (encoded(PICTURE)[:200], "header is damaged"),
 }
 
 

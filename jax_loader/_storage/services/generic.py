@@ -83,15 +83,9 @@ class Service:
 
     def is_permanent(self, error: Exception) -> bool:
         """Whether asking again is of no use, as when the credentials are turned down."""
-        cause = error.__cause__ or error
-        statuses = (
-            getattr(cause, "status", None),
-            getattr(error, "code", None),
-            getattr(getattr(error, "response", None), "status_code", None),
-        )
-        return (
-            isinstance(error, _PERMANENT) or 401 in statuses or 403 in statuses or "Credentials" in type(error).__name__
-        )
+        status = getattr(error.__cause__ or error, "status", None) or getattr(error, "code", None)
+        status = status or getattr(getattr(error, "response", None), "status_code", None)
+        return isinstance(error, _PERMANENT) or status in (401, 403) or "Credentials" in type(error).__name__
 
     def is_missing(self, error: Exception) -> bool:
         """fsspec's HTTP client reports any failure as a missing file."""

@@ -100,7 +100,7 @@ def planning_ratio(hosts: int, *, mixture: bool = False) -> float:
             place, began = batching.start(runtime, 0), time.perf_counter()
             for _ in range(512):
                 plan = batching.plan(runtime, place)
-                plan.stretches[0].at(rows, 0)
+                plan.spans[0].at(rows, 0)
                 place = plan.after
             return time.perf_counter() - began
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 import jax_loader as jl
-from jax_loader._base.cores import usable_cores
+from jax_loader._base.processes import usable_cores
 
 BATCH, SIDE = 64, 224
 THREADS = usable_cores()

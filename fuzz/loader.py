@@ -20,8 +20,8 @@ from runner import SCRATCH, fuzz
 with atheris.instrument_imports(include=["jax_loader"], enable_loader_override=False):
     import jax_loader as jl
     from jax_loader._base.errors import BadRecord
+    from jax_loader._images.recoding import for_decoder
     from jax_loader._state import table
-    from jax_loader._transform.images import screened
 
 os.environ["JAX_LOADER_CACHE"] = str(SCRATCH / "indexes")
 STAMPS = itertools.count()
@@ -56,7 +56,7 @@ def state_seeds():
 
 def image(data):
     with contextlib.suppress(BadRecord):
-        screened([data])
+        for_decoder(data)
 
 
 def image_seeds():

@@ -21,18 +21,13 @@ from runner import SCRATCH, fuzz
 with atheris.instrument_imports(include=["jax_loader._formats", "jax_loader._storage"], enable_loader_override=False):
     from jax_loader._base.errors import BadRecord, LoaderError
     from jax_loader._base.limits import limits
-    from jax_loader._formats import (
-        array_record_layout,
-        example,
-        example_proto,
-        example_schema,
-        example_views,
-        tfrecord_index,
-    )
-    from jax_loader._formats.webdataset_index import index_tar
-    from jax_loader._formats.webdataset_values import decoding
-    from jax_loader._storage import index_file, unpack
-    from jax_loader._storage.window import Window
+    from jax_loader._formats.records import array_record_file as array_record_file
+    from jax_loader._formats.records import example, example_proto, tfrecord
+    from jax_loader._formats.webdataset.reader import index_tar
+    from jax_loader._formats.webdataset.values import decoding
+    from jax_loader._storage import index as index_file
+    from jax_loader._storage import unpack
+    from jax_loader._storage.files import Window
 
 TFRECORDS = Path(__file__).parents[1] / "tests/formats/data/tfrecord"
 FIELDS = ["cls", "txt", "json", "npy", "json.gz"]
@@ -76,7 +71,7 @@ def member_seeds():
 
 def records(data):
     with contextlib.suppress(LoaderError):
-        found = tfrecord_index.index_tfrecord(window(data), "x", raw=False)
+        found = tfrecord.index_tfrecord(window(data), "x", raw=False)
         assert (found["starts"] + found["sizes"] <= len(data)).all()
 
 
@@ -85,18 +80,18 @@ def records_seeds():
 
 
 def examples(data):
-    parts, survey = data.split(b"|||"), example_schema.Survey("x")
+    parts, survey = data.split(b"|||"), example.Survey("x")
     for part in parts[:-1] or parts:
         survey.add(part)
     with contextlib.suppress(BadRecord):
-        example.example_columns(parts, example_schema.schema_of([survey.to_json()]))
+        example.example_columns(parts, example.schema_of([survey.to_json()]))
 
 
 def views(data):
     """Lifting values out of a record changes nothing that protobuf alone would give."""
 
     def parsed(large):
-        example_proto.LARGE = example_views.LARGE = large
+        example_proto.LARGE = large
         with contextlib.suppress(BadRecord):
             opened = {name: example_proto.contents(it) for name, it in example_proto.parse_example(data)[0].items()}
             return {
@@ -113,7 +108,7 @@ def views_seeds():
 
 def examples_seeds():
     for data in records_seeds():
-        found = tfrecord_index.index_tfrecord(window(data), "x", raw=True)
+        found = tfrecord.index_tfrecord(window(data), "x", raw=True)
         yield b"|||".join(data[at : at + size] for at, size in zip(found["starts"], found["sizes"], strict=True))
 
 
@@ -121,11 +116,11 @@ def array_record(data):
     """The input is the file's start and, in its last 128 bytes, the start of its last block."""
     whole = data[:-128].ljust(1 << 17, b"\0") + data[-128:].ljust(1 << 16, b"\0")
     with contextlib.suppress(LoaderError):
-        footer = array_record_layout.footer_offset(lambda start, stop: whole[start:stop], len(whole), "x")
-        for chunk in array_record_layout.chunks(window(whole), footer, "x"):
+        footer = array_record_file.footer_offset(lambda start, stop: whole[start:stop], len(whole), "x")
+        for chunk in array_record_file.chunks(window(whole), footer, "x"):
             assert chunk.start < chunk.stop <= footer
             np.array(chunk, np.int64)
-            end = array_record_layout.last_bytes(whole[chunk.start : chunk.stop], chunk.start, chunk.decoded_bytes)
+            end = array_record_file.last_bytes(whole[chunk.start : chunk.stop], chunk.start, chunk.decoded_bytes)
             assert len(end) <= chunk.decoded_bytes
 
 

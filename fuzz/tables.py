@@ -24,12 +24,12 @@ import pyarrow as pa
 with atheris.instrument_imports(include=["jax_loader"]):
     from jax_loader._base.errors import LoaderError, RecordError
     from jax_loader._base.limits import limits
-    from jax_loader._formats.arrow import read_arrow
+    from jax_loader._formats.arrow.ipc import read_arrow
     from jax_loader._formats.coco import read_coco
-    from jax_loader._formats.manifest import read_manifest
+    from jax_loader._formats.manifest.reader import read_manifest
     from jax_loader._formats.numpy import read_numpy
     from jax_loader._formats.text import read_text
-    from jax_loader._formats.tokens import read_tokens
+    from jax_loader._formats.tokens.reader import read_tokens
 
 
 def saved(save, *arrays, **named):

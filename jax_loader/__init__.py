@@ -3,19 +3,30 @@
 from jax_loader import audio, testing, vision
 from jax_loader._base.errors import LoaderError, Origin, RecordError, StateMismatchError
 from jax_loader._base.limits import limits
-from jax_loader._constructors import concat, from_arrays, from_iterable, from_sequence, from_step, mix, read_cache, zip
-from jax_loader._formats.array_record import read_array_record
-from jax_loader._formats.arrow import read_arrow
+from jax_loader._constructors import (
+    concat,
+    from_arrays,
+    from_iterable,
+    from_reader,
+    from_sequence,
+    from_step,
+    mix,
+    read_cache,
+    zip,
+)
+from jax_loader._formats.arrow.ipc import read_arrow
+from jax_loader._formats.arrow.parquet import read_parquet
 from jax_loader._formats.coco import read_coco
-from jax_loader._formats.folder import read_audio, read_images
-from jax_loader._formats.manifest import read_manifest
+from jax_loader._formats.folders import read_audio, read_images
+from jax_loader._formats.manifest.reader import read_manifest
 from jax_loader._formats.numpy import read_numpy
-from jax_loader._formats.parquet import read_parquet
+from jax_loader._formats.records.array_record import read_array_record
+from jax_loader._formats.records.tfrecord import read_tfrecord
 from jax_loader._formats.text import read_text
-from jax_loader._formats.tfrecord import read_tfrecord
-from jax_loader._formats.tokens import read_tokens
-from jax_loader._formats.webdataset import read_webdataset
+from jax_loader._formats.tokens.reader import read_tokens
+from jax_loader._formats.webdataset.reader import read_webdataset
 from jax_loader._loader.loader import Loader
+from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
 from jax_loader._transform.tracing import decoder_device
@@ -25,6 +36,7 @@ __all__ = [
     "LoaderError",
     "LoaderState",
     "Origin",
+    "Reader",
     "RecordError",
     "Source",
     "StateMismatchError",
@@ -33,6 +45,7 @@ __all__ = [
     "decoder_device",
     "from_arrays",
     "from_iterable",
+    "from_reader",
     "from_sequence",
     "from_step",
     "limits",

@@ -1,27 +1,27 @@
 """Sources from Python values, from a cache, and from other sources."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jax_loader._cache.reader import Cached, CacheReader
-from jax_loader._plan.combine import concatenated, zipped
-from jax_loader._plan.mix import Mix
+from jax_loader._nodes.concat import concatenated
+from jax_loader._nodes.leaves.arrays import ArrayLeaf, ArrayReader
+from jax_loader._nodes.leaves.iterable import IterableSource
+from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._nodes.leaves.sequence import SequenceLeaf, UserLeaf
+from jax_loader._nodes.leaves.stepping import StepSource
+from jax_loader._nodes.mix import Mix
+from jax_loader._nodes.zip import zipped
 from jax_loader._plan.node import Node
-from jax_loader._read.arrays import ArrayReader
-from jax_loader._read.iterable import Iterated
-from jax_loader._read.sequence import SequenceLeaf
-from jax_loader._read.stepping import Stepper
-from jax_loader._source import Source, source_of
+from jax_loader._source import Source
 from jax_loader._storage.listing import Options, Path
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Source:
     """Rows of NumPy, memory-mapped or JAX arrays. They are not copied, so leave them unchanged."""
-    return source_of(ArrayReader(arrays))
+    return Source(ArrayLeaf(ArrayReader(arrays)))
 
 
 def from_sequence(obj: Any) -> Source:
@@ -30,6 +30,11 @@ def from_sequence(obj: Any) -> Source:
     A tuple becomes the fields `"0"`, `"1"`, ..., and any other item that is not a dict becomes `"value"`.
     """
     return Source(SequenceLeaf(obj))
+
+
+def from_reader(reader: Reader) -> Source:
+    """The records of a format of your own, through the protocol that the built-in formats use."""
+    return Source(UserLeaf(reader))
 
 
 def from_step(
@@ -49,7 +54,7 @@ def from_step(
         chunk: Each step gives this many stacked rows, whatever the batch size.
         jit: Compiles a whole batch of steps with `lax.scan`, and lets `loader.step` run under `jit`.
     """
-    return Source(Stepper(init, step, length, chunk, jit))
+    return Source(StepSource(init, step, length, chunk, jit))
 
 
 def from_iterable(factory: Callable[[int], Iterable[Any]]) -> Source:
@@ -58,7 +63,7 @@ def from_iterable(factory: Callable[[int], Iterable[Any]]) -> Source:
     Args:
         factory: `factory(seed)` makes one epoch's iterator, with the same items for the same 31-bit seed.
     """
-    return Source(Iterated(factory))
+    return Source(IterableSource(factory))
 
 
 def read_cache(folder: Path, *, storage_options: Options = None) -> Source:

@@ -12,22 +12,25 @@ import numpy as np
 
 from jax_loader._base.columns import Record
 from jax_loader._cache.caching import Request, cached
-from jax_loader._layout import checked_sharding
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
 from jax_loader._loader.settings import Settings
-from jax_loader._plan import drawing, reorder
+from jax_loader._nodes.filter import filtered
+from jax_loader._nodes.leaves.leaf import Leaf
+from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._nodes.map import Map, RandomMap
+from jax_loader._nodes.pack import Pack
+from jax_loader._nodes.pad import Pad
+from jax_loader._nodes.select import Rename, Select
+from jax_loader._nodes.shuffle import Shuffle
+from jax_loader._nodes.subset import sliced, split
+from jax_loader._nodes.take import taken
+from jax_loader._nodes.tokenize import Tokenize
+from jax_loader._plan import graph as drawing
+from jax_loader._plan.graph import classes_of
+from jax_loader._plan.layout import checked_sharding
 from jax_loader._plan.node import Node
-from jax_loader._plan.take import taken
-from jax_loader._read.filtering import filtered
-from jax_loader._read.leaf import Leaf
-from jax_loader._read.mapping import Map, RandomMap
-from jax_loader._read.packing import Pack
-from jax_loader._read.padding import Pad
-from jax_loader._read.probe import fields_of, known_length, record_at, records_of
-from jax_loader._read.projection import Rename, Select
-from jax_loader._read.reader import Reader
-from jax_loader._read.tokenizing import Tokenize
+from jax_loader._plan.probe import fields_of, known_length, record_at, records_of
 from jax_loader._transform.tracing import co_source
 from jax_loader._views.summaries import source_html
 
@@ -47,7 +50,7 @@ class Source:
     @property
     def classes(self) -> list[str] | None:
         """The names that the labels stand for, if the data has any."""
-        return None if (names := self._node.classes()) is None else list(names)
+        return None if (names := classes_of(self._node)) is None else list(names)
 
     def shuffle(self, *, seed: int | jax.Array | None = None, block: int | None = None) -> Source:
         """A new permutation of all records in each epoch, in O(1) memory.
@@ -56,7 +59,7 @@ class Source:
             seed: Used instead of the loader's seed. Sources of one length with the same `seed` get the same order.
             block: Shuffles runs of this many records, then the rows of every 8 runs, so that reads stay local.
         """
-        return Source(reorder.Shuffle(self._node, seed, block))
+        return Source(Shuffle(self._node, seed, block))
 
     def split(self, shares: Mapping[str, float], *, seed: int | jax.Array = 0) -> dict[str, Source]:
         """Random parts by name, such as `{"train": 0.9, "val": 0.1}`, the same for the same `seed` and records.
@@ -64,7 +67,7 @@ class Source:
         If the data gains or loses even one record, all are dealt again, and most held-out records will have been
         training records. For data that grows, keep each part in a folder of its own.
         """
-        return {name: Source(node) for name, node in reorder.split(self._node, shares, seed).items()}
+        return {name: Source(node) for name, node in split(self._node, shares, seed).items()}
 
     def map(self, fn: Callable[[Record], Mapping[str, Any]]) -> Source:
         """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure."""
@@ -204,22 +207,20 @@ class Source:
             hardware_decoding: Lets a GPU's JPEG hardware decode a share of each batch. It is faster, but a row's pixels
                 then depend on its place in the batch, by rounding.
         """
-        sharding = checked_sharding(sharding)
-        return Loader(
-            Settings(
-                self._node,
-                batch_size,
-                transform,
-                jax_transform,
-                sharding,
-                last_batch,
-                on_error,
-                max_bad_share,
-                threads,
-                prefetch,
-                hardware_decoding,
-            )
+        settings = Settings(
+            self._node,
+            batch_size,
+            transform,
+            jax_transform,
+            checked_sharding(sharding),
+            last_batch,
+            on_error,
+            max_bad_share,
+            threads,
+            prefetch,
+            hardware_decoding,
         )
+        return Loader(settings)
 
     def __call__(self) -> dict[str, Any]:
         return co_source(self._node, lambda: fields_of(self._node))
@@ -235,11 +236,9 @@ class Source:
     @overload
     def __getitem__(self, index: slice) -> Source: ...
     def __getitem__(self, index: int | slice) -> Record | Source:
-        return (
-            Source(reorder.sliced(self._node, index))
-            if isinstance(index, slice)
-            else record_at(self._node, operator.index(index))
-        )
+        if isinstance(index, slice):
+            return Source(sliced(self._node, index))
+        return record_at(self._node, operator.index(index))
 
     def __iter__(self) -> Iterator[Record]:
         """The records of the first epoch under seed 0, for a look at them."""

@@ -1,7 +1,5 @@
 """Ready-made transforms for sound."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping
@@ -10,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.arguments import whole_number
+from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Column
-from jax_loader._base.errors import BadRecord, FieldError
-from jax_loader._read.conversion import check_present, numbers
-from jax_loader._transform.dali import import_dali
-from jax_loader._transform.junk import not_a
+from jax_loader._base.conversion import check_present, numbers
+from jax_loader._base.errors import BadRecord, FieldError, not_a
+from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, number_in, on_device, with_others
-from jax_loader._transform.tracing import Transform, field_kind, prepared
+from jax_loader._transform.tracing import Preset, Transform, field_kind, prepared
 
 __all__ = ["log_mel"]
 
@@ -64,7 +61,8 @@ def log_mel(
 
 
 @dataclass(frozen=True)
-class _LogMel:
+class _LogMel(Preset):
+    spectrogram = True
     field: str
     rate: int
     frames: int
@@ -76,13 +74,13 @@ class _LogMel:
     train: bool
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        dali, wave = import_dali(), self._waveform(field_of(fields, self.field))
+        wave = self._waveform(field_of(fields, self.field))
         samples, start = wave.shape(dtype=dali.types.INT32)[0], 0
         if self.train:
             spare = dali.math.max(samples - self.frames * self.hop, 0)
-            start = dali.fn.cast(dali.fn.random.uniform(range=(0.0, 1.0)) * spare, dtype=dali.types.INT32)
+            start = fn.cast(fn.random.uniform(range=(0.0, 1.0)) * spare, dtype=dali.types.INT32)
         needed = (self.frames - 1) * self.hop + self.window
-        wave = dali.fn.slice(wave, start=start - self.window // 2, shape=needed, axes=0, out_of_bounds_policy="pad")
+        wave = fn.slice(wave, start=start - self.window // 2, shape=needed, axes=0, out_of_bounds_policy="pad")
         real = dali.math.min(samples // self.hop + 1, self.frames)
         return with_others(fields, {self.field: self._features(on_device(wave)), self.field + "_length": real})
 
@@ -90,17 +88,15 @@ class _LogMel:
         if field_kind(node) != "bytes":
             return prepared(node, _as_waveforms, "number")
         node = prepared(node, _checked_files, "bytes")
-        return import_dali().fn.decoders.audio(node, sample_rate=self.rate, downmix=True)[0]
+        return fn.decoders.audio(node, sample_rate=self.rate, downmix=True)[0]
 
     def _features(self, wave: Any) -> Any:
-        dali = import_dali()
         hann = [math.sin(math.pi * at / self.window) ** 2 for at in range(self.window)]  # DALI's is half a step late.
-        power = dali.fn.spectrogram(
+        power = fn.spectrogram(
             wave, window_length=self.window, window_step=self.hop, window_fn=hann, center_windows=False, layout="tf"
         )
-        mel = dali.fn.mel_filter_bank(
-            power, nfilter=self.mels, sample_rate=self.rate, freq_low=self.band[0], freq_high=self.band[1]
-        )
+        low, high = self.band
+        mel = fn.mel_filter_bank(power, nfilter=self.mels, sample_rate=self.rate, freq_low=low, freq_high=high)
         return dali.math.log(dali.math.max(mel, self.floor))
 
 

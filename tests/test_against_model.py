@@ -26,7 +26,7 @@ def random_graph(rng, depth):
         return model.shuffle(inner)
     if step == "slice" and inner.indexed and not inner.shuffled:
         return model.sliced(inner)
-    # A filter moves ahead of a trailing shuffle, which tests/read/test_filter.py covers.
+    # A filter moves ahead of a trailing shuffle, which tests/nodes/test_filter.py covers.
     if (
         step == "filter"
         and not inner.random

@@ -9,8 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jax_loader as jl
-from jax_loader._read.arrays import ArrayReader
-from jax_loader._source import source_of
+from jax_loader._nodes.leaves.arrays import ArrayReader
 from tests.support import Counting, assert_same, numbers, write_photos
 
 
@@ -120,9 +119,9 @@ class Sloppy(ArrayReader):
     "source",
     [
         jl.from_sequence(Ignoring()),
-        source_of(Sloppy(np.zeros_like)),
-        source_of(Sloppy(np.sort)),
-        source_of(Sloppy(lambda indices: (indices[0] + np.arange(len(indices))) % 40)),
+        jl.from_reader(Sloppy(np.zeros_like)),
+        jl.from_reader(Sloppy(np.sort)),
+        jl.from_reader(Sloppy(lambda indices: (indices[0] + np.arange(len(indices))) % 40)),
     ],
 )
 def test_a_source_that_ignores_its_indices_fails(source):
@@ -131,10 +130,10 @@ def test_a_source_that_ignores_its_indices_fails(source):
 
 
 def test_a_node_that_reads_while_it_plans_fails(monkeypatch):
-    from jax_loader._read import padding
+    from jax_loader._nodes import pad as padding
 
     monkeypatch.setattr("jax_loader._plan.indexed._ROWS_AHEAD", 128)
-    monkeypatch.setattr(padding.Grouped, "locate", lambda *place: padding._GroupedRows(*place)._sorted())
+    monkeypatch.setattr(padding.Grouped, "locate", lambda *place: padding._GroupedRows(*place)._sorted()[0])
     with pytest.raises(AssertionError, match=r"G4 instant.*read \d+ records for 4 rows"):
         jl.testing.check_source(SOURCES["long groups"]())
 

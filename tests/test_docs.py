@@ -33,7 +33,7 @@ def test_python_blocks(name, folder):
     (script := folder / "page.py").write_text("\n".join(blocks(PAGES[name], "python")))  # DALI reads the source.
     names = {"__name__": "page"}
     exec(compile(script.read_text(), script, "exec"), names)
-    assert any(isinstance(value, jl.Source | jl.Loader) for value in names.values()) or name == "architecture.md"
+    assert any(isinstance(value, jl.Source | jl.Loader) for value in names.values())
 
 
 def test_shell_blocks(folder):

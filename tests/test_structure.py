@@ -54,4 +54,9 @@ def test_the_api_reference_is_current_and_complete():
 def test_locks_are_the_kind_that_survives_ctrl_c():
     bare = re.compile(r"threading\.(R?Lock|Event|Condition|Semaphore)\(")
     found = [file.name for file in (ROOT / "jax_loader").rglob("*.py") for _ in bare.findall(file.read_text())]
-    assert sorted(found) == ["parallel.py", "workers.py"]  # Neither is entered by `with`.
+    assert sorted(found) == ["threads.py", "threads.py"]  # Neither is entered by `with`.
+
+
+def test_no_folder_is_longer_than_a_screen():
+    for package in (ROOT / "jax_loader").rglob("__init__.py"):
+        assert len(list(package.parent.glob("*.py"))) <= 20, package.parent

@@ -1,12 +1,12 @@
 """Rows in flight are held by field, so that most work needs no Python for each record."""
 
-from __future__ import annotations
-
 import ctypes
 import enum
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,13 +38,9 @@ def kind_of(value: Any) -> Kind:
         return "number" if not value or kind_of(value[0]) == "number" else "object"
     if isinstance(value, np.ndarray | np.generic):
         return "number" if is_numeric(value.dtype) else "text" if value.dtype.kind in "UT" else "object"
-    return (
-        "number"
-        if isinstance(value, int | float | complex)
-        or hasattr(value, "__array_interface__")
-        or hasattr(value, "__array__")
-        else "object"
-    )
+    if isinstance(value, int | float | complex):
+        return "number"
+    return "number" if hasattr(value, "__array_interface__") or hasattr(value, "__array__") else "object"
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
@@ -94,20 +90,22 @@ def _scatter(parts: Sequence[tuple[Indices | slice, Column]], count: int) -> Col
     values: list[Any] = [MISSING] * count
     for rows, column in parts:
         if column is not None:
-            for row, value in zip(
-                range(count)[rows] if isinstance(rows, slice) else rows.tolist(), column, strict=True
-            ):
+            numbers = range(count)[rows] if isinstance(rows, slice) else rows.tolist()
+            for row, value in zip(numbers, column, strict=True):
                 values[row] = value
     return values
 
 
-def empty_aligned(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+def empty_aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """A fresh array on a 64-byte boundary, which JAX on the CPU adopts without a copy."""
     dtype = np.dtype(dtype)
-    size = dtype.itemsize
-    for extent in shape:
-        size *= extent
+    size = math.prod(shape) * dtype.itemsize
     if size < 4096 or dtype.hasobject:
         return np.empty(shape, dtype)
     raw = np.empty(size + 64, np.uint8)
     return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % 64)  # type: ignore[arg-type]
+
+
+def where_rows(rows: jax.Array, yes: jax.Array, no: Any) -> jax.Array:
+    """`jnp.where`, with one condition for each row."""
+    return jax.numpy.where(rows.reshape(-1, *[1] * (yes.ndim - 1)), yes, no)

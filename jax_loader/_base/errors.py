@@ -1,8 +1,12 @@
-"""The exceptions that users catch, and the one that readers raise."""
+"""The exceptions that users catch, those that readers raise, and finding the row that one is about."""
 
-from __future__ import annotations
-
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -56,3 +60,52 @@ class SetupError(BadRecord):
 
 class FieldError(LoaderError, ValueError, TypeError):
     """A field cannot become an array. The program has to change, so `on_error` never hides this."""
+
+
+def not_a(data: Any, expected: str) -> BadRecord:
+    """The error for a file that is not what its name promised, which says what it is instead."""
+    head = bytes(data[:256])
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return BadRecord("the file is empty. Copy or download it again")
+    if text.startswith(b"<"):
+        return BadRecord(f"it is an HTML or XML page, not {expected}. A download may have failed: fetch it again")
+    if text.startswith(b"version https://git-lfs"):
+        return BadRecord(f"it is a Git LFS pointer, not {expected}. Run: git lfs pull")
+    return BadRecord(f"it is not {expected}: it starts with {head[:16]!r}. Replace or remove it")
+
+
+def isolate_bad_rows(
+    attempt: Callable[[slice], T], count: int, errors: tuple[type[Exception], ...] = (BadRecord, RecordError)
+) -> Iterator[tuple[slice, T | Exception]]:
+    """Yields `attempt(rows)` for each run of good rows, and the error of each bad row, in order.
+
+    A run that raises one of `errors` is halved, or split around the row that the error suspects. A row never depends
+    on its neighbours, so that changes no result.
+    """
+    pending = [slice(0, count)]
+    while pending:
+        rows = pending.pop()
+        size = rows.stop - rows.start
+        try:
+            result = attempt(rows)
+        except errors as error:
+            if size == 1:
+                yield rows, error
+                continue
+            row = error.row if isinstance(error, BadRecord) else None
+            cuts = {0, size, *((size // 2,) if row is None or row >= size else (row, row + 1))}
+            edges = sorted((rows.start + cut for cut in cuts), reverse=True)
+            pending += [slice(start, stop) for stop, start in itertools.pairwise(edges)]
+        else:
+            yield rows, result
+
+
+@contextlib.contextmanager
+def suspecting(row: int) -> Iterator[None]:
+    """Tells `isolate_bad_rows` that a `BadRecord` raised in the block is about this row."""
+    try:
+        yield
+    except BadRecord as error:
+        error.row = row
+        raise

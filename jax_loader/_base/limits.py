@@ -1,7 +1,5 @@
 """Size limits and budgets."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 _GIB = 2**30
@@ -39,6 +37,6 @@ class Limits:
 limits = Limits()
 
 
-def beyond(name: str, what: str, size: int) -> str:
+def beyond_limit(name: str, what: str, size: int) -> str:
     """The refusal for input of `size` that is past `limits.<name>`."""
     return f"{what} is {size:,}, past the limit of {getattr(limits, name):,}. Raise jl.limits.{name} to allow it"

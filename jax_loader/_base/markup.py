@@ -1,7 +1,5 @@
 """HTML for notebooks. Every value is escaped, and styles are inline, so that they suit light and dark themes."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterable, Sequence
 

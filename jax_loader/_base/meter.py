@@ -8,7 +8,7 @@ from time import perf_counter
 
 from jax.profiler import TraceAnnotation
 
-from jax_loader._base.locks import Lock
+from jax_loader._base.threads import Lock
 
 
 class Meter:

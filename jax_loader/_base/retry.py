@@ -1,6 +1,4 @@
-"""Retries for I/O failures that may pass."""
-
-from __future__ import annotations
+"""Retries for transient I/O errors."""
 
 import errno
 import time
@@ -12,29 +10,29 @@ from jax_loader._base.errors import LoaderError
 T = TypeVar("T")
 
 PAUSES = (0.05, 0.2, 0.8, 2.0, 5.0)
-_PASSING = frozenset(
+_TRANSIENT = frozenset(
     getattr(errno, name)
     for name in "EIO ESTALE EAGAIN EBUSY EINTR EMFILE ENFILE ENOMEM ENETDOWN ENETUNREACH EHOSTUNREACH EREMOTEIO".split()  # noqa: SIM905
     if hasattr(errno, name)
 )
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the fault lies with a disk or a network. Decoders raise `OSError` too, but with no `errno`."""
-    return isinstance(error, ConnectionError | TimeoutError) or (isinstance(error, OSError) and error.errno in _PASSING)
+    by_number = isinstance(error, OSError) and error.errno in _TRANSIENT
+    return by_number or isinstance(error, ConnectionError | TimeoutError)
 
 
-def retrying(action: Callable[[], T], what: str, passing: Callable[[BaseException], bool] = may_pass) -> T:
-    """Runs `action`, again after each failure that may pass. One that lasts becomes a `LoaderError`."""
+def retrying(action: Callable[[], T], what: str) -> T:
+    """Runs `action`, again after each transient error. One that lasts becomes a `LoaderError`."""
     pauses = iter(PAUSES)
     while True:
         try:
             return action()
         except Exception as error:
-            if not passing(error):
+            if not is_transient(error):
                 raise
-            pause = next(pauses, None)
-            if pause is None:
+            if (pause := next(pauses, None)) is None:
                 raise LoaderError(
                     f"{what} failed {len(PAUSES) + 1} times: {type(error).__name__}: {error}. "
                     "Check the disk or the connection; the same state can then be stepped again"

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jax_loader._base.arguments import one_of, whole_number
-from jax_loader._base.columns import Record
-from jax_loader._base.cores import usable_cores
-from jax_loader._cache.folder import claim
-from jax_loader._cache.freshness import recipe_of, sample, stamps_of, summarise
-from jax_loader._cache.images import chosen_fields
-from jax_loader._cache.manifest import Manifest
+from jax_loader._base.checks import one_of, whole_number
+from jax_loader._base.columns import Record, kind_of
+from jax_loader._base.errors import BadRecord, FieldError
+from jax_loader._base.processes import usable_cores
+from jax_loader._cache.manifest import Manifest, recipe_of, sample, stamps_of, summarise
 from jax_loader._cache.memory import InMemory
 from jax_loader._cache.reader import Cached, CacheReader
 from jax_loader._cache.values import flatten
-from jax_loader._cache.writing import Writer
+from jax_loader._cache.writing import Writer, claim
+from jax_loader._images.header import format_of
+from jax_loader._plan.graph import classes_of, walk
+from jax_loader._plan.indexed import index_length
 from jax_loader._plan.node import Node
-from jax_loader._plan.reorder import index_length
 from jax_loader._plan.scope import Runtime, Scope
 
 _SHARD_BYTES = 512 << 20
@@ -60,7 +61,7 @@ class Request:
 
 def cached(node: Node, request: Request) -> Node:
     """With `shard`, the other machines may not have finished, so the answer is the source as it was."""
-    if random := next((step for step in node.walk() if step.reorders or step.randomises), None):
+    if random := next((step for step in walk(node) if step.reorders or step.randomises), None):
         raise ValueError(
             f"cache cannot follow {random.label()}: one epoch's randomness would be repeated for ever. Cache first"
         )
@@ -88,7 +89,7 @@ def _write(node: Node, folder: Path, request: Request) -> None:
     with Runtime(1) as runtime:
         samples = sample(node, Scope(runtime))
     images = chosen_fields(samples, request.images, needed=True) if request.max_side else []
-    classes = node.classes()
+    classes = classes_of(node)
     wanted = Manifest(
         recipe_of(node, max_side=request.max_side, images=images, version=request.version, on_error=request.on_error),
         [summarise(record) for record in samples],
@@ -112,3 +113,28 @@ def _records_in_a_shard(samples: Sequence[Record | None], images: Sequence[str],
     total = sum(size(*field) for record in samples if record for field in record.items())
     fitting = _SHARD_BYTES * len(samples) // max(1, total)
     return min(_MOST_IN_A_SHARD, 1 << max(0, fitting.bit_length() - 1))
+
+
+def image_fields(samples: Iterable[Record | None]) -> list[str]:
+    found = {}
+    for record in filter(None, samples):
+        for name, value in record.items():
+            if kind_of(value) == "bytes":
+                with contextlib.suppress(BadRecord):
+                    found[name] = format_of(value)
+    return list(found)
+
+
+def chosen_fields(samples: Sequence[Record | None], named: str | Sequence[str] | None, *, needed: bool) -> list[str]:
+    """With several images in a record, one may be a mask, which smoothing would spoil. So the user must choose."""
+    found = image_fields(samples)
+    if named is not None:
+        names = [named] if isinstance(named, str) else list(named)
+        if unknown := [name for name in names if name not in found]:
+            raise FieldError(f"cache: {unknown[0]!r} is not a field of encoded images. Those are {found}")
+        return names
+    if len(found) > 1:
+        raise FieldError(f"cache found images in the fields {found}. Name the photos, not masks, with images=")
+    if needed and not found:
+        raise FieldError("cache was given max_side, but no field holds encoded images. Leave it out")
+    return found

@@ -1,16 +1,34 @@
-"""A cache's manifest. It is written before the first shard, and never changes."""
-
-from __future__ import annotations
+"""A cache's manifest: what it remembers of its source, and whether that still holds. It is never rewritten."""
 
 import dataclasses
 import json
+import math
 from typing import Any
 
-from jax_loader._base.errors import LoaderError
+import numpy as np
+
+from jax_loader._base.columns import Record, to_records
+from jax_loader._base.errors import LoaderError, RecordError
+from jax_loader._cache.values import flatten
+from jax_loader._nodes.leaves.leaf import Leaf
+from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._plan.graph import outline, walk
+from jax_loader._plan.indexed import locate_records
+from jax_loader._plan.node import Node
+from jax_loader._plan.scope import Scope
+from jax_loader._state.cursor import digest, flat_outlines
 from jax_loader._storage.index import fingerprint
 
 MANIFEST = "jax_loader_cache.json"
 VERSION = 1
+SAMPLES = 8
+_FLOAT_TOLERANCE = 1e-5  # Another processor rounds a `map`'s arithmetic differently.
+_NAMES = {
+    "steps": "the steps were",
+    "records": "the sources' record counts were",
+    "names": "the source's file names, field names or labels have changed",
+    "sizes": "the source's file sizes or shapes have changed",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,3 +70,83 @@ def parse_manifest(data: bytes, shown: str) -> Manifest:
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise LoaderError(f"{shown} is damaged ({error}). Delete the folder, and write the cache again") from None
     return manifest
+
+
+def recipe_of(node: Node, **settings: Any) -> dict[str, Any]:
+    rows = list(flat_outlines(outline(node, "")))
+    recipe = {
+        "steps": [[row.name, *row.steps] if row.name else row.steps for row in rows],
+        **{part: [getattr(row.identity, part) for row in rows] for part in ("records", "names", "sizes")},
+        "joined": any(step.children for step in walk(node)),
+        **settings,
+    }
+    return dict(json.loads(json.dumps(recipe)))
+
+
+def sample(node: Node, scope: Scope) -> list[Record | None]:
+    """Records spread over an indexed source, with `None` for a bad one; or a stream's first."""
+    if not node.indexed:
+        span, _ = node.take(scope, node.start(scope), SAMPLES)
+        return list(to_records(span.whole().read(None), span.size))
+    last, records = (node.length() or 0) - 1, list[Record | None]()
+    for offset in sorted({last * at // (SAMPLES - 1) for at in range(SAMPLES)}):
+        try:
+            records += to_records(locate_records(node, scope, np.array([offset])).read(None), 1)
+        except RecordError:
+            records.append(None)
+    return records
+
+
+def summarise(record: Record | None) -> dict[str, list[Any]] | None:
+    """By field, a digest. Floats give only their shape to it, and add two sums that can be compared loosely."""
+    if record is None:
+        return None
+    summaries = {}
+    for field, value in record.items():
+        form, shape, data = flatten(field, value)
+        if "float" in form.dtype:
+            numbers = np.frombuffer(data, form.dtype).astype(np.float64)
+            finite = np.isfinite(numbers)
+            numbers = np.where(finite, numbers, 0).clip(-1e200, 1e200)
+            sums = [float(np.abs(numbers).sum()), float(numbers @ np.cos(np.arange(numbers.size)))]
+            summaries[field] = [digest(*form, *shape, finite.tobytes()), *sums]
+        else:
+            summaries[field] = [digest(*form, *shape, bytes(data))]
+    return summaries
+
+
+def stamps_of(node: Node) -> dict[str, str]:
+    held = [it.reader.files for it in walk(node) if isinstance(it, Leaf) and isinstance(it.reader, FileReader)]
+    return {fingerprint(files.root, files.names.data): fingerprint(files.stamps) for files in held}
+
+
+def difference(old: Manifest, new: Manifest) -> str | None:
+    """Why the records in a cache are not those that its source gives now."""
+    for part, now in new.recipe.items():
+        if (then := old.recipe.get(part)) != now:
+            subject = _NAMES.get(part, f"{part} was")
+            return subject if subject.endswith("changed") else f"{subject} {then!r} then, and {now!r} now"
+    if old.classes != new.classes:
+        return "the classes have changed"
+    if old.records != new.records or len(old.samples) != len(new.samples):
+        return "the source gives another number of records"
+    for then, now in zip(old.samples, new.samples, strict=True):
+        for field in {**(then or {}), **(now or {})}:
+            if not (then and now and _alike(then.get(field), now.get(field))):
+                return (
+                    f"the source now gives other values in the field {field!r}. The data, a map or a tokenizer "
+                    "has changed, or draws random numbers of its own"
+                )
+    return None
+
+
+def _alike(then: list[Any] | None, now: list[Any] | None) -> bool:
+    if then is None or now is None or then[0] != now[0]:
+        return False
+    pairs = zip(then[1:], now[1:], strict=False)
+    return all(math.isclose(a, b, rel_tol=0, abs_tol=_FLOAT_TOLERANCE * then[1]) for a, b in pairs)
+
+
+def touched(old: Manifest, new: Manifest) -> bool:
+    """Whether files in the same place have been written to. They may just have been copied there again."""
+    return any(old.stamps.get(place, stamp) != stamp for place, stamp in new.stamps.items())

@@ -1,7 +1,5 @@
 """`.cache(memory=...)`: records kept with their images decoded, as far as a budget reaches."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,20 +7,20 @@ import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Kind, Record, Wanted, kind_of, to_columns
 from jax_loader._base.errors import BadRecord
-from jax_loader._base.locks import Lock
-from jax_loader._cache.images import decoded
+from jax_loader._base.threads import Lock
+from jax_loader._images.recoding import decoded
+from jax_loader._nodes.subset import Slice
 from jax_loader._plan.node import Node
-from jax_loader._plan.reorder import Slice
-from jax_loader._plan.rows import Rows, Stretch
+from jax_loader._plan.rows import RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.stage import Stage, Staged
-from jax_loader._read.user_code import blame, origin_of, own_records
+from jax_loader._plan.user_code import origin_of, own_records, record_error
 from jax_loader._state.cursor import Cursor
 
 _OVERHEAD = 200  # Python's bytes for each value.
 
 
-class _Shelf:
+class _RecordCache:
     """Nothing is evicted: every epoch reads every record, so the first that fit are as good as any."""
 
     def __init__(self, budget: int) -> None:
@@ -38,7 +36,7 @@ class _Shelf:
                 self.used += size
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Shelf, (self.budget,)
+        return _RecordCache, (self.budget,)
 
 
 def _size(value: Any) -> int:
@@ -54,7 +52,7 @@ class InMemory(Stage):
 
     def __init__(self, upstream: Node, budget: int, images: Sequence[str], max_side: int | None) -> None:
         super().__init__(upstream)
-        self._images, self._max_side, self._shelf = tuple(images), max_side, _Shelf(budget)
+        self._images, self._max_side, self._cache = tuple(images), max_side, _RecordCache(budget)
 
     def signature(self) -> str:
         return f"{self.kind}(images={list(self._images)}, max_side={self._max_side})"
@@ -66,21 +64,21 @@ class InMemory(Stage):
     def lengths(self, inner: Rows, field: str) -> Indices | None:
         return None if field in self._images else inner.lengths(field)
 
-    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         # By way of `locate`, so that a substitute for a bad record comes with its own offset.
         return Slice(self, range(self.length() or 0)).cycle(scope, cursor, count)
 
-    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         return self.cycle(scope, cursor, min(count, (self.length() or 0) - cursor.offset))
 
     def apply(self, rows: Staged, wanted: Wanted) -> Columns:
         with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
             keys = rows.offsets.tolist()
-            records = [self._shelf.records.get(key) for key in keys]
+            records = [self._cache.records.get(key) for key in keys]
             if lacking := [row for row, record in enumerate(records) if record is None]:
                 for row, record in zip(lacking, self._fetched(rows, np.array(lacking)), strict=True):
                     records[row] = record
-                    self._shelf.offer(keys[row], record)
+                    self._cache.offer(keys[row], record)
             return to_columns(list(filter(None, records)), wanted)
 
     def _fetched(self, rows: Staged, lacking: Indices) -> list[Record]:
@@ -92,6 +90,6 @@ class InMemory(Stage):
             try:
                 return records[row] | {name: decoded(records[row][name], self._max_side) for name in images}
             except BadRecord as error:
-                raise blame(origin_of(inner, row), str(error)) from error
+                raise record_error(origin_of(inner, row), str(error)) from error
 
         return rows.scope.runtime.workers.map(decode, range(len(records)))

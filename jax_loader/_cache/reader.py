@@ -1,45 +1,43 @@
 """Reading a finished cache: views of mapped shards, found through one index."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re
+import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned
 from jax_loader._base.errors import BadRecord, LoaderError, Origin
+from jax_loader._base.threads import run_io
 from jax_loader._cache.manifest import MANIFEST, VERSION, Manifest, parse_manifest
-from jax_loader._cache.origins import decode_origins
-from jax_loader._cache.shard import ORIGINS, field_of, opened, shard_name
-from jax_loader._cache.tables import layouts_of, read_header, scan_tables
-from jax_loader._cache.values import BYTES, rebuild
+from jax_loader._cache.shard import HEADER, ORIGINS, decode_origins, field_of, opened, shard_name, widened
+from jax_loader._cache.values import ABSENT, BYTES, Form, rebuild
+from jax_loader._nodes.leaves.leaf import Leaf
+from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._plan.rows import Origins
 from jax_loader._plan.scope import Scope
-from jax_loader._read.leaf import Leaf
-from jax_loader._read.reader import Reader
-from jax_loader._state.identity import Identity, digest
+from jax_loader._state.cursor import Identity, digest
+from jax_loader._storage.arrays import bounds_of, locate
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.index import shard_index
+from jax_loader._storage.index import Found, shard_index
 from jax_loader._storage.listing import Options, Path, find_files
-from jax_loader._storage.parallel import run_io
-from jax_loader._storage.rows import locate
-from jax_loader._storage.strings import bounds_of
 
 SHARD = re.compile(r"shard-\d{5,}\.npz")
 _NONSENSE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError)
 
 
-class CacheReader(Reader):
+class CacheReader(FileReader):
     kind = "cache"
 
     def __init__(self, folder: Path, storage_options: Options = None) -> None:
-        self.manifest, self._files = _listed(folder, storage_options)
-        self.location = self._files.location
-        headers = run_io(functools.partial(read_header, self._files), range(len(self._files)))
+        self.manifest, files = _listed(folder, storage_options)
+        super().__init__(files)
+        self.classes = None if self.manifest.classes is None else tuple(self.manifest.classes)
+        headers = run_io(lambda at: read_header(files.open(at, 1 << 14), files.path(at)), range(len(files)))
         try:
             self._open(headers)
         except _NONSENSE as error:
@@ -48,10 +46,10 @@ class CacheReader(Reader):
             ) from error
 
     def _open(self, headers: list[dict[str, Any]]) -> None:
-        _check_whole(self.manifest, self._files, headers)
+        _check_whole(self.manifest, self.files, headers)
         self.skipped = sum(header["skipped"] for header in headers)
         self._sources = [header["sources"] for header in headers]
-        self._bounds = bounds_of(header["records"] for header in headers)
+        self.bounds = bounds_of(header["records"] for header in headers)
         if not len(self):
             raise LoaderError(f"The cache in {self.location} is empty: all {self.skipped:,} records were bad")
         self._layouts = layouts_of(headers)
@@ -61,10 +59,7 @@ class CacheReader(Reader):
             field: next(filter(None, (form.kind for form in self._layouts[member].forms)), "object")
             for field, member in self._members.items()
         }
-        self._index = shard_index(self.kind, VERSION, self._files, functools.partial(scan_tables, self._layouts))
-
-    def __len__(self) -> int:
-        return int(self._bounds[-1])
+        self._index = shard_index(self.kind, VERSION, self.files, functools.partial(scan_tables, self._layouts))
 
     def identity(self) -> Identity:
         sizes = {field: self._layouts[member].size for field, member in self._members.items()}
@@ -73,10 +68,6 @@ class CacheReader(Reader):
 
     def fields(self) -> Mapping[str, Kind]:
         return self._kinds
-
-    @property
-    def classes(self) -> tuple[str, ...] | None:
-        return None if self.manifest.classes is None else tuple(self.manifest.classes)
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         member = self._members[field]
@@ -94,7 +85,7 @@ class CacheReader(Reader):
 
     def origins(self, index: int, prefix: str) -> Origins:
         """As the source gave them. Its parts' names now follow `prefix`."""
-        names = self._sources[locate(self._bounds, np.array(index))]
+        names = self._sources[self.place(index)[0]]
         try:
             names = [prefix + name if self.manifest.recipe["joined"] else prefix[:-1] or name for name in names]
             return decode_origins(self._column(ORIGINS, np.array([index]))[0], names)
@@ -103,8 +94,8 @@ class CacheReader(Reader):
 
     def verify(self) -> None:
         """Reads every byte, and raises if a checksum does not match."""
-        for number in range(len(self._files)):
-            with opened(self._files.open(number, 1 << 20), self._files.path(number)) as archive:
+        for number in range(len(self.files)):
+            with opened(self.files.open(number, 1 << 20), self.files.path(number)) as archive:
                 if member := archive.testzip():
                     raise ValueError(f"the checksum of {member} does not match")
 
@@ -115,13 +106,13 @@ class CacheReader(Reader):
         starts, shapes = self._index[f"{member}.starts"][indices], self._index[f"{member}.shapes"][indices]
         numbers = self._index[f"{member}.forms"][indices]
         stops = starts + shapes.prod(1, dtype=np.int64) * self._widths[member][numbers]
-        ranges = locate(self._bounds, indices), starts, stops
+        ranges = locate(self.bounds, indices), starts, stops
         if others or not (form == BYTES or fixed or (form.type == "array" and form.rank == 1)):
-            views = self._files.read_ranges(*ranges)
+            views = self.files.read_ranges(*ranges)
             return list(map(rebuild, map(forms.__getitem__, numbers.tolist()), shapes.tolist(), views))
         if form == BYTES:
-            return self._files.read_ranges(*ranges)
-        rows = self._files.read_arrays(*ranges, np.dtype(form.dtype))
+            return self.files.read_ranges(*ranges)
+        rows = self.files.read_arrays(*ranges, np.dtype(form.dtype))
         if fixed is None:
             return rows
         dense = empty_aligned((len(rows), *fixed), form.dtype)
@@ -158,3 +149,66 @@ def _check_whole(manifest: Manifest, files: FileSet, headers: list[dict[str, Any
             f"The cache in {files.location} is unfinished: it lacks {shard_name(first)}. "
             "Copy the missing shards in, or run .cache or `jax-loader cache` again to write them"
         )
+
+
+class Layout(NamedTuple):
+    """One field, over all shards."""
+
+    forms: tuple[Form, ...]
+    shape: tuple[int, ...] | None  # If every value is an array of this one shape and dtype.
+    size: int  # In bytes.
+
+    @property
+    def widths(self) -> NDArray[np.int64]:
+        return np.array([np.dtype(form.dtype).itemsize for form in self.forms], np.int64)
+
+
+def read_header(file: BinaryIO, shown: str) -> dict[str, Any]:
+    with opened(file, shown) as archive:
+        header: dict[str, Any] = json.loads(archive.read(HEADER))
+        return header
+
+
+def layouts_of(headers: list[dict[str, Any]]) -> dict[str, Layout]:
+    filled = [header["fields"] for header in headers if header["records"]]
+    layouts = {}
+    for member in dict.fromkeys(member for fields in filled for member in fields):
+        entries = [fields.get(member, {"forms": [ABSENT], "shape": None, "bytes": 0}) for fields in filled]
+        forms = tuple(dict.fromkeys(Form(*form) for entry in entries for form in entry["forms"]))
+        shape = entries[0]["shape"]
+        fixed = len(forms) == 1 and forms[0].type == "array" and all(entry["shape"] == shape for entry in entries)
+        size = sum(entry["bytes"] for entry in entries)
+        layouts[member] = Layout(forms, tuple(shape) if fixed and shape is not None else None, size)
+    return layouts
+
+
+def scan_tables(layouts: dict[str, Layout], files: FileSet, number: int) -> Found:
+    """For each field, its values if they are single numbers; or else each value's start, shape and form."""
+    found = {}
+    with opened(files.open(number, 1 << 16), files.path(number)) as archive:
+        header = json.loads(archive.read(HEADER))
+        for member, layout in layouts.items():
+            tables = _tables(archive, header, member, layout)
+            if layout.shape == ():
+                values = _array(archive, f"{member}.values") if header["records"] else np.zeros(0, np.uint8)
+                tables = {"values": values.view(np.uint8).reshape(header["records"], layout.widths[0])}
+            found.update({f"{member}.{name}": table for name, table in tables.items()})
+    return found
+
+
+def _tables(archive: zipfile.ZipFile, header: dict[str, Any], member: str, layout: Layout) -> dict[str, np.ndarray]:
+    rows, rank = header["records"], max(form.rank for form in layout.forms)
+    if (entry := header["fields"].get(member)) is None:
+        forms = np.full(rows, layout.forms.index(ABSENT) if rows else 0, np.uint16)
+        return {"starts": np.zeros(rows, np.int64), "shapes": np.zeros((rows, rank), np.uint8), "forms": forms}
+    renumbered = np.array([layout.forms.index(Form(*form)) for form in entry["forms"]], np.uint16)
+    forms, shapes = renumbered[_array(archive, f"{member}.forms")], widened(_array(archive, f"{member}.shapes"), rank)
+    bounds = bounds_of(shapes.prod(1, dtype=np.int64) * layout.widths[forms])
+    if len(forms) != rows or bounds[-1] != entry["bytes"]:
+        raise ValueError(f"the tables of {member} do not match its values")
+    return {"starts": bounds[:-1] + entry["offset"], "shapes": shapes, "forms": forms}
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as member:  # Reaching its end checks its CRC.
+        return np.lib.format.read_array(member, allow_pickle=False)

@@ -1,7 +1,5 @@
 """One shard: an uncompressed `.npz` with each field's values, shapes and forms, and a JSON header."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -18,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import MISSING, Column, Columns
-from jax_loader._base.errors import LoaderError
+from jax_loader._base.errors import LoaderError, Origin
 from jax_loader._cache.values import Form, flatten, is_flat
+from jax_loader._plan.rows import Origins
 from jax_loader._storage.cache_folder import atomic_write
 
 HEADER = "header.json"
@@ -40,7 +39,7 @@ def field_of(member: str) -> str:
     return urllib.parse.unquote(member, errors="surrogatepass")
 
 
-def widened(shapes: NDArray[Any], rank: int) -> NDArray[Any]:
+def widened(shapes: np.ndarray, rank: int) -> np.ndarray:
     """With ones for the missing axes, so that each row's product stays the same."""
     return np.pad(shapes, ((0, 0), (0, rank - shapes.shape[1])), constant_values=1)
 
@@ -139,3 +138,16 @@ def opened(file: BinaryIO, shown: str) -> Iterator[zipfile.ZipFile]:
         raise LoaderError(
             f"{shown} is damaged ({type(error).__name__}: {error}). Delete it, and .cache will write it again"
         ) from error
+
+
+def encode_origins(origins: Origins, sources: dict[str, int]) -> str:
+    if isinstance(origins, list):
+        return f"[{','.join(encode_origins(origin, sources) for origin in origins)}]"
+    return f"[{sources.setdefault(origins.source, len(sources))},{origins.index},{json.dumps(origins.key)}]"
+
+
+def decode_origins(text: str, sources: list[str]) -> Origins:
+    stored = json.loads(text)
+    if stored and isinstance(stored[0], int):
+        return Origin(sources[stored[0]], *stored[1:])
+    return [Origin(sources[source], index, key) for source, index, key in stored]

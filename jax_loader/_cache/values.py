@@ -1,14 +1,11 @@
 """One value as flat bytes, and back. Nothing here can pickle."""
 
-from __future__ import annotations
-
 import base64
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jax_loader._base.columns import MISSING, Kind, is_numeric, kind_of
 from jax_loader._base.errors import FieldError
@@ -33,7 +30,7 @@ BYTES, TEXT, JSON, NULL, ABSENT = (Form(name) for name in ("bytes", "text", "jso
 _forms_of_arrays: dict[tuple[Any, int], Form] = {}  # A dtype's name takes microseconds to make.
 
 
-def is_flat(array: NDArray[Any]) -> bool:
+def is_flat(array: np.ndarray) -> bool:
     return is_numeric(array.dtype) or array.dtype.kind in "mM"
 
 
@@ -64,7 +61,7 @@ def rebuild(form: Form, shape: list[int], data: Data) -> Any:
     return data if form.type == "bytes" else None if form.type == "null" else MISSING
 
 
-def _flatten_array(array: NDArray[Any]) -> tuple[Form, tuple[int, ...], Data]:
+def _flatten_array(array: np.ndarray) -> tuple[Form, tuple[int, ...], Data]:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     key = array.dtype, array.ndim
@@ -73,7 +70,7 @@ def _flatten_array(array: NDArray[Any]) -> tuple[Form, tuple[int, ...], Data]:
     return _forms_of_arrays[key], array.shape, array.tobytes()
 
 
-def _as_array(value: Any) -> NDArray[Any] | None:
+def _as_array(value: Any) -> np.ndarray | None:
     if not isinstance(value, np.generic | np.ndarray) and kind_of(value) != "number":
         return None
     try:

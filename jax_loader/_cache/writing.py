@@ -1,32 +1,116 @@
-"""Writes the shards that a folder lacks. Processes that share the folder share the work."""
+"""Claims a folder for a cache, and writes the shards that it lacks. Processes that share the folder share the work."""
 
-from __future__ import annotations
-
+import contextlib
+import errno
 import itertools
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jax_loader._base.bisection import isolate_bad_rows
+import filelock
+
 from jax_loader._base.columns import Columns, kind_of
-from jax_loader._base.errors import BadRecord, RecordError
-from jax_loader._base.progress import progress_bar
-from jax_loader._base.warning import warn
-from jax_loader._cache.folder import is_busy, tidy, writing_to
-from jax_loader._cache.images import shrunk
-from jax_loader._cache.manifest import Manifest
-from jax_loader._cache.origins import encode_origins
-from jax_loader._cache.shard import ShardWriter, shard_name
-from jax_loader._cache.tables import header_at
+from jax_loader._base.errors import BadRecord, LoaderError, RecordError, isolate_bad_rows
+from jax_loader._base.reporting import progress_bar, warn
+from jax_loader._cache.manifest import MANIFEST, Manifest, difference, parse_manifest, touched
+from jax_loader._cache.reader import SHARD, read_header
+from jax_loader._cache.shard import ShardWriter, encode_origins, shard_name
+from jax_loader._images.recoding import shrunk
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope
-from jax_loader._read.user_code import blame, origin_of
+from jax_loader._plan.user_code import origin_of, record_error
 from jax_loader._state.cursor import Cursor
-from jax_loader._storage.cache_folder import sole_writer
+from jax_loader._storage.cache_folder import atomic_write, file_lock
+from jax_loader._storage.store import is_system_file
 
+_OURS = re.compile(rf"{Path(MANIFEST).stem}\.(lock|\w+\.partial)|lost\+found")
 _CHUNKS_IN_A_SHARD = 64
+
+
+def claim(folder: Path, wanted: Manifest, rebuild: bool) -> Manifest:
+    """The folder's manifest, which is `wanted` unless an earlier call has written one for the same records."""
+    if found := _usable(folder, wanted, rebuild):
+        return found
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with file_lock(folder / MANIFEST):
+            if found := _usable(folder, wanted, rebuild):
+                return found
+            for name in filter(SHARD.fullmatch, os.listdir(folder)):
+                (folder / name).unlink()
+            with atomic_write(folder / MANIFEST) as file:
+                file.write(wanted.encode())
+                file.flush()
+                os.fsync(file.fileno())
+    return wanted
+
+
+def _usable(folder: Path, wanted: Manifest, rebuild: bool) -> Manifest | None:
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file. Give the cache a new or empty folder")
+    names = sorted(os.listdir(folder)) if folder.exists() else []  # First, since shards follow their manifest.
+    if not (folder / MANIFEST).exists():
+        if foreign := [name for name in names if not (_OURS.fullmatch(name) or is_system_file(os.fsencode(name)))]:
+            raise FileExistsError(
+                f"{folder} is not a cache, and holds other files, such as {foreign[0]!r}. "
+                "Give the cache a new or empty folder"
+            )
+        return None
+    found = parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST))
+    reason = difference(found, wanted)
+    if (reason or touched(found, wanted)) and (rebuild or _is_abandoned(folder)):
+        return None
+    if reason:
+        raise LoaderError(
+            f"The cache in {folder} is stale: {reason}. Use another folder, or pass rebuild=True to replace it"
+        )
+    if touched(found, wanted):
+        warn(
+            f"The source's files were modified after the cache in {folder} was begun, though their names, their sizes "
+            "and some sample records are unchanged. If their contents changed, pass rebuild=True. "
+            "If not, jl.read_cache(folder) reads the cache without looking at its source"
+        )
+    return found
+
+
+def _is_abandoned(folder: Path) -> bool:
+    """A run failed before it finished a shard, so there is nothing to lose."""
+    return not any(map(is_busy, folder.glob("shard-*.lock"))) and not any(folder.glob("shard-*.npz"))
+
+
+def is_busy(path: Path) -> bool:
+    """Whether another thread or process is writing this file."""
+    try:
+        with filelock.FileLock(path.with_suffix(".lock"), timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
+    except (OSError, NotImplementedError):  # No locks here, so the work may be done twice.
+        return False
+
+
+def tidy(folder: Path) -> None:
+    """Removes the locks of files that are finished. Whoever waits on one finds its file there."""
+    for lock in [*folder.glob("shard-*.lock"), (folder / MANIFEST).with_suffix(".lock")]:
+        if lock.with_suffix(".npz" if SHARD.fullmatch(f"{lock.stem}.npz") else ".json").exists():
+            with contextlib.suppress(OSError):
+                lock.unlink()
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileExistsError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = "Free some space and run it again; finished shards are kept" if full else "Choose another folder"
+        raise LoaderError(f"Cannot write the cache in {folder}: {error.strerror or error}. {fix}") from error
 
 
 @dataclass
@@ -62,7 +146,7 @@ class Writer:
         cursor = self.node.start(self.scope)
         for number in itertools.count():
             cursor = self._write_shard(number, cursor, bar)
-            if header_at(self._path(number))["last"]:
+            if read_header(self._path(number).open("rb"), str(self._path(number)))["last"]:
                 return
 
     def _write_shard(self, number: int, cursor: Cursor, bar: Any) -> Cursor:
@@ -70,21 +154,21 @@ class Writer:
         path, size = self._path(number), self.manifest.shard_records
         if path.exists():
             return cursor
-        with sole_writer(path), ShardWriter(path) as shard:
+        with file_lock(path), ShardWriter(path) as shard:
             if path.exists():
                 return cursor
             sources: dict[str, int] = {}
             cursor, done = self.node.skip(self.scope, cursor, number * size - cursor.offset), 0
             while done < size and not cursor.epoch:
                 count = min(size - done, max(64, min(4096, size // _CHUNKS_IN_A_SHARD)))
-                stretch, cursor = self.node.take(self.scope, cursor, count)
-                for rows, columns in self._readable(stretch.whole()):
+                span, cursor = self.node.take(self.scope, cursor, count)
+                for rows, columns in self._readable(span.whole()):
                     origins = [encode_origins(origin, sources) for origin in rows.origins()]
                     columns = self._with_smaller_images(rows, columns)
                     with writing_to(self.folder):
                         shard.add(columns, origins)
-                done += stretch.size
-                bar.update(stretch.size)
+                done += span.size
+                bar.update(span.size)
             header = {"cache": self.manifest.id, "number": number, "last": bool(cursor.epoch)}
             with writing_to(self.folder):
                 shard.finish(header | {"skipped": done - shard.rows, "sources": list(sources)})
@@ -107,7 +191,7 @@ class Writer:
                 return shrunk(data, self.manifest.recipe["max_side"]) if kind_of(data) == "bytes" else data
             except BadRecord as error:
                 # It keeps its place, so that the loader's `on_error` treats it as it would in the source.
-                problem = blame(origin_of(rows, row), str(error))
+                problem = record_error(origin_of(rows, row), str(error))
                 warn(f"Cached a bad image as it is. {problem}")
                 return data
 

@@ -3,8 +3,6 @@
 Records are shuffled, and images, sound and video go through their training presets. Other data is only read.
 """
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import time
@@ -12,10 +10,9 @@ import time
 import jax
 
 import jax_loader as jl
-from jax_loader._base.arguments import name_of
-from jax_loader._cli.media import media_of
-from jax_loader._cli.printing import add_json_option, print_facts, print_json
-from jax_loader._cli.recognition import add_source_arguments, recognise
+from jax_loader._base.checks import name_of
+from jax_loader._cli.printing import print_facts, print_json
+from jax_loader._cli.recognition import add_source_arguments, media_of, recognise
 
 _ADVICE = {
     "transform": "Decoding takes the time. For large photos, `jax-loader cache --max-side` shrinks them once.",
@@ -31,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=10, metavar="S", help="how long to run (default: %(default)s)")
     parser.add_argument("--threads", type=int, metavar="N", help="default: every core that the process may use")
     parser.add_argument("--block", type=int, metavar="N", help="shuffle in blocks of this many records")
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         nodes = {name: dataclasses.asdict(node) for name, node in stats.items()}
         print_json({"records_per_second": rate, "steps": steps, "bottleneck": stats.bottleneck, "nodes": nodes})
     else:
-        transform = loader._core.settings.transform
+        transform = loader._compiled.settings.transform
         work = name_of(transform) if transform else "none"
         print_facts({"records a second": round(rate), "device": jax.default_backend(), "transform": work})
         stage = "read" if str(stats.bottleneck).startswith(("read_", "cache")) else stats.bottleneck

@@ -3,13 +3,11 @@
 Run it again to finish an interrupted cache. Read the result with jl.read_cache(FOLDER).
 """
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 
 from jax_loader._cache.reader import CacheReader
-from jax_loader._cli.printing import add_json_option, print_facts, print_json
+from jax_loader._cli.printing import print_facts, print_json
 from jax_loader._cli.recognition import add_source_arguments, recognise
 
 
@@ -23,24 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip-bad", action="store_true", help="leave out records that cannot be read")
     parser.add_argument("--rebuild", action="store_true", help="replace a stale cache")
     parser.add_argument("--verify", action="store_true", help="afterwards, compare every byte with its checksum")
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.shard and args.verify:
         raise ValueError("--verify needs the whole cache. Run it without --shard once every machine has finished")
-    written = (
-        recognise(args)
-        .open()
-        .cache(
-            args.folder,
-            max_side=args.max_side,
-            images=args.shrink,
-            on_error="skip" if args.skip_bad else "raise",
-            rebuild=args.rebuild,
-            shard=args.shard,
-            shard_records=args.shard_records,
-        )
+    source = recognise(args).open()
+    written = source.cache(
+        args.folder,
+        max_side=args.max_side,
+        images=args.shrink,
+        on_error="skip" if args.skip_bad else "raise",
+        rebuild=args.rebuild,
+        shard=args.shard,
+        shard_records=args.shard_records,
     )
     if args.verify:
         CacheReader(args.folder).verify()

@@ -3,8 +3,6 @@
 The exit status is 0 if all are good, 1 if some are bad, and 2 if the data cannot be read at all.
 """
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 from collections.abc import Mapping
@@ -12,15 +10,13 @@ from typing import Any
 
 import jax_loader as jl
 from jax_loader._base.columns import Record
-from jax_loader._base.locks import Lock
 from jax_loader._base.markup import printable
-from jax_loader._base.progress import progress_bar
-from jax_loader._cli.media import media_of
-from jax_loader._cli.printing import add_json_option, print_json
-from jax_loader._cli.recognition import add_source_arguments, recognise
+from jax_loader._base.reporting import progress_bar
+from jax_loader._base.threads import Lock, run_all
+from jax_loader._cli.printing import print_json
+from jax_loader._cli.recognition import add_source_arguments, media_of, recognise
 from jax_loader._state.cursor import Cursor, Place
-from jax_loader._storage.parallel import run_all
-from jax_loader._transform.dali import import_dali
+from jax_loader._transform.dali import fn
 
 _BATCH = 64
 _ONE_PIXEL = b"P5 1 1 255 \0"
@@ -29,7 +25,6 @@ _ONE_PIXEL = b"P5 1 1 255 \0"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("--threads", type=int, metavar="N", help="default: every core that the process may use")
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -60,15 +55,15 @@ def bad_records(source: jl.Source, threads: int | None) -> list[tuple[jl.Origin,
     def decoded(fields: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _decoded(fields[name], medium) for name, medium in media.items()}
 
-    loader = source.map(to_decode).compiled(
-        _BATCH, transform=decoded if media else None, last_batch="pad", on_error="mask", threads=threads
-    )
+    transform = decoded if media else None
+    checked = source.map(to_decode)
+    loader = checked.compiled(_BATCH, transform=transform, last_batch="pad", on_error="mask", threads=threads)
     with loader, progress_bar("Checking", len(source)) as bar:
-        producer, drawing = loader._core.engine.producer, Lock()
+        delivery, drawing = loader._compiled.opened().delivery, Lock()
 
         def check(offset: int) -> list[tuple[jl.Origin, str]]:
-            found: list[jl.RecordError] = []
-            producer.pieces(producer.plan(Place(0, (Cursor(0, offset),))), found)
+            parts = delivery.plan(Place(0, (Cursor(0, offset),)))
+            found = [error for part in parts for error in delivery.work.make(part).bad]
             with drawing:
                 bar.update(min(_BATCH, len(source) - offset))
             return [(error.origin, error.reason.removeprefix("map(to_decode) raised ValueError: ")) for error in found]
@@ -78,6 +73,6 @@ def bad_records(source: jl.Source, threads: int | None) -> list[tuple[jl.Origin,
 
 def _decoded(node: Any, medium: str) -> Any:
     if medium == "image":
-        return import_dali().fn.decoders.image(node, device=jl.decoder_device()).shape()
+        return fn.decoders.image(node, device=jl.decoder_device()).shape()
     preset = jl.audio.log_mel(1) if medium == "audio" else jl.vision.video(2, 8, train=False)
     return preset({medium: node})[medium]

@@ -3,8 +3,6 @@
 Stop it at any moment and run it again: it carries on from its last checkpoint with the very same batches.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import tempfile
@@ -13,10 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import jax_loader as jl
-from jax_loader._base.arguments import whole_number
-from jax_loader._base.extras import require
+from jax_loader._base.checks import require, whole_number
 from jax_loader._base.markup import printable
-from jax_loader._storage.cache_folder import cache_folder, sole_writer
+from jax_loader._storage.cache_folder import cache_folder, file_lock
 
 _HELD_OUT = ("test", "val", "valid", "validation")
 
@@ -70,7 +67,7 @@ def _digits() -> Path:
     from PIL import Image
 
     folder = cache_folder("demo") / "digits"
-    with sole_writer(folder):
+    with file_lock(folder):
         if not folder.exists():
             digits = require("sklearn.datasets", extra="demo", purpose="The demo's own images").load_digits()
             draft = Path(tempfile.mkdtemp(dir=folder.parent))

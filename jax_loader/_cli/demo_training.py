@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 import jax_loader as jl
-from jax_loader._base.progress import progress_bar
+from jax_loader._base.reporting import progress_bar
 
 _SIDE, _BATCH = 32, 64
 _WIDTHS = (3, 16, 32, 64)

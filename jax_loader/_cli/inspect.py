@@ -4,28 +4,29 @@ For data: the format, the count of records, the fields, the classes, and code th
 For an Orbax checkpoint, or a CheckpointManager's folder: the loader states in it.
 """
 
-from __future__ import annotations
-
 import argparse
+import logging
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_loader._base.columns import kind_of
 from jax_loader._base.markup import printable
-from jax_loader._cli.checkpoints import saved_trees, states_in
-from jax_loader._cli.media import media_of, samples_of
-from jax_loader._cli.printing import add_json_option, print_facts, print_json
-from jax_loader._cli.recognition import Reading, add_source_arguments, recognise
+from jax_loader._cli.printing import print_facts, print_json
+from jax_loader._cli.recognition import Reading, add_source_arguments, media_of, recognise, samples_of
+from jax_loader._state.state import describe
+from jax_loader._state.table import Leaves
 
 _CLASSES_NAMED = 10
 _PRESETS = {"image": "jl.vision.train(224", "audio": "jl.audio.log_mel(300", "video": "jl.vision.video(8, 224"}
+_TREE = "_METADATA"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -108,9 +109,8 @@ def _print_dataset(report: dict[str, Any]) -> None:
     if report["splits"]:
         facts["records"] = ", ".join(f"{count:,} in {name}" for name, count in report["splits"].items())
     if classes := report["classes"]:
-        facts["classes"] = f"{len(classes):,}: " + ", ".join(
-            classes[:_CLASSES_NAMED] + ["..."] * (len(classes) > _CLASSES_NAMED)
-        )
+        named = classes[:_CLASSES_NAMED] + ["..."] * (len(classes) > _CLASSES_NAMED)
+        facts["classes"] = f"{len(classes):,}: {', '.join(named)}"
     print_facts(facts)
     print("fields")
     print_facts(report["fields"], "  ")
@@ -126,3 +126,39 @@ def _print_states(report: dict[str, Any]) -> None:
             place = f"; epoch {node['epoch']:,}, offset {node['offset']:,}" * bool(node["epoch"] or node["offset"])
             facts[f"source {node['name']}"] = size + place
         print_facts(facts, "  ")
+
+
+def saved_trees(path: Path) -> list[Path]:
+    """The folders of the pytrees in a checkpoint, or in the newest of a manager's. None if it is something else."""
+    if not path.is_dir():
+        return []
+    if (path / _TREE).exists():
+        return [path]
+    if (path / "_CHECKPOINT_METADATA").exists():
+        return sorted(file.parent for file in path.glob(f"*/{_TREE}"))
+    finished = [file.parent for file in path.glob("*/_CHECKPOINT_METADATA") if "-tmp" not in file.parent.suffix]
+    return saved_trees(max(finished, key=lambda step: (len(step.name), step.name))) if finished else []
+
+
+def states_in(folder: Path) -> Iterator[dict[str, Any]]:
+    import orbax.checkpoint as ocp
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # It warns that one item is not a whole checkpoint.
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        stored, skipped = checkpointer.metadata(folder.resolve()).item_metadata.tree, ocp.PLACEHOLDER
+
+        def only_states(node: Any) -> Any:
+            return {name: np.zeros(it.shape, np.uint32) for name, it in node.items()} if _is_state(node) else skipped
+
+        wanted = jax.tree.map(only_states, stored, is_leaf=_is_state)
+        if not any(map(_is_state, jax.tree.leaves(wanted, is_leaf=_is_state))):
+            return
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted)
+        tree = checkpointer.restore(folder.resolve(), args=ocp.args.PyTreeRestore(wanted, restore_args=as_numpy))
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_state):
+        if _is_state(node):
+            yield {"path": str(folder) + jax.tree_util.keystr(keys), **describe(Leaves(**node))}
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, Mapping) and set(node) == set(Leaves._fields)

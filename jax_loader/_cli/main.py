@@ -1,7 +1,5 @@
 """Parses the command line, and turns failures into messages and exit codes."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import importlib.metadata
@@ -11,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from jax_loader._base.markup import printable
+from jax_loader._cli.printing import version_of
 
 COMMANDS = ("demo", "doctor", "inspect", "check", "bench", "cache")
 FAILED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
@@ -51,22 +50,16 @@ def _parser() -> argparse.ArgumentParser:
         description="Look at, check, time and cache training data for JAX.",
         epilog="jax-loader COMMAND --help describes each command.",
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version_of('jax-loader')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"jax_loader._cli.{name}")
         about = module.__doc__ or ""
-        command = commands.add_parser(
-            name, help=about.partition("\n")[0], description=about, formatter_class=argparse.RawDescriptionHelpFormatter
-        )
+        summary, layout = about.partition("\n")[0], argparse.RawDescriptionHelpFormatter
+        command = commands.add_parser(name, help=summary, description=about, formatter_class=layout)
         module.add_arguments(command)
+        if name != "demo":
+            command.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         command.add_argument("--traceback", action="store_true", help="show the Python traceback of an error")
         command.set_defaults(run=module.run)
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("jax-loader")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

@@ -1,17 +1,11 @@
 """Reports as text or as JSON."""
 
-from __future__ import annotations
-
-import argparse
+import importlib.metadata
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from jax_loader._base.markup import printable
-
-
-def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
 
 
 def print_json(report: Any) -> None:
@@ -24,3 +18,10 @@ def print_facts(facts: Mapping[str, Any], indent: str = "") -> None:
     for name, value in zip(names, facts.values(), strict=True):
         shown = f"{value:,}" if type(value) is int else printable(value)
         print(f"{indent}{name:<{max(map(len, names))}}  {shown}")
+
+
+def version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,4 +1,4 @@
-"""Which reader a path needs, judged by its files' names."""
+"""Which reader a path needs, judged by its files' names, and which of its fields hold images, sound or video."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax_loader as jl
-from jax_loader._cache.manifest import MANIFEST
-from jax_loader._formats.folder import AUDIO, IMAGES
-from jax_loader._formats.splits import splits_among
+from jax_loader._base.columns import Record, kind_of
+from jax_loader._cache.caching import image_fields
+from jax_loader._cache.manifest import MANIFEST, sample
+from jax_loader._formats.folders import AUDIO, IMAGES
+from jax_loader._formats.shards import splits_among
+from jax_loader._plan.scope import Runtime, Scope
+from jax_loader._source import Source
 from jax_loader._storage.listing import find_files
-from jax_loader._storage.secrets import redact
+from jax_loader._storage.remote import redact
 
 _PACKED = r"(\.(gz|bz2|xz))?$"
 # Of two formats in one folder, the earlier is the data, and the later its labels, notes or previews.
@@ -33,6 +37,12 @@ _FORMATS = {
     "text": r"\.txt" + _PACKED,
     "coco": r"\.json$",
 }
+_BY_NAME = {
+    **dict.fromkeys(["image", *IMAGES.suffixes.split()], "image"),
+    **dict.fromkeys(["audio", *AUDIO.suffixes.split()], "audio"),
+    **dict.fromkeys(["video", "mp4", "webm", "mkv", "avi", "mov"], "video"),
+}
+_SOUND = re.compile(rb"RIFF....WAVE|fLaC|OggS", re.DOTALL)
 
 
 class Reading(NamedTuple):
@@ -129,3 +139,21 @@ def _json_object(text: str) -> dict[str, Any]:
     except (ValueError, TypeError):
         # argparse's own message would repeat the text, credentials and all.
         raise argparse.ArgumentTypeError("it must be a JSON object, such as '{\"anon\": true}'") from None
+
+
+def samples_of(source: Source) -> list[Record]:
+    """A few readable records, spread over the source."""
+    with Runtime(1) as runtime:
+        return list(filter(None, sample(source._node, Scope(runtime))))
+
+
+def media_of(source: Source) -> dict[str, str]:
+    """By field: "image", "audio" or "video". Contents decide, or else the name, since the samples may be bad."""
+    samples = samples_of(source)
+    found = dict.fromkeys(image_fields(samples), "image")
+    for record in samples:
+        found |= {name: "audio" for name, value in record.items() if kind_of(value) == "bytes" and _SOUND.match(value)}
+    for name, kind in (source._node.fields() or {}).items():
+        if kind == "bytes" and (medium := _BY_NAME.get(name.rpartition(".")[2])):
+            found.setdefault(name, medium)
+    return found

@@ -1,9 +1,7 @@
 """Puts the pieces that a host has made on its devices, as one global array for each field."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,17 +10,17 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from jax_loader._base.columns import Indices, empty_aligned
+from jax_loader._base.conversion import ragged
 from jax_loader._base.errors import FieldError
 from jax_loader._deliver.transfer import put
-from jax_loader._layout import Placement, off_mesh
-from jax_loader._read.conversion import ragged
+from jax_loader._plan.layout import Placement
 
 
 class Piece(NamedTuple):
     """Some rows of the global batch, in rising order. Rows that no piece holds are delivered as zeros."""
 
     rows: Indices
-    arrays: Mapping[str, Any]  # Of NumPy, or of JAX on some device.
+    arrays: dict[str, Any]  # Of NumPy, or of JAX on some device.
 
 
 class _Cut(NamedTuple):
@@ -32,11 +30,6 @@ class _Cut(NamedTuple):
 
 def deliver(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[str, jax.Array]:
     """Involves no other host, so it is safe on a background thread."""
-    with off_mesh():
-        return _fields(pieces, size, placement)
-
-
-def _fields(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[str, jax.Array]:
     first = pieces[0]
     if len(pieces) == 1 and len(first.rows) == size and not placement.committed:
         return {name: put(array, placement.default, committed=False) for name, array in first.arrays.items()}
@@ -102,9 +95,8 @@ def _block(parts: list[tuple[Indices, Any]], rows: range, device: Any) -> Any:
     for own, array in parts:
         start, stop = own.searchsorted((rows.start, rows.stop)).tolist()
         if start < stop:
-            found.append(
-                (own[start:stop] - rows.start, array if stop - start == len(own) else _cut(array, start, stop))
-            )
+            part = array if stop - start == len(own) else _cut(array, start, stop)
+            found.append((own[start:stop] - rows.start, part))
     if len(found) == 1 and len(found[0][0]) == len(rows):
         return found[0][1]
     shape, dtype = (len(rows), *parts[0][1].shape[1:]), np.result_type(*(array.dtype for _, array in parts))

@@ -1,7 +1,5 @@
 """One array onto one device. All use of JAX's private API is in this file."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,28 +1,26 @@
 """`.npy` and `.npz` files."""
 
-from __future__ import annotations
-
 import functools
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned, interleave, is_numeric
 from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.threads import run_io
 from jax_loader._formats.numpy_layout import Stored, arrays_in, load
-from jax_loader._formats.shards import without_empty
-from jax_loader._formats.splits import warn_of_splits
-from jax_loader._read.reader import Reader
+from jax_loader._formats.shards import warn_of_splits, without_empty
+from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
-from jax_loader._state.identity import Identity, digest
+from jax_loader._state.cursor import Identity, digest
+from jax_loader._storage.arrays import bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.listing import Options, Paths, find_files
-from jax_loader._storage.parallel import run_io
-from jax_loader._storage.rows import groups, locate
-from jax_loader._storage.strings import bounds_of
+
+_NAME = re.compile(r"\.np[yz]\Z", re.IGNORECASE)
 
 
 def read_numpy(path: Paths, *, keys: Sequence[str] | None = None, storage_options: Options = None) -> Source:
@@ -39,13 +37,12 @@ def read_numpy(path: Paths, *, keys: Sequence[str] | None = None, storage_option
     return source_of(NumpyReader(path, keys, storage_options))
 
 
-class NumpyReader(Reader):
+class NumpyReader(FileReader):
     kind = "read_numpy"
 
     def __init__(self, path: Paths, keys: Sequence[str] | None = None, storage_options: Options = None) -> None:
-        files = find_files(path, storage_options, keep=_is_numpy, what=".npy or .npz files")
-        self._files = files = without_empty(files)
-        self.location = files.location
+        files = find_files(path, storage_options, keep=_NAME.search, what=".npy or .npz files")
+        super().__init__(files := without_empty(files))
         warn_of_splits(files)
         found = run_io(functools.partial(arrays_in, files), range(len(files)))
         # A file with no rows has no say in the fields.
@@ -60,27 +57,20 @@ class NumpyReader(Reader):
                     f"{files.path(number)} has rows of {_rows_of(arrays)}, but {files.path(filled[0])} has rows of "
                     f"{_rows_of(first)}. Files are joined end to end; to put them side by side, use jl.zip"
                 )
-        self._bounds = bounds_of(counts)
-        self._cache = BlockCache(files.location, int(np.diff(self._bounds).max()))
+        self.bounds = bounds_of(counts)
+        self._cache = BlockCache(files.location, int(np.diff(self.bounds).max()))
         self._fields = {
             name: (key, path)
             for key, stored in self._first.items()
             for name, path in _members(stored.dtype, "" if key == "value" and stored.dtype.names else key, ())
         }
 
-    def __len__(self) -> int:
-        return int(self._bounds[-1])
-
     def identity(self) -> Identity:
-        records, names, sizes = self._files.identity(len(self))
+        records, names, sizes = super().identity()
         return Identity(records, digest(names, *sorted(self._fields)), sizes)
 
     def fields(self) -> Mapping[str, Kind]:
         return {name: _kind(self._no_rows(name)) for name in self._fields}
-
-    def key(self, index: int) -> str:
-        number = int(locate(self._bounds, np.array(index)))
-        return f"{self._files.path(number)}, row {index - self._bounds[number]}"
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         shape = self._no_rows(field).shape if field in self._fields else ()
@@ -90,17 +80,17 @@ class NumpyReader(Reader):
         fields = {name: self._fields[name] for name in (self._fields if wanted is None else wanted)}
         keys = tuple(dict.fromkeys(key for key, _ in fields.values()))
         parts = []
-        for number, rows in groups(locate(self._bounds, indices)):
-            taken = self._take(number, keys, indices[rows] - self._bounds[number])
+        for number, rows in groups(locate(self.bounds, indices)):
+            taken = self._take(number, keys, indices[rows] - self.bounds[number])
             parts.append((rows, {name: _column(_within(taken[key], path)) for name, (key, path) in fields.items()}))
         return interleave(parts, len(indices))
 
-    def _no_rows(self, name: str) -> NDArray[Any]:
+    def _no_rows(self, name: str) -> np.ndarray:
         key, path = self._fields[name]
         return _within(np.empty((0, *self._first[key].shape[1:]), self._first[key].dtype), path)
 
-    def _take(self, number: int, keys: tuple[str, ...], rows: Indices) -> dict[str, NDArray[Any]]:
-        files, arrays = self._files, self._arrays[number]
+    def _take(self, number: int, keys: tuple[str, ...], rows: Indices) -> dict[str, np.ndarray]:
+        files, arrays = self.files, self._arrays[number]
         whole = tuple(key for key in keys if arrays[key].member or (arrays[key].fortran and not files.local))
         loaded = self._cache.get(
             (number, whole),
@@ -115,15 +105,11 @@ class NumpyReader(Reader):
         with files.mapped(number) as view:
             return taken | {key: _gather(stored.over(view, stored.offset), rows) for key, stored in direct.items()}
 
-    def _download(self, number: int, stored: Stored, rows: Indices) -> NDArray[Any]:
+    def _download(self, number: int, stored: Stored, rows: Indices) -> np.ndarray:
         width = stored.nbytes // stored.shape[0]
         starts = stored.offset + rows * width
-        data = bytearray().join(self._files.read_ranges(np.full(len(rows), number), starts, starts + width))
+        data = bytearray().join(self.files.read_ranges(np.full(len(rows), number), starts, starts + width))
         return np.ndarray((len(rows), *stored.shape[1:]), stored.dtype, data)
-
-
-def _is_numpy(name: str) -> bool:
-    return name.lower().endswith((".npy", ".npz"))
 
 
 def _chosen(arrays: dict[str, Stored], keys: Sequence[str] | None, path: str) -> dict[str, Stored]:
@@ -159,11 +145,11 @@ def _members(dtype: np.dtype[Any], name: str, path: tuple[str, ...]) -> list[tup
     return [found for part in dtype.base.names for found in _members(dtype.base[part], prefix + part, (*path, part))]
 
 
-def _within(array: NDArray[Any], path: tuple[str, ...]) -> NDArray[Any]:
+def _within(array: np.ndarray, path: tuple[str, ...]) -> np.ndarray:
     return functools.reduce(lambda outer, name: outer[name], path, array)  # type: ignore[call-overload]
 
 
-def _gather(array: NDArray[Any], rows: Indices) -> NDArray[Any]:
+def _gather(array: np.ndarray, rows: Indices) -> np.ndarray:
     if not array.flags.c_contiguous or not array.nbytes:
         return array[rows]
     # As bytes, because `take` first copies all of an unaligned array, as those in a .npz are.
@@ -172,13 +158,13 @@ def _gather(array: NDArray[Any], rows: Indices) -> NDArray[Any]:
     return taken.view(array.dtype).reshape(len(rows), *array.shape[1:])
 
 
-def _kind(array: NDArray[Any]) -> Kind:
+def _kind(array: np.ndarray) -> Kind:
     if array.ndim == 1 and array.dtype.kind in "US":
         return "text" if array.dtype.kind == "U" else "bytes"
     return "number" if is_numeric(array.dtype) else "object"
 
 
-def _column(array: NDArray[Any]) -> Column:
+def _column(array: np.ndarray) -> Column:
     array = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
     if array.dtype.kind == "U":
         letters = np.frombuffer(array.tobytes(), array.dtype.str[0] + "u4")

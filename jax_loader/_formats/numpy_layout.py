@@ -1,22 +1,18 @@
 """Where the arrays of `.npy` and `.npz` files lie. Nothing here can unpickle."""
 
-from __future__ import annotations
-
 import io
 import math
 import struct
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.limits import beyond, limits
+from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._storage.files import FileSet
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -34,7 +30,7 @@ class Stored(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def over(self, buffer: Any, offset: int) -> NDArray[Any]:
+    def over(self, buffer: Any, offset: int) -> np.ndarray:
         return np.ndarray(self.shape, self.dtype, buffer, offset, order="F" if self.fortran else "C")
 
 
@@ -44,9 +40,8 @@ def parse_header(head: bytes, size: int, where: str) -> Stored:
         width = {1: 2, 2: 4, 3: 4}[head[6] if head.startswith(NPY_MAGIC) else 0]
         offset = 8 + width + int.from_bytes(head[8 : 8 + width], "little")
         # NumPy has no public reader for version 3, whose header differs only in being UTF-8.
-        text = (
-            head[8 + width : offset].decode("utf-8" if head[6] == 3 else "latin-1").encode("ascii", "backslashreplace")
-        )
+        encoding = "utf-8" if head[6] == 3 else "latin-1"
+        text = head[8 + width : offset].decode(encoding).encode("ascii", "backslashreplace")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About headers from Python 2.
             shape, fortran, dtype = np.lib.format.read_array_header_2_0(io.BytesIO(struct.pack("<I", len(text)) + text))
@@ -72,9 +67,8 @@ def arrays_in(files: FileSet, number: int) -> dict[str, Stored]:
                     stored = parse_header(member.read(HEADER_BYTES), entry.file_size, f"{entry.filename} in {path}")
                 if entry.compress_type == zipfile.ZIP_STORED:
                     at = entry.header_offset + 26
-                    stored = stored._replace(
-                        offset=at + 4 + sum(struct.unpack("<HH", files.read(number, at, at + 4))) + stored.offset
-                    )
+                    name_and_extra = sum(struct.unpack("<HH", files.read(number, at, at + 4)))
+                    stored = stored._replace(offset=at + 4 + name_and_extra + stored.offset)
                     if not stored.dtype.hasobject and stored.offset + stored.nbytes > files.size(number):
                         raise EOFError(f"{entry.filename} runs past its end")
                 else:
@@ -83,12 +77,14 @@ def arrays_in(files: FileSet, number: int) -> dict[str, Stored]:
     return arrays
 
 
-def load(files: FileSet, number: int, stored: Stored) -> NDArray[Any]:
+def load(files: FileSet, number: int, stored: Stored) -> np.ndarray:
     """The whole array, in memory."""
     if stored.member is None:
         return stored.over(files.read(number, stored.offset, stored.offset + stored.nbytes), 0)
     if stored.nbytes > limits.unpacked_shard_bytes:
-        raise LoaderError(beyond("unpacked_shard_bytes", f"{stored.member} in {files.path(number)}", stored.nbytes))
+        raise LoaderError(
+            beyond_limit("unpacked_shard_bytes", f"{stored.member} in {files.path(number)}", stored.nbytes)
+        )
     data = bytearray()
     with _archive(files, number) as archive, archive.open(stored.member) as member:
         while len(data) < stored.offset + stored.nbytes:
@@ -103,14 +99,7 @@ def _archive(files: FileSet, number: int) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(files.open(number, 1 << 16)) as archive:
             yield archive
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-        EOFError,
-        OSError,
-        RuntimeError,
-        ValueError,
-        OverflowError,
-    ) as error:
+    except (LoaderError, MemoryError):
+        raise
+    except Exception as error:  # zipfile raises nearly every type.
         raise LoaderError(f"{files.path(number)} is not a whole .npz file: {error}. Copy it again") from None

@@ -1,11 +1,13 @@
-"""What the readers of tar, TFRecord and ArrayRecord shards share."""
+"""What readers of shards share: finding them, telling splits apart, and reading records by the page."""
 
 from __future__ import annotations
 
 import abc
 import copy
 import functools
+import glob
 import math
+import posixpath
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +15,11 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Indices, Wanted
-from jax_loader._base.warning import warn
-from jax_loader._formats.splits import warn_of_splits
-from jax_loader._read.reader import Reader
-from jax_loader._state.identity import Identity
+from jax_loader._base.reporting import warn
+from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, Paths, find_files
-from jax_loader._storage.rows import locate
 
 _SIDECAR = re.compile(
     r"(^|/)(licen[cs]e|readme|notice|copying|\w*sums)$"
@@ -28,6 +27,7 @@ _SIDECAR = re.compile(
     re.IGNORECASE,
 )
 _PAGE_BYTES = 4 << 20
+_SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(ing|set)?(?![a-z])", re.IGNORECASE)
 
 
 def find_shards(paths: Paths, storage_options: Options, what: str) -> FileSet:
@@ -47,29 +47,22 @@ def without_empty(files: FileSet) -> FileSet:
     return files.subset(np.flatnonzero(files.sizes))
 
 
-class ShardReader(Reader):
-    """Records laid end to end over files. Shard `i` holds records `bounds[i]` up to `bounds[i + 1]`."""
+class ShardReader(FileReader):
+    """Records of varying size, which are fetched from remote shards by the page."""
 
     def __init__(self, files: FileSet, bounds: Indices) -> None:
-        self.location = files.location
-        self._files = files
-        self._bounds = np.array(bounds)
+        super().__init__(files)
+        self.bounds = np.array(bounds)
         self._pages: tuple[BlockCache, int, int] | None = None
 
-    def __len__(self) -> int:
-        return int(self._bounds[-1])
-
-    def identity(self) -> Identity:
-        return self._files.identity(len(self))
-
     def key(self, index: int) -> str:
-        shard = int(locate(self._bounds, np.array(index)))
-        return f"{self._files.names[shard]}:{index - self._bounds[shard]}"
+        shard, row = self.place(index)
+        return f"{self.files.names[shard]}:{row}"
 
     def expect_blocks(self, block: int) -> Reader:
-        if self._files.local or not len(self):
+        if self.files.local or not len(self):
             return self
-        page = math.ceil(block / math.ceil(block * int(self._files.sizes.sum()) / len(self) / _PAGE_BYTES))
+        page = math.ceil(block / math.ceil(block * int(self.files.sizes.sum()) / len(self) / _PAGE_BYTES))
         reader = copy.copy(self)
         reader._pages = BlockCache(self.location, page), block, page
         return reader
@@ -102,3 +95,42 @@ def _owned(value: Any) -> Any:
 
 def _page_bytes(page: list[list[Any]]) -> int:
     return sum(48 + (len(value) if isinstance(value, bytes) else 0) for part in page for value in part)
+
+
+def splits_among(folders: Sequence[str]) -> list[str]:
+    """The folders that are splits. A class may be called "train", so most of them must look like splits."""
+    splits = [folder for folder in folders if _SPLIT.search(folder)]
+    return splits if len(splits) == len(folders) or (len(splits) > 1 and 2 * len(splits) >= len(folders)) else []
+
+
+def warn_of_splits(files: FileSet) -> None:
+    """Warns if the user named a folder whose shards belong to several splits, which are then read as one."""
+    if not files.whole_folder:
+        return
+    found = [matches for name in files.names if (matches := list(_SPLIT.finditer(name)))]
+    # A word that all have, as in `train_test_split/`, tells none apart.
+    shared = set.intersection(*({match[0] for match in matches} for matches in found or [[]]))
+    patterns: dict[str, set[str]] = {}
+    for matches in found:
+        match = next((match for match in matches if match[0] not in shared), matches[-1])
+        patterns.setdefault(match[0].lower(), set()).add(_pattern(match))
+    if len(patterns) > 1:
+        folder = files.store.shown(files.root)
+        choices = ", ".join(f"{split}: {_joined(folder, sorted(own))!r}" for split, own in sorted(patterns.items()))
+        warn(
+            f"{files.location} holds several splits, which are read as one, so a model may train on its test set. "
+            f"Read one of them ({choices}), or pass {posixpath.join(folder, '*')!r} to read all"
+        )
+
+
+def _pattern(match: re.Match[str]) -> str:
+    """A glob for the names that have this word at the same depth, between the same marks."""
+    before, after = match.string[: match.start()], match.string[match.end() :]
+    own = before.rpartition("/")[2]
+    mark = "[0-9]" if own[-1:].isdigit() else glob.escape(own[-1:])
+    end = "[0-9]" if after[:1].isdigit() else glob.escape(after[:1])
+    return "*/" * before.count("/") + "*" * bool(own) + mark + match[0] + end + "*" * bool(after)
+
+
+def _joined(folder: str, patterns: list[str]) -> str:
+    return posixpath.join(folder, patterns[0] if len(patterns) == 1 else f"{{{','.join(patterns)}}}")

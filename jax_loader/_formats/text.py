@@ -1,16 +1,13 @@
 """Text files, a record to a line."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
-from jax_loader._formats.splits import warn_of_splits
-from jax_loader._formats.text_encoding import checked_encoding
-from jax_loader._formats.text_lines import Lines, find_preferring
-from jax_loader._read.reader import Reader
+from jax_loader._formats.shards import warn_of_splits
+from jax_loader._formats.text_lines import Lines, checked_encoding, find_preferring
+from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
-from jax_loader._state.identity import Identity
+from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, Paths
 from jax_loader._storage.unpack import Unpacked
 
@@ -27,26 +24,19 @@ def read_text(
         encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
         storage_options: Passed to the fsspec file system.
     """
-    return source_of(TextReader(paths, skip_blank, encoding, storage_options))
+    encoding = checked_encoding(encoding)
+    files = find_preferring(paths, storage_options, [(".txt", ".text"), None], "text files")
+    return source_of(TextReader(files, encoding, bool(skip_blank)))
 
 
-class TextReader(Reader):
+class TextReader(FileReader):
     kind = "read_text"
 
-    def __init__(
-        self, paths: Paths, skip_blank: bool = False, encoding: str | None = None, storage_options: Options = None
-    ) -> None:
-        encoding = checked_encoding(encoding)
-        self._files = find_preferring(paths, storage_options, [(".txt", ".text"), None], "text files")
-        self.location = self._files.location
-        warn_of_splits(self._files)
-        self._lines = Lines(Unpacked(self._files), encoding, bool(skip_blank))
-
-    def __len__(self) -> int:
-        return len(self._lines)
-
-    def identity(self) -> Identity:
-        return self._files.identity(len(self))
+    def __init__(self, files: FileSet, encoding: str | None, skip_blank: bool) -> None:
+        super().__init__(files)
+        warn_of_splits(files)
+        self._lines = Lines(Unpacked(files), encoding, skip_blank)
+        self.bounds = self._lines.bounds
 
     def fields(self) -> Mapping[str, Kind]:
         return {"text": "text"}

@@ -1,43 +1,41 @@
 """The one place where hosts talk: an explicit check that they agree."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._layout import off_mesh
-from jax_loader._loader.program import Program
-from jax_loader._plan.mix import Mix
+from jax_loader._base.jax_settings import jax_settings
+from jax_loader._loader.compiled import Compiled
+from jax_loader._plan.graph import walk
 from jax_loader._state import table
-from jax_loader._state.cursor import Outline
-from jax_loader._state.identity import digest
+from jax_loader._state.cursor import digest, flat_outlines
 from jax_loader._state.state import LoaderState
 
 _NAMED = 8
 
 
-def check_hosts(program: Program, state: LoaderState) -> None:
+def check_hosts(compiled: Compiled, state: LoaderState) -> None:
     from jax.experimental import multihost_utils
 
-    outlines = list(_flat(program.outlines))
-    mixes = [step for node in program.batching.nodes.values() for step in node.walk() if isinstance(step, Mix)]
-    nodes, settings = np.asarray(state._leaves.nodes), program.settings
+    compiled.prepare()
+    outlines = [row for root in compiled.outlines for row in flat_outlines(root)]
+    tunables = [step.tunables for node in compiled.batching.nodes.values() for step in walk(node) if step.tunables]
+    nodes, settings = np.asarray(state._leaves.nodes), compiled.settings
     aspects = {
         "number of records": digest(*(outline.identity.records for outline in outlines)),
         "file or field names": digest(*(outline.identity.names for outline in outlines)),
         "file sizes or shapes": digest(*(outline.identity.sizes for outline in outlines)),
         "graph": digest(*(text for outline in outlines for text in (outline.name, *outline.steps))),
-        "mixing weights": digest(*(repr(mix.schedule()) for mix in mixes)),
+        "mixing weights": digest(repr(tunables)),
         "batch_size, last_batch or on_error": digest(settings.batch_size, settings.last_batch, settings.on_error),
         "seed": digest(state.seed),
         "step": digest(state.step),
         "place in the stream": digest(nodes[:, table.EPOCH :], np.asarray(state._leaves.payload)),
     }
-    with off_mesh():
+    with jax_settings(off_mesh=True):
         gathered = multihost_utils.process_allgather(np.array(list(aspects.values()), np.uint32))
     if differences := disagreements(list(aspects), np.asarray(gathered).reshape(-1, len(aspects)).tolist()):
         raise StateMismatchError(
@@ -63,9 +61,3 @@ def _subject(hosts: list[int]) -> str:
     more = f" and {len(hosts) - _NAMED:,} more" if len(hosts) > _NAMED else ""
     listed = ", ".join(map(str, hosts[:_NAMED])) + more
     return f"process {listed} differs" if len(hosts) == 1 else f"processes {listed} differ"
-
-
-def _flat(outlines: Sequence[Outline]) -> Iterator[Outline]:
-    for outline in outlines:
-        yield outline
-        yield from _flat(outline.children)

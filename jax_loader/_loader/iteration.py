@@ -1,12 +1,19 @@
-"""The iterator behind `Loader.epoch` and `Loader.iterate`."""
+"""Many steps: the iterator behind `Loader.epoch` and `Loader.iterate`, and the stacking behind `Loader.scan`."""
 
-from __future__ import annotations
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from collections.abc import Callable, Iterator
+import jax
+import jax.numpy as jnp
 
-from jax_loader._base.progress import progress_bar
+from jax_loader._base.limits import limits
+from jax_loader._base.reporting import progress_bar
 from jax_loader._loader.jax_transform import Batch
 from jax_loader._state.state import LoaderState
+
+_MOST_BATCHES = 32
+ScanFn = Callable[[Any, Batch], tuple[Any, Any]]
 
 
 class Steps(Iterator[tuple[Batch, LoaderState]]):
@@ -35,3 +42,39 @@ class Steps(Iterator[tuple[Batch, LoaderState]]):
         if self._bar is not None:
             self._bar.update()
         return batch, self.state
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scan_stacked(fn: ScanFn, carry: Any, batches: list[Batch]) -> tuple[Any, Any]:
+    return jax.lax.scan(fn, carry, jax.tree.map(lambda *fields: jnp.stack(fields), *batches))
+
+
+def scan_batches(fn: ScanFn, carry: Any, batches: Iterable[Batch]) -> tuple[Any, Any]:
+    outputs = []
+    for group in _groups(batches):
+        jax.block_until_ready(carry)  # Or groups would pile up on the device while the first is still running.
+        carry, output = _scan_stacked(fn, carry, group)
+        outputs.append(output)
+    while len(outputs) > 1:  # XLA compiles very wide concatenations slowly.
+        groups = [outputs[at : at + 64] for at in range(0, len(outputs), 64)]
+        outputs = [jax.tree.map(lambda *parts: jnp.concatenate(parts), *group) for group in groups]
+    return carry, outputs[0]
+
+
+def scan_nothing(fn: ScanFn, carry: Any, spec: dict[str, jax.ShapeDtypeStruct]) -> tuple[Any, Any]:
+    return jax.lax.scan(fn, carry, {name: jnp.zeros((0, *field.shape), field.dtype) for name, field in spec.items()})
+
+
+def _groups(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+    group: list[Batch] = []
+    for batch in batches:
+        if group and any(batch[name].shape != field.shape for name, field in group[0].items()):
+            yield group
+            group = []
+        group.append(batch)
+        size = sum(field.nbytes for field in batch.values())
+        if len(group) >= min(_MOST_BATCHES, limits.prefetch_bytes // (4 * size or 1)):
+            yield group
+            group = []
+    if group:
+        yield group

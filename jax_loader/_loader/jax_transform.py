@@ -1,7 +1,5 @@
 """`jax_transform`: users' JAX code on the delivered batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jax_loader._layout import Placement
+from jax_loader._plan.layout import Placement
 from jax_loader._state.keys import Words, fold, jax_key, named_key, split_words
 
 Batch = dict[str, jax.Array]
@@ -58,14 +56,10 @@ class JaxTransform:
     def _sharding(self, name: str, shape: tuple[int, ...], rows: int) -> Any:
         sharding = self._placement.sharding(name, len(shape))
         has_rows = shape[:1] == (rows,) or name in self._placement.by_field
-        return (
-            sharding if has_rows or not isinstance(sharding, NamedSharding) else sharding.update(spec=PartitionSpec())
-        )
+        replicated = not has_rows and isinstance(sharding, NamedSharding)
+        return sharding.update(spec=PartitionSpec()) if replicated else sharding
 
     def spec(self, before: Mapping[str, jax.ShapeDtypeStruct], rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         after = self._jitted.eval_shape(dict(before), np.zeros(2, np.uint32))
         shardings = self._shardings(after, rows)
-        return {
-            name: jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=shardings[name])
-            for name, field in after.items()
-        }
+        return {name: jax.ShapeDtypeStruct(it.shape, it.dtype, sharding=shardings[name]) for name, it in after.items()}

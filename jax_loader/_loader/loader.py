@@ -8,20 +8,18 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace
 
-from jax_loader._base.arguments import whole_number
+from jax_loader._base.checks import whole_number
 from jax_loader._base.errors import Origin
 from jax_loader._base.jax_settings import may_transfer
 from jax_loader._loader import pickling
-from jax_loader._loader.core import Core
+from jax_loader._loader.compiled import Compiled
 from jax_loader._loader.hosts import check_hosts
-from jax_loader._loader.iteration import Steps
+from jax_loader._loader.iteration import ScanFn, Steps, scan_batches, scan_nothing
 from jax_loader._loader.jax_transform import Batch
-from jax_loader._loader.scanning import ScanFn, scan_batches, scan_nothing
 from jax_loader._loader.settings import Settings
 from jax_loader._loader.stats import Stats
 from jax_loader._loader.traced import refuse_untraceable, traced_step
-from jax_loader._plan import drawing
-from jax_loader._state.cursor import Place
+from jax_loader._plan import graph as drawing
 from jax_loader._state.keys import seed_number
 from jax_loader._state.state import LoaderState, from_tree, register_with_flax
 from jax_loader._views.picture import Picture
@@ -36,37 +34,38 @@ class Loader:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._core = Core(settings)
+        self._compiled = Compiled(settings)
         self._arrays: dict[tuple[str, str], Any] | None = None  # Set in a copy that JAX has made from other leaves.
 
     @may_transfer
     def init(self, seed: int | jax.Array = 0) -> LoaderState:
         """The first state, from an integer or a JAX key. It chooses the device and traces the transform."""
         register_with_flax()
-        engine = self._core.engine
+        runtime = self._compiled.runtime
         with jax.ensure_compile_time_eval():
-            return engine.program.state(engine.program.batching.start(engine.runtime, seed_number(seed)), 0)
+            return self._compiled.state(self._compiled.batching.start(runtime, seed_number(seed)), 0)
 
     @may_transfer
     def step(self, state: LoaderState) -> tuple[Batch, LoaderState]:
         """The batch at `state`, as a dict of `jax.Array`, and the next state. Always the same for one state."""
+        compiled = self._compiled
         if self._arrays is not None or _is_traced(state):
-            refuse_untraceable(self._core.settings)
-            return traced_step(self._core.program, self._arrays or self._core.arrays, state, self.init())
-        engine = self._core.engine
-        program = engine.program
-        place, step = program.open(engine.runtime, state)
-        made = engine.batch_at(place)
+            refuse_untraceable(compiled.settings)
+            like, arrays = self.init(), self._arrays or compiled.arrays
+            return traced_step(compiled.settings, compiled.placement, compiled.jax_transform, arrays, state, like)
+        place, step = compiled.place_of(state)
+        made = compiled.batch_at(place)
         batch = made.batch
-        if program.jax_transform:
-            batch = program.jax_transform(batch, place.seed, *place.cursors[0][:2])
-        if program.placement.by_field:
-            program.check_field_names({*batch, *made.batch})
-        return batch, program.state(made.plan.after, step + 1)
+        if compiled.jax_transform:
+            batch = compiled.jax_transform(batch, place.seed, *place.cursors[0][:2])
+        for name in compiled.placement.by_field:
+            if name not in batch and name not in made.batch:
+                raise ValueError(f"sharding names the field {name!r}, but a batch has {list(batch)}")
+        return batch, compiled.state(made.after, step + 1)
 
     def epoch(self, state: LoaderState, *, progress: bool = False) -> Iterator[tuple[Batch, LoaderState]]:
         """`(batch, state)` pairs, up to the batch that holds this epoch's last row."""
-        cursor, batching = self._open(state)[0].cursors[0], self._core.program.batching
+        cursor, batching = self._compiled.place_of(state)[0].cursors[0], self._compiled.batching
         if batching.root.endless:
             raise ValueError(
                 "This source is endless, so its epoch is too. Use loader.iterate(state, steps), or .take(n)"
@@ -78,7 +77,7 @@ class Loader:
         self, state: LoaderState, steps: int | None = None, *, progress: bool = False
     ) -> Iterator[tuple[Batch, LoaderState]]:
         """`(batch, state)` pairs across epochs: `steps` of them, or without end."""
-        self._open(state)
+        self._compiled.place_of(state)
         return Steps(self.step, state, None if steps is None else whole_number("steps", steps), progress)
 
     def scan(self, fn: ScanFn, carry: Any, state: LoaderState, steps: int) -> tuple[Any, LoaderState, Any]:
@@ -98,9 +97,8 @@ class Loader:
             (carry, state), outputs = jax.lax.scan(body, (carry, state), length=steps)
             return carry, state, outputs
         run = Steps(self.step, self.restore(state), steps, False)
-        carry, outputs = (
-            scan_batches(fn, carry, (batch for batch, _ in run)) if steps else scan_nothing(fn, carry, self.spec)
-        )
+        batches = (batch for batch, _ in run)
+        carry, outputs = scan_batches(fn, carry, batches) if steps else scan_nothing(fn, carry, self.spec)
         return carry, run.state, outputs
 
     @may_transfer
@@ -114,22 +112,21 @@ class Loader:
         """
         if (step is None) == (epoch is None):
             raise TypeError("seek takes exactly one of step= and epoch=")
-        (place, now), engine = self._open(state), self._core.engine
-        batching = engine.program.batching
+        (place, now), batching = self._compiled.place_of(state), self._compiled.batching
         if step is not None:
             step = whole_number("step", step)
-            return engine.program.state(batching.move(engine.runtime, place, step - now), step)
+            return self._compiled.state(batching.move(self._compiled.runtime, place, step - now), step)
         epoch = whole_number("epoch", epoch)
         step = max(0, now + batching.steps_to_epoch(place.cursors[0], epoch))
-        return engine.program.state(batching.to_epoch(engine.runtime, place, epoch), step)
+        return self._compiled.state(batching.to_epoch(self._compiled.runtime, place, epoch), step)
 
     @may_transfer
     def reset(self, state: LoaderState) -> LoaderState:
         """The start of the next epoch. Unchanged if no whole batch of this one has been taken, as after `epoch()`."""
-        (place, step), engine = self._open(state), self._core.engine
+        place, step = self._compiled.place_of(state)
         if (cursor := place.cursors[0]).offset >= self.batch_size:
-            place = engine.program.batching.to_epoch(engine.runtime, place, cursor.epoch + 1)
-        return engine.program.state(place, step)
+            place = self._compiled.batching.to_epoch(self._compiled.runtime, place, cursor.epoch + 1)
+        return self._compiled.state(place, step)
 
     @may_transfer
     def restore(self, tree: Any, *, allow_changed: Collection[str] = ()) -> LoaderState:
@@ -144,8 +141,8 @@ class Loader:
             StateMismatchError: The state is damaged, or from other data or another graph.
         """
         register_with_flax()
-        engine, allowed = self._core.engine, [allow_changed] if isinstance(allow_changed, str) else allow_changed
-        return engine.program.state(*engine.program.open(engine.runtime, from_tree(tree), allowed))
+        allowed = [allow_changed] if isinstance(allow_changed, str) else allow_changed
+        return self._compiled.state(*self._compiled.place_of(from_tree(tree), allowed))
 
     @may_transfer
     def origins(self, state: LoaderState) -> list[Origin | list[Origin] | None]:
@@ -156,8 +153,9 @@ class Loader:
 
         A packed or zipped row gives a list, and padding gives `None`.
         """
-        plan = self._core.program.batching.plan(self._core.engine.runtime, self._open(state)[0])
-        return [*plan.stretches[0].whole().origins(), *[None] * (plan.size - plan.stretches[0].size)]
+        place, _ = self._compiled.place_of(state)
+        plan = self._compiled.batching.plan(self._compiled.runtime, place)
+        return [*plan.spans[0].whole().origins(), *[None] * (plan.size - plan.spans[0].size)]
 
     @may_transfer
     def check_hosts(self, state: LoaderState) -> None:
@@ -165,17 +163,17 @@ class Loader:
 
         It is a collective of a few bytes: every process must call it, once after `init` or `restore`.
         """
-        check_hosts(self._core.program, from_tree(state))
+        check_hosts(self._compiled, from_tree(state))
 
     @property
     def batch_size(self) -> int:
         """Rows in a global batch."""
-        return self._core.settings.batch_size
+        return self._compiled.settings.batch_size
 
     @property
     def steps_per_epoch(self) -> int | None:
         """The batches that `epoch` gives from an epoch's start, or `None` where the length is unknown."""
-        settings = self._core.settings
+        settings = self._compiled.settings
         length, size = settings.root.length(), settings.batch_size
         return length and (length // size if settings.last_batch == "drop" else -(-length // size))
 
@@ -188,14 +186,14 @@ class Loader:
     @may_transfer
     def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
         """One `spec` for each length bucket of `pad(buckets=...)`, shortest first. Without buckets, just one."""
-        return self._core.program.specs(self._core.engine.producer.example())
+        return self._compiled.specs()
 
     def stats(self) -> Stats:
         """Records, time and waiting by node id on this host, and which stage is the bottleneck."""
-        nodes = self._core.program.batching.nodes.items()
-        return self._core.ledger.stats(
-            [id_ for name, node in nodes for _, id_, _ in drawing.steps(node, name and name + "/")]
-        )
+        self._compiled.prepare()
+        nodes = self._compiled.batching.nodes.items()
+        order = [id_ for name, node in nodes for _, id_, _ in drawing.steps(node, name and name + "/")]
+        return self._compiled.totals.stats(order)
 
     @may_transfer
     def show(self, state: LoaderState, rows: int | Iterable[int] = 16) -> Picture:
@@ -207,12 +205,12 @@ class Loader:
             state: Which batch.
             rows: How many rows to draw, or their numbers. On several hosts, only this host's can be drawn.
         """
-        settings = self._core.settings
+        settings = self._compiled.settings
         return draw_batch(state, self.step(state)[0], self.origins(state), rows, settings.root, settings.transform)
 
     def close(self) -> None:
         """Frees threads, pipelines and prefetched batches, as dropping the loader does. Later use reopens it."""
-        self._core.close()
+        self._compiled.close()
 
     def __enter__(self) -> Loader:
         return self
@@ -221,23 +219,18 @@ class Loader:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.reduced(Loader, self._core.settings)
+        return pickling.reduced(Loader, self._compiled.settings)
 
     def _repr_html_(self) -> str:
-        settings = self._core.settings
+        settings = self._compiled.settings
         names = ("batch_size", "last_batch", "on_error", "transform", "jax_transform", "sharding")
         given = {name: getattr(settings, name) for name in names} | {"steps_per_epoch": self.steps_per_epoch}
         return loader_html(settings.root, given, lambda: self.spec)
 
     def __repr__(self) -> str:
-        settings = self._core.settings
+        settings = self._compiled.settings
         graph = drawing.draw(settings.root).replace("\n", "\n  ")
         return f"Loader(batch_size={settings.batch_size}, last_batch={settings.last_batch!r}) of\n  {graph}"
-
-    @may_transfer
-    def _open(self, state: LoaderState) -> tuple[Place, int]:
-        engine = self._core.engine
-        return engine.program.open(engine.runtime, state)
 
 
 def _is_traced(state: Any) -> bool:
@@ -245,14 +238,14 @@ def _is_traced(state: Any) -> bool:
     return isinstance(state, LoaderState) and type(find_top_trace(())).__name__ != "EvalTrace"
 
 
-def _flatten(loader: Loader) -> tuple[list[Any], Core]:
-    return list((loader._arrays or loader._core.arrays).values()), loader._core
+def _flatten(loader: Loader) -> tuple[list[Any], Compiled]:
+    return list((loader._arrays or loader._compiled.arrays).values()), loader._compiled
 
 
-def _unflatten(core: Core, leaves: Any) -> Loader:
+def _unflatten(compiled: Compiled, leaves: Any) -> Loader:
     loader = object.__new__(Loader)
-    same = all(leaf is own for leaf, own in zip(leaves, core.arrays.values(), strict=True))
-    loader._core, loader._arrays = core, None if same else dict(zip(core.arrays, leaves, strict=True))
+    same = all(leaf is own for leaf, own in zip(leaves, compiled.arrays.values(), strict=True))
+    loader._compiled, loader._arrays = compiled, None if same else dict(zip(compiled.arrays, leaves, strict=True))
     return loader
 
 

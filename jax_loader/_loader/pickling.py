@@ -1,7 +1,5 @@
 """Sources and loaders hold users' lambdas, which only cloudpickle can send to another process."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable
 from typing import Any
@@ -34,12 +32,12 @@ def _mesh(devices: list[Any], shape: tuple[int, ...], names: Any, types: Any) ->
     return Mesh(np.array(devices).reshape(shape), names, types)
 
 
-def reduced(build: Callable[[Any], Any], contents: Any) -> tuple[Any, ...]:
-    """For `__reduce__`: the object is `build(contents)`."""
+def reduced(build: Callable[..., Any], *contents: Any) -> tuple[Any, ...]:
+    """For `__reduce__`: the object is `build(*contents)`."""
     buffer = io.BytesIO()
     _Pickler(buffer).dump(contents)
     return _rebuilt, (build, buffer.getvalue())
 
 
-def _rebuilt(build: Callable[[Any], Any], data: bytes) -> Any:
-    return build(cloudpickle.loads(data))
+def _rebuilt(build: Callable[..., Any], data: bytes) -> Any:
+    return build(*cloudpickle.loads(data))

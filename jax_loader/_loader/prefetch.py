@@ -1,15 +1,15 @@
-"""Prefetch: a cache of guesses, keyed by place. A wrong guess costs time and nothing else."""
+"""Prefetch: batches are made speculatively on a thread pool, ahead of the newest state, and looked up by place.
 
-from __future__ import annotations
+A miss costs time and nothing else. Batches that are too cheap to be worth a thread are made by the caller.
+"""
 
 from collections import deque
 from concurrent.futures import CancelledError
 from time import perf_counter, thread_time
 
 from jax_loader._base.limits import limits
-from jax_loader._base.locks import Lock
-from jax_loader._base.workers import Latch, Workers
-from jax_loader._loader.producer import Made, Producer
+from jax_loader._base.threads import Latch, Lock, Workers
+from jax_loader._loader.delivery import Delivered, Delivery
 from jax_loader._state.cursor import Place
 
 # Handing a batch between threads costs about a tenth of this, so quicker batches are made by the caller.
@@ -23,79 +23,81 @@ class _Job:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.after: Place | None = None
-        self.outcome: Made | BaseException | None = None
-        self.unwanted = False
+        self.outcome: Delivered | BaseException | None = None
+        self.cancelled = False
         self.done = Latch()
 
 
 class Prefetcher:
-    def __init__(self, producer: Producer, depth: int, *, always_threaded: bool) -> None:
-        self._producer, self._depth = producer, depth
+    def __init__(self, delivery: Delivery, depth: int, always_threaded: bool) -> None:
+        self.delivery, self._depth = delivery, depth
         # Ctrl-C in the middle of a DALI call would lose its batch, so DALI never runs on the caller's thread.
         self._always_threaded = always_threaded
         self._workers = Workers(depth + 1, "jax_loader prefetch")
         self._lock = Lock()
-        self._guesses: deque[_Job] = deque()
-        self._newest: _Job | None = None  # The next guess follows this job.
-        self._allowed = 0
-        self._quick_streak = 0
-        self._left = self._away = 0.0  # When the caller last had a batch, and how long it then took to come back.
+        self._queue: deque[_Job] = deque()
+        self._newest: _Job | None = None  # The next speculative job follows this one.
+        self._allowed = 0  # Speculative jobs at once: none after a miss, and at most `depth`.
+        self._cheap_streak = 0  # Rises with each cheap batch. Above 2, the caller makes batches itself.
+        self._returned_at = 0.0  # When the caller last had a batch.
+        self._caller_time = 0.0  # How long it then took to come back.
 
-    def get(self, place: Place) -> Made:
+    def get(self, place: Place) -> Delivered:
         """Each batch goes to exactly one caller, who may then donate it."""
-        self._away = perf_counter() - self._left
+        self._caller_time = perf_counter() - self._returned_at
         made = self._get(place)
-        self._left = perf_counter()
+        self._returned_at = perf_counter()
         return made
 
-    def _get(self, place: Place) -> Made:
+    def _get(self, place: Place) -> Delivered:
         with self._lock:
             job = self._claim(place)
-            direct = job is None and not self._always_threaded and (self._quick_streak > 2 or not self._depth)
+            direct = job is None and not self._always_threaded and (self._cheap_streak > 2 or not self._depth)
             if job is None and not direct:
-                # Guesses wait for this batch: they would only slow it down.
+                # Speculation waits for this batch: they would only slow it down.
                 job = self._newest = _Job(place)
                 self._submit(job)
-            self._guess()
+            self._speculate()
         if job is None:
             began = perf_counter(), thread_time()
-            made = self._producer.make(self._producer.plan(place))
-            self._clock(began)
+            made = self.delivery.make(self.delivery.plan(place))
+            self._note_cost(began)
             return made
         try:
             job.done.wait()
         except BaseException:
-            self._guesses.appendleft(job)  # After Ctrl-C, the same state finds its batch still on the way.
+            self._queue.appendleft(job)  # After Ctrl-C, the same state finds its batch still on the way.
             raise
         outcome, job.outcome = job.outcome, None
-        if not isinstance(outcome, Made):
+        if not isinstance(outcome, Delivered):
             assert outcome is not None
             try:
                 raise outcome
             finally:
                 del outcome  # The traceback holds this frame.
         with self._lock:
-            quick = self._quick_streak > 2 and not self._always_threaded
+            quick = self._cheap_streak > 2 and not self._always_threaded
             self._allowed = 0 if quick else min(self._depth, max(1, limits.prefetch_bytes // max(1, outcome.size)))
-            self._guess()
+            self._speculate()
         return outcome
 
     def _claim(self, place: Place) -> _Job | None:
-        guesses = self._guesses  # `close` may replace it at any moment.
-        while guesses:
-            job = guesses.popleft()
+        """Takes the job for `place` from the queue, and cancels those before it."""
+        queue = self._queue  # `close` may replace it at any moment.
+        while queue:
+            job = queue.popleft()
             if job.place == place:
                 return job
-            job.unwanted = True
+            job.cancelled = True
         self._newest, self._allowed = None, 0
         return None
 
-    def _guess(self) -> None:
+    def _speculate(self) -> None:
         newest = self._newest
-        if newest and newest.after and len(self._guesses) < self._allowed and not self._workers.closed:
+        if newest and newest.after and len(self._queue) < self._allowed and not self._workers.closed:
             job = self._newest = _Job(newest.after)
-            self._submit(job)  # First, so that an interrupt cannot leave a guess that nobody runs.
-            self._guesses.append(job)
+            self._submit(job)  # First, so that an interrupt cannot leave a job that nobody runs.
+            self._queue.append(job)
 
     def _submit(self, job: _Job) -> None:
         self._workers.submit(lambda: self._work(job))
@@ -105,34 +107,35 @@ class Prefetcher:
         try:
             if self._workers.closed:
                 raise CancelledError
-            if not job.unwanted:
-                planned = self._producer.plan(job.place)
-                job.after = planned.after
+            if not job.cancelled:
+                planned = self.delivery.plan(job.place)
+                job.after = planned[0].plan.after
                 if not self._workers.closed:
                     with self._lock:
-                        self._guess()
-                if not job.unwanted:
-                    job.outcome = self._producer.make(planned)
-                    self._clock(began)
+                        self._speculate()
+                if not job.cancelled:
+                    job.outcome = self.delivery.make(planned)
+                    self._note_cost(began)
         except BaseException as error:
             job.outcome = error
         finally:
             job.done.open()
             del job  # A failure's traceback holds this frame.
 
-    def _clock(self, began: tuple[float, float]) -> None:
+    def _note_cost(self, began: tuple[float, float]) -> None:
+        """Notes whether a batch was cheap, from its wall-clock and CPU times."""
         wall, busy = perf_counter() - began[0], thread_time() - began[1]
-        if wall < _WORTH_A_THREAD or max(wall / 4, 4 * self._away) < busy < _WORTH_A_THREAD_FOR_AN_IDLE_CALLER:
-            self._quick_streak = min(self._quick_streak + 1, 5)
+        if wall < _WORTH_A_THREAD or max(wall / 4, 4 * self._caller_time) < busy < _WORTH_A_THREAD_FOR_AN_IDLE_CALLER:
+            self._cheap_streak = min(self._cheap_streak + 1, 5)
         else:
-            self._quick_streak = max(self._quick_streak - 2, 0)  # One hiccup does not start the threads.
+            self._cheap_streak = max(self._cheap_streak - 2, 0)  # One hiccup does not start the threads.
 
     def close(self, wait: float = 0) -> None:
         """Takes no lock, since the garbage collector may call it on any thread. `wait` is for all threads together."""
         deadline = perf_counter() + wait
-        self._producer.close()
+        self.delivery.close()
         self._workers.close()
-        self._guesses, self._newest = deque(), None
+        self._queue, self._newest = deque(), None
         if wait:
             self._workers.close(wait)
-            self._producer.close(max(0, deadline - perf_counter()))
+            self.delivery.close(max(0, deadline - perf_counter()))

@@ -1,20 +1,14 @@
 """The arguments of `Source.compiled`, checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jax_loader._base.arguments import function, one_of, whole_number
-from jax_loader._layout import check_divides
+from jax_loader._base.checks import function, one_of, whole_number
 from jax_loader._plan.batches import POLICIES, Batching
-from jax_loader._plan.combine import Concat, Zip
-from jax_loader._plan.mix import Mix
+from jax_loader._plan.graph import has_substitutes, walk
+from jax_loader._plan.layout import check_divides
 from jax_loader._plan.node import Node
-from jax_loader._plan.stage import Stage
-from jax_loader._plan.take import Heads, Windows
-from jax_loader._read.padding import Pad
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ class Settings:
             raise ValueError(
                 'on_error="replace" draws a substitute from an index, and this source is a stream. Use "mask"'
             )
-        bucketed = [node for node in self.root.walk() if isinstance(node, Pad) and node.buckets]
+        bucketed = [node for node in walk(self.root) if node.buckets]
         if bucketed and (bucketed != [self.root] or self.transform):
             raise ValueError(
                 "pad(buckets=...) chooses a shape for the whole batch, so it must come last, with no transform"
@@ -64,12 +58,3 @@ class Settings:
     @property
     def marks_rows(self) -> bool:
         return self.last_batch == "pad" or self.on_error == "mask"
-
-    @property
-    def bucketing(self) -> Pad | None:
-        return self.root if isinstance(self.root, Pad) and self.root.buckets else None
-
-
-def has_substitutes(node: Node) -> bool:
-    passes_rows_on = isinstance(node, Stage | Mix | Zip | Concat | Windows | Heads)
-    return node.indexed or (passes_rows_on and all(map(has_substitutes, node.inputs())))

@@ -1,13 +1,18 @@
-"""Where a loader's time goes."""
+"""A loader's running totals: where its time goes, and how many of its records were bad."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax_loader._base import markup
+from jax_loader._base.errors import LoaderError, Origin, RecordError
 from jax_loader._base.meter import Meter
-from jax_loader._loader.bad_records import BadRecords
+from jax_loader._base.reporting import warn
+from jax_loader._base.threads import Lock
+
+_WINDOW = 1000
+_FEWEST_JUDGED = 100
+_MOST_WARNINGS = 10_000
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Stats(Mapping[str, NodeStats]):
         return "\n".join([*lines, self._summary()])
 
 
-class Ledger:
+class Totals:
     """The running totals behind `Stats`. They outlive `close`."""
 
     def __init__(self, policy: str, max_bad_share: float) -> None:
@@ -94,3 +99,45 @@ class Ledger:
         ids = [node_id for node_id in ("plan", *order, "transform", "deliver") if node_id in totals]
         nodes = {node_id: NodeStats(*totals[node_id], waiting * totals[node_id][1] / busy) for node_id in ids}
         return Stats(nodes, steps, self._latest - self._first, waiting, self.bad_records.rows)
+
+
+class BadRecords:
+    """Warns of bad records once each, counts them, and stops a run that is mostly garbage."""
+
+    def __init__(self, policy: str, max_share: float) -> None:
+        self._verb, self._max_share = "Masked" if policy == "mask" else "Replaced", max_share
+        self._warned: set[Origin] = set()
+        self._totals = deque([(0, 0)])  # Rows and bad rows so far, at each batch's end within the window.
+        self._lock = Lock()
+
+    @property
+    def rows(self) -> int:
+        return self._totals[-1][1]
+
+    def note(self, rows: int, errors: Sequence[RecordError]) -> None:
+        """A batch that is refused leaves no trace, so the same state is refused again in the same words."""
+        if not rows:
+            return
+        with self._lock:
+            totals = self._totals
+            all_rows, all_bad = totals[-1][0] + rows, totals[-1][1] + len(errors)
+            while len(totals) > 1 and all_rows - totals[1][0] >= _WINDOW:
+                totals.popleft()
+            seen, bad = all_rows - totals[0][0], all_bad - totals[0][1]
+            if errors and bad > self._max_share * max(seen, _FEWEST_JUDGED):
+                raise LoaderError(
+                    f"{bad} of the last {seen} rows were bad, past max_bad_share={self._max_share}. The latest was "
+                    f"{errors[-1]}. List them with `jax-loader check`, or raise max_bad_share"
+                ) from errors[-1]
+            totals.append((all_rows, all_bad))
+        for error in errors:
+            if self._is_new(error.origin):
+                last = len(self._warned) == _MOST_WARNINGS
+                text = f"{self._verb} a bad record. {error}" + ". Later ones are only counted, in stats()" * last
+                warn(text)
+
+    def _is_new(self, origin: Origin) -> bool:
+        with self._lock:
+            if new := origin not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(origin)
+            return new

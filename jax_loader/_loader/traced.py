@@ -1,32 +1,32 @@
 """`Loader.step` under `jit` and `lax.scan`, in JAX alone."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
-from jax_loader._base.columns import Columns
+from jax_loader._base.columns import Columns, where_rows
 from jax_loader._base.errors import LoaderError, StateMismatchError
-from jax_loader._loader.jax_transform import Batch, batch_key
-from jax_loader._loader.program import Program
+from jax_loader._loader.jax_transform import Batch, JaxTransform, batch_key
 from jax_loader._loader.settings import Settings
-from jax_loader._loader.traced_rows import Gather, StepCursor, add, obstacle, stepped, where
-from jax_loader._plan.node import Node
-from jax_loader._read.stepping import Stepper
+from jax_loader._plan.graph import walk
+from jax_loader._plan.layout import Placement
+from jax_loader._plan.node import Stream, cursor_owner
+from jax_loader._plan.scope import TracedCursor, TraceScope
 from jax_loader._state import table
-from jax_loader._state.keys import Words
+from jax_loader._state.keys import Words, add_words
 from jax_loader._state.state import LoaderState, from_leaves
 
 
 def why_untraceable(settings: Settings) -> str | None:
     if settings.transform is not None:
         return "its DALI transform runs outside JAX"
-    if (step := obstacle(settings.root)) is not None:
-        return f"{step} runs outside JAX"
+    for node in walk(settings.root):
+        if not node.traceable or (node.length() or 0) >= 2**30:
+            return f"{node.label()} runs outside JAX"
     if settings.last_batch == "partial" and (settings.root.length() or 0) % settings.batch_size:
         return 'last_batch="partial" changes the batch\'s shape, which "pad" does not'
     return None
@@ -40,10 +40,32 @@ def refuse_untraceable(settings: Settings) -> None:
         )
 
 
+def arrays_in_use(settings: Settings) -> dict[tuple[str, str], Any]:
+    """The arrays that a traced step reads, by their source's path and their field. A dry run finds them."""
+    found: dict[tuple[str, str], Any] = {}
+
+    def note(path: str, arrays: Columns, offsets: jax.Array) -> Columns:
+        found.update({(path, name): array for name, array in arrays.items()})
+        return dict.fromkeys(arrays, offsets)
+
+    def dry_run(word: jax.Array) -> Columns:
+        return settings.root.trace(TraceScope((word, word), (word, word), None, note), word.astype(jnp.int32), None)
+
+    if settings.root.indexed and not why_untraceable(settings):
+        jax.eval_shape(dry_run, jax.ShapeDtypeStruct((1,), np.uint32))
+    return found
+
+
 def traced_step(
-    program: Program, arrays: Mapping[tuple[str, str], jax.Array], state: LoaderState, like: LoaderState
+    settings: Settings,
+    placement: Placement,
+    jax_transform: JaxTransform | None,
+    arrays: Mapping[tuple[str, str], jax.Array],
+    state: LoaderState,
+    like: LoaderState,
 ) -> tuple[Batch, LoaderState]:
-    settings, root = program.settings, program.settings.root
+    """`like` is any state of this loader."""
+    root, size, policy = settings.root, settings.batch_size, settings.last_batch
     header, nodes, payload = (jnp.asarray(leaf) for leaf in state._leaves)
     if [header.shape, nodes.shape, payload.shape] != [leaf.shape for leaf in like._leaves]:
         raise StateMismatchError(
@@ -51,18 +73,20 @@ def traced_step(
         )
     seed, epoch, offset = _pair(header, table.SEED), _pair(nodes[0], table.EPOCH), _pair(nodes[0], table.OFFSET)
     key = batch_key(seed, epoch, offset)
-    if isinstance(source := root.keeper(), Stepper):
-        cursor = StepCursor(epoch, offset, source.form.unpack_traced(payload[1:]))
-        batch, real, (epoch, offset, own) = stepped(root, seed, cursor, settings.batch_size, settings.last_batch)
-        payload = payload.at[1:].set(source.form.pack_traced(own))
+    if not root.indexed and isinstance(source := cursor_owner(root), Stream):
+        cursor = TracedCursor(epoch, offset, payload[1:])
+        made, real, (epoch, offset, extra) = source.trace_batch(seed, cursor, size, policy)
+        batch = root.trace(TraceScope(seed, epoch, None, lambda *_: made), real, None)
+        payload = payload.at[1:].set(extra)
     else:
-        batch, real, epoch, offset = _gathered(root, arrays, seed, epoch, offset[1].astype(jnp.int32), settings)
+        batch, real, epoch, offset = _gathered(settings, arrays, seed, epoch, offset[1].astype(jnp.int32))
     if settings.marks_rows:
-        batch = {name: where(real, column, jnp.zeros_like(column)) for name, column in batch.items()} | {"valid": real}
-    batch = {name: _placed(column, program.placement.sharding(name, column.ndim)) for name, column in batch.items()}
-    if program.jax_transform:
-        batch = program.jax_transform.traced(batch, jnp.stack(key))
-    header = header.at[table.STEP : table.STEP + 2].set(jnp.stack(add(_pair(header, table.STEP), 1)))
+        batch = {name: where_rows(real, column, jnp.zeros_like(column)) for name, column in batch.items()}
+        batch["valid"] = real
+    batch = {name: _placed(column, placement.sharding(name, column.ndim)) for name, column in batch.items()}
+    if jax_transform:
+        batch = jax_transform.traced(batch, jnp.stack(key))
+    header = header.at[table.STEP : table.STEP + 2].set(jnp.stack(add_words(_pair(header, table.STEP), 1)))
     nodes = nodes.at[0, table.EPOCH : table.OFFSET + 2].set(jnp.stack([*epoch, *offset]))
     # By the difference, so that a damaged state stays recognisable as one.
     change = table.checksum(table.Leaves(header, nodes, payload), jnp) - table.checksum(state._leaves, jnp)
@@ -74,30 +98,27 @@ def _pair(words: jax.Array, at: int) -> Words:
 
 
 def _gathered(
-    root: Node,
-    arrays: Mapping[tuple[str, str], jax.Array],
-    seed: Words,
-    epoch: Words,
-    offset: jax.Array,
-    settings: Settings,
+    settings: Settings, arrays: Mapping[tuple[str, str], jax.Array], seed: Words, epoch: Words, offset: jax.Array
 ) -> tuple[Columns, jax.Array, Words, Words]:
+    """A batch of an indexed source, which of its rows are real, and the epoch and offset after it."""
+
+    def take(path: str, names: Columns, offsets: jax.Array) -> Columns:
+        return {name: arrays[path, name][offsets] for name in names}
+
+    root = settings.root
     length, size, policy = root.length() or 1, settings.batch_size, settings.last_batch
     if policy == "drop":  # A state from another batch size may stand in the tail.
         short = offset + size > length
-        epoch, offset = add(epoch, short), jnp.where(short, 0, offset)
+        epoch, offset = add_words(epoch, short), jnp.where(short, 0, offset)
     epoch_of_row, offsets = jnp.divmod(offset + jnp.arange(size, dtype=jnp.int32), length)
-    epochs = add(epoch, jnp.arange((length + size - 2) // length + 1))
-    batch = Gather(seed, epochs, epoch_of_row, arrays).rows(root, "", offsets)
+    epochs = add_words(epoch, jnp.arange((length + size - 2) // length + 1))
+    batch = root.trace(TraceScope(seed, epochs, epoch_of_row, take), offsets, None)
     passed, offset = jnp.divmod(offset + size, length)
     if policy != "fill":
         passed = (passed > 0) | ((offset + size > length) & (policy == "drop"))
         offset = jnp.where(passed, 0, offset)
-    return (
-        batch,
-        (epoch_of_row == 0) | (policy == "fill"),
-        add(epoch, passed),
-        (jnp.uint32(0), offset.astype(jnp.uint32)),
-    )
+    real = (epoch_of_row == 0) | (policy == "fill")
+    return batch, real, add_words(epoch, passed), (jnp.uint32(0), offset.astype(jnp.uint32))
 
 
 def _placed(array: jax.Array, sharding: Any) -> jax.Array:

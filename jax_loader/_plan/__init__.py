@@ -1,1 +1,1 @@
-"""The plan layer: which records fill which places in the stream. Pure, and the same on every host."""
+"""What nodes share: their protocol, planned rows, permutations, and the cutting of a stream into batches."""

@@ -1,7 +1,5 @@
 """Cuts the stream into batches under a `last_batch` policy, and moves a place by batches and epochs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Indices
-from jax_loader._plan.node import BeforeTheStart, Node
-from jax_loader._plan.rows import Stretch, chain
+from jax_loader._plan.node import BeforeTheStart, Node, epoch_length
+from jax_loader._plan.rows import RowRange, chain
 from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._state.cursor import Cursor, Place
 
@@ -22,9 +20,8 @@ EPOCH_STRIDE = 0x9E3779B97F4A7C15
 class NothingLeft(ValueError):
     def __str__(self) -> str:
         rows, size = self.args
-        return (
-            f'last_batch="drop" leaves no batch of {size} from an epoch of {rows}. Use a smaller batch, "pad" or "fill"'
-        )
+        fix = 'Use a smaller batch, "pad" or "fill"'
+        return f'last_batch="drop" leaves no batch of {size} from an epoch of {rows}. {fix}'
 
 
 def co_source_name(ordinal: int) -> str:
@@ -34,7 +31,7 @@ def co_source_name(ordinal: int) -> str:
 class BatchPlan(NamedTuple):
     seed: int
     size: int  # Rows in the batch, padding included.
-    stretches: tuple[Stretch, ...]  # The root's real rows, then each co-source's.
+    spans: tuple[RowRange, ...]  # The root's real rows, then each co-source's.
     marks: tuple[tuple[int, int], ...]  # (row, its position) at the start of each run of consecutive positions.
     after: Place
 
@@ -54,6 +51,8 @@ class Batching:
         self.root, self.size, self.policy, self.length = root, size, policy, root.length()
         self.nodes = {"": root, **{co_source_name(at): node for at, node in enumerate(co_sources)}}
         self._co_sources = list(self.nodes.items())[1:]
+        if any(node.length() == 0 for node in co_sources):
+            raise ValueError("A source that the transform calls is empty")
         if self.length == 0:
             raise ValueError("This source is empty, so it has no batches")
         if root.endless and policy != "fill":
@@ -78,30 +77,30 @@ class Batching:
         cursor = place.cursors[0]
         marks = [(0, self._position(cursor))]
         if self.policy != "fill":
-            stretch, cursor = self._take(scope, cursor)
+            span, cursor = self._take(scope, cursor)
         elif self.length is not None:
-            stretch, cursor = self.root.cycle(scope, cursor, self.size)
+            span, cursor = self.root.cycle(scope, cursor, self.size)
         else:
-            stretches, rows = [], 0
+            spans, rows = [], 0
             while rows < self.size:
                 marks.append((rows, self._position(cursor)))
-                stretch, cursor = self.root.take(scope, cursor, self.size - rows)
-                stretches.append(stretch)
-                rows += stretch.size
-            stretch = chain(stretches)
-        stretches, cursors = [stretch], [cursor]
+                span, cursor = self.root.take(scope, cursor, self.size - rows)
+                spans.append(span)
+                rows += span.size
+            span = chain(spans)
+        spans, cursors = [span], [cursor]
         for (name, node), own in zip(self._co_sources, place.cursors[1:], strict=True):
-            extra, own = node.cycle(scope.child(name), own, stretch.size)
-            stretches.append(extra)
+            extra, own = node.cycle(scope.child(name), own, span.size)
+            spans.append(extra)
             cursors.append(own)
         after = self.settled(runtime, Place(place.seed, tuple(cursors)))
-        size = stretch.size if self.policy == "partial" else self.size
-        return BatchPlan(place.seed, size, tuple(stretches), tuple(marks), after)
+        size = span.size if self.policy == "partial" else self.size
+        return BatchPlan(place.seed, size, tuple(spans), tuple(marks), after)
 
     def _position(self, cursor: Cursor) -> int:
         return (cursor.epoch * (self.length or EPOCH_STRIDE) + cursor.offset) % 2**64
 
-    def _take(self, scope: Scope, cursor: Cursor) -> tuple[Stretch, Cursor]:
+    def _take(self, scope: Scope, cursor: Cursor) -> tuple[RowRange, Cursor]:
         if self.length is not None or self.policy != "drop":
             return self.root.take(scope, cursor, self.size)
         # Only running a stream tells whether a whole batch is left, so keep that batch for the next step.
@@ -131,14 +130,14 @@ class Batching:
         if self._co_sources and rows is None:
             rows = self._distance(scope, place.cursors[0], cursor)
         parts = zip(self._co_sources, place.cursors[1:], strict=True)
-        return Place(
-            place.seed, (cursor, *(node.skip(scope.child(name), own, rows or 0) for (name, node), own in parts))
-        )
+        others = (node.skip(scope.child(name), own, rows or 0) for (name, node), own in parts)
+        return Place(place.seed, (cursor, *others))
 
     def _distance(self, scope: Scope, start: Cursor, stop: Cursor) -> int:
         if self.length is not None:
             return (stop.epoch - start.epoch) * self.length + stop.offset - start.offset
-        between = sum(self.root.measure(scope, start, epoch) for epoch in range(*sorted((start.epoch, stop.epoch))))
+        epochs = range(*sorted((start.epoch, stop.epoch)))
+        between = sum(epoch_length(self.root, scope, start, epoch) for epoch in epochs)
         return (between if stop.epoch > start.epoch else -between) + stop.offset - start.offset
 
     def to_epoch(self, runtime: Runtime, place: Place, epoch: int) -> Place:
@@ -182,7 +181,7 @@ class Batching:
             epoch += epochs
         while steps < 0 < epoch:
             epoch -= 1
-            steps += self.steps_in(self.root.measure(scope, cursor, epoch))
+            steps += self.steps_in(epoch_length(self.root, scope, cursor, epoch))
         if epoch < 0 or steps < 0:
             raise BeforeTheStart
         return epoch, steps * self.size

@@ -1,14 +1,12 @@
 """Nodes that can give any row at once, so that their cursor is arithmetic."""
 
-from __future__ import annotations
-
 import abc
 
 import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._plan.node import BeforeTheStart, Node
-from jax_loader._plan.rows import Rows, Stretch
+from jax_loader._plan.rows import RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor
 from jax_loader._state.keys import fold, host_key, split_words
@@ -25,9 +23,6 @@ class Indexed(Node):
     @abc.abstractmethod
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows: ...
 
-    def keeper(self) -> Node:
-        return self.upstream.keeper() if self.upstream else self
-
     def start(self, scope: Scope) -> Cursor:
         return Cursor()
 
@@ -40,10 +35,10 @@ class Indexed(Node):
             raise BeforeTheStart
         return Cursor(cursor.epoch + epochs, offset)
 
-    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         return self.cycle(scope, cursor, min(count, self.length() - cursor.offset))
 
-    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         length = self.length()
 
         def resolve(rows: Indices, attempt: int = 0) -> Rows:
@@ -60,7 +55,7 @@ class Indexed(Node):
                 return resolve(rows, attempt)
             # Read-only rows are a host's share of every batch. NumPy's cost is mostly by the call, so once batches
             # come in order, resolve that share for many of them at once.
-            ahead = scope.runtime.scratch((scope.path, "ahead"), _Ahead)
+            ahead = scope.runtime.scratch((scope.path, "ahead"), _Lookahead)
             position = cursor.epoch * length + cursor.offset
             seed, first, stride, share, steps, resolved = ahead.latest
             step, misaligned = divmod(position - first, count)
@@ -72,13 +67,26 @@ class Indexed(Node):
             return resolved.pick(slice(step * len(rows), (step + 1) * len(rows)))
 
         epochs, offset = divmod(cursor.offset + count, length)
-        return Stretch(count, at), Cursor(cursor.epoch + epochs, offset)
+        return RowRange(count, at), Cursor(cursor.epoch + epochs, offset)
 
 
-class _Ahead:
+class _Lookahead:
+    """The rows that were located ahead of the batch in hand."""
+
     latest: tuple = (None, 0, 0, None, 0, None)  # One tuple, so that threads swap it whole.
 
 
 def locate_records(node: Node, scope: Scope, offsets: Indices) -> Rows:
     """Rows of an indexed node's first epoch."""
     return node.locate(scope, np.zeros_like(offsets), offsets)
+
+
+def index_length(node: Node, action: str) -> int:
+    """The length of a node that must have an index."""
+    length = node.length() if node.indexed else None
+    if length is None:
+        raise TypeError(
+            f"{action} needs an index, and this source is a stream. Do it earlier in the chain, "
+            "or write the stream down with .cache(folder), after .take(n) if it is endless"
+        )
+    return length

@@ -1,14 +1,11 @@
 """Checks a stored state against a graph, and names any difference."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._plan.node import Node
+from jax_loader._plan.node import Node, Stream, cursor_owner, with_tunables
 from jax_loader._plan.scope import Scope
-from jax_loader._state.cursor import Cursor, Outline
-from jax_loader._state.identity import digest
+from jax_loader._state.cursor import Cursor, Outline, digest
 from jax_loader._state.table import Saved, damaged
 
 
@@ -24,7 +21,7 @@ class Matcher:
         if unknown := self._allowed - self._used:
             raise ValueError(f"allow_changed names {sorted(unknown)}, which neither this loader nor the state has")
         parts = zip(nodes.items(), cursors, strict=True)
-        return tuple(node.adopt(_inner(scope, name), cursor) for (name, node), cursor in parts)
+        return tuple(with_tunables(node, _inner(scope, name), cursor) for (name, node), cursor in parts)
 
     def _children(
         self, scope: Scope, nodes: Mapping[str, Node], outlines: Sequence[Outline], saved: Sequence[Saved]
@@ -65,13 +62,14 @@ class Matcher:
         if was != now:
             what = "file or field names" if was.names != now.names else "file sizes, shapes or dtypes"
             raise _mismatch(scope, f"the count of records is the same, but their {what} differ")
-        keeper = node.keeper()
-        inputs = {"": keeper.upstream} if keeper.upstream else keeper.children
-        children, changed = self._children(scope, inputs, outline.children, row.children)
+        owner = cursor_owner(node)
+        named = {"": owner.upstream} if owner.upstream else owner.children
+        children, changed = self._children(scope, named, outline.children, row.children)
         cursor = row.cursor if node.indexed else row.cursor._replace(children=children)
         if changed:
-            return keeper.regrown(scope, cursor), True
-        if not keeper.accepts(cursor) or cursor.offset >= (node.length() or 2**62):
+            return owner.after_input_change(scope, cursor) if isinstance(owner, Stream) else owner.start(scope), True
+        valid = owner.is_valid(cursor) if isinstance(owner, Stream) else not cursor.extra
+        if not valid or cursor.offset >= (node.length() or 2**62):
             raise damaged(f"the cursor of {_called(scope)} is not a place in it")
         return cursor, False
 

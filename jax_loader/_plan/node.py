@@ -1,17 +1,25 @@
-"""The protocol of a step in a source's graph."""
+"""The protocol of a step in a source's graph.
+
+A new node derives from one of three classes, and writes only the methods named here:
+
+- `Stage` changes each row and leaves the order alone: `apply`.
+- `Indexed` can give any row at once: `length` and `locate`.
+- `Stream` can only go forward from a cursor of its own: `take`.
+"""
 
 from __future__ import annotations
 
 import abc
-import copy
-from collections.abc import Iterator, Mapping
-from typing import Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Protocol
 
-from jax_loader._base.columns import Indices, Kind
-from jax_loader._plan.rows import Rows, Stretch, chain
-from jax_loader._plan.scope import Scope
-from jax_loader._state.cursor import Cursor, Outline
-from jax_loader._state.identity import Identity
+import jax
+
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted
+from jax_loader._plan.rows import RowRange, Rows, chain
+from jax_loader._plan.scope import Scope, TracedCursor, TraceScope
+from jax_loader._state.cursor import Cursor, Identity
+from jax_loader._state.keys import Words
 
 _SKIP_AT_ONCE = 4096
 
@@ -23,18 +31,33 @@ class BeforeTheStart(ValueError):
         )
 
 
+class Buckets(Protocol):
+    """How a node gives each global batch one of a few shapes."""
+
+    widths: tuple[int, ...]
+
+    def width(self, planned: Rows | None, made: Callable[[], Iterable[Columns]]) -> int:
+        """The width of a global batch: from the stored lengths of its `planned` rows, or else from the rows `made`."""
+
+    def cut(self, arrays: Columns, width: int) -> Columns: ...
+
+
 class Node(abc.ABC):
     """An immutable step. Its cursor methods are pure: the same scope and cursor give the same answer on any host."""
 
     kind: str
     upstream: Node | None = None  # The step before, for a step with one input.
     children: Mapping[str, Node] = {}  # The named inputs of `mix`, `zip` and `concat`.
-    indexed = False  # Has `locate`.
-    endless = False  # Known never to leave epoch 0.
+    classes: tuple[str, ...] | None = None  # The names of the labels that it reads.
+    buckets: Buckets | None = None
+    tunables: Hashable = ()  # Settings that may change between runs, but must be the same on every host.
+    traced_code: Hashable = ()  # Users' functions that its traced form calls.
+    indexed = False  # It has `locate`.
+    traceable = False  # It has `trace`.
+    endless = False  # It is known never to leave epoch 0.
     reorders = False  # Its own order changes with the epoch or the seed.
     randomises = False  # Its own values do.
-
-    # What it is.
+    reads_to_plan = False  # It reads records while it plans, so a bad one cannot be replaced.
 
     def length(self) -> int | None:
         """Rows in every epoch, if known."""
@@ -43,10 +66,6 @@ class Node(abc.ABC):
     def fields(self) -> Mapping[str, Kind] | None:
         """Every field, or `None` if only reading can tell."""
         return self.upstream.fields() if self.upstream else None
-
-    def classes(self) -> tuple[str, ...] | None:
-        found = {node.classes() for node in self.inputs()} - {None}
-        return found.pop() if len(found) == 1 else None
 
     def signature(self) -> str:
         """The step and the settings that decide its rows. States store a digest of it, so it never changes."""
@@ -57,123 +76,111 @@ class Node(abc.ABC):
         return self.signature()
 
     def identity(self) -> Identity:
+        """The fingerprint of the data that it reads."""
         return Identity(0)
-
-    def inputs(self) -> list[Node]:
-        return [self.upstream] if self.upstream else list(self.children.values())
-
-    def walk(self) -> Iterator[Node]:
-        yield self
-        for node in self.inputs():
-            yield from node.walk()
-
-    def name(self) -> str:
-        """Its id within its chain: "map", then "map2". Steps of other kinds do not change it."""
-        earlier, node = 0, self.upstream
-        while node is not None:
-            earlier, node = earlier + (node.kind == self.kind), node.upstream
-        return f"{self.kind}{earlier + 1}" if earlier else self.kind
-
-    def after(self, upstream: Node) -> Self:
-        """The same step on another input."""
-        node = copy.copy(self)
-        node.upstream = upstream
-        return node
-
-    def for_blocks(self, block: int) -> Node:
-        """The same graph, with readers told that `shuffle(block=...)` follows."""
-        node = copy.copy(self)
-        node.upstream = self.upstream and self.upstream.for_blocks(block)
-        node.children = {name: child.for_blocks(block) for name, child in self.children.items()}
-        return node
-
-    # Its row in the state.
-
-    def keeper(self) -> Node:
-        """The node whose row in the state this step shares."""
-        return self
-
-    def outline(self, name: str) -> Outline:
-        if self.upstream and self.keeper() is not self:
-            outline = self.upstream.outline(name)
-            return outline._replace(steps=(*outline.steps, self.signature()))
-        inputs = {"": self.upstream} if self.upstream else self.children
-        children = tuple(node.outline(child) for child, node in inputs.items())
-        return Outline(name, (self.signature(),), self.identity(), children)
-
-    def accepts(self, cursor: Cursor) -> bool:
-        """Whether a stored cursor is one that this node could have made."""
-        return not cursor.extra
-
-    def adopt(self, scope: Scope, cursor: Cursor) -> Cursor:
-        """Applies settings that users may change between runs, such as mixing weights."""
-        if not cursor.children:
-            return cursor
-        pairs = zip(self.scopes(scope), self.inputs(), cursor.children, strict=True)
-        return cursor._replace(children=tuple(node.adopt(inner, child) for inner, node, child in pairs))
-
-    def regrown(self, scope: Scope, cursor: Cursor) -> Cursor:
-        """The cursor once `restore` has added, removed or restarted something upstream."""
-        return self.start(scope)
-
-    def scopes(self, scope: Scope) -> list[Scope]:
-        return [scope] if self.upstream else [scope.child(name) for name in self.children]
-
-    # Moving through the stream.
 
     @abc.abstractmethod
     def start(self, scope: Scope) -> Cursor: ...
 
     @abc.abstractmethod
-    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         """From 1 to `count` rows: fewer only where the epoch ends. The cursor after its last row is in the next."""
 
     @abc.abstractmethod
     def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
         """The start of any epoch, earlier or later."""
 
-    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
-        """The rows at any places. Only for indexed nodes."""
-        raise NotImplementedError
-
-    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
-        """Exactly `count` rows, running on through epochs."""
-        stretches = []
-        while count:
-            stretch, cursor = self.take(scope, cursor, count)
-            stretches.append(stretch)
-            count -= stretch.size
-        return chain(stretches), cursor
-
+    @abc.abstractmethod
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         """Moves `count` rows either way, through epochs."""
+
+    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
+        """Exactly `count` rows, running on through epochs."""
+        spans = []
+        while count:
+            span, cursor = self.take(scope, cursor, count)
+            spans.append(span)
+            count -= span.size
+        return chain(spans), cursor
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        """The rows at any places. It must read nothing, since rows are located far ahead."""
+        raise NotImplementedError
+
+    def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
+        """`locate` and `Rows.read` in one, in JAX, for a step under `jit`."""
+        raise NotImplementedError
+
+
+class Stream(Node):
+    """A node with a cursor of its own, which the state stores. By default, its inputs change epoch when it does."""
+
+    def start(self, scope: Scope) -> Cursor:
+        return Cursor(children=tuple(child.start(inner) for child, inner in scoped_inputs(self, scope)))
+
+    def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
+        parts = zip(scoped_inputs(self, scope), cursor.children, strict=True)
+        return Cursor(epoch, children=tuple(child.to_epoch(inner, own, epoch) for (child, inner), own in parts))
+
+    def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         epoch, offset = cursor.epoch, cursor.offset + count
         if (length := self.length()) is not None:
             epoch, offset = divmod(epoch * length + offset, length)
         while offset < 0 < epoch:
             epoch -= 1
-            offset += self.measure(scope, cursor, epoch)
+            offset += epoch_length(self, scope, cursor, epoch)
         if epoch < 0 or offset < 0:
             raise BeforeTheStart
         if epoch != cursor.epoch or offset < cursor.offset:
             cursor = self.to_epoch(scope, cursor, epoch)
         left = offset - cursor.offset
         while left:
-            stretch, cursor = self.take(scope, cursor, min(left, _SKIP_AT_ONCE))
-            left -= stretch.size
+            span, cursor = self.take(scope, cursor, min(left, _SKIP_AT_ONCE))
+            left -= span.size
         return cursor
 
-    def measure(self, scope: Scope, cursor: Cursor, epoch: int) -> int:
-        """The rows in one epoch, by running through it if need be."""
-        if (length := self.length()) is not None:
-            return length
-        cursor, rows = self.to_epoch(scope, cursor, epoch), 0
-        while cursor.epoch == epoch:
-            stretch, cursor = self.take(scope, cursor, _SKIP_AT_ONCE)
-            rows += stretch.size
-        return rows
+    def is_valid(self, cursor: Cursor) -> bool:
+        """Whether a stored cursor is one that this node could have made."""
+        return not cursor.extra
+
+    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
+        """The cursor once `restore` has added, removed or restarted something upstream."""
+        return self.start(scope)
+
+    def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
+        """The cursor under the `tunables` now in force, such as new mixing weights."""
+        parts = zip(scoped_inputs(self, scope), cursor.children, strict=False)
+        return cursor._replace(children=tuple(with_tunables(node, inner, own) for (node, inner), own in parts))
+
+    def trace_batch(
+        self, seed: Words, cursor: TracedCursor, size: int, policy: str
+    ) -> tuple[Columns, jax.Array, TracedCursor]:
+        """A batch's rows, which of them are real, and the cursor after them, in JAX. Only if it is `traceable`."""
+        raise NotImplementedError
 
 
-def varies(node: Node) -> bool:
-    """Whether the record at an offset can differ between epochs."""
-    return any(step.reorders for step in node.walk())
+def scoped_inputs(node: Node, scope: Scope) -> list[tuple[Node, Scope]]:
+    if node.upstream:
+        return [(node.upstream, scope)]
+    return [(child, scope.child(name)) for name, child in node.children.items()]
+
+
+def cursor_owner(node: Node) -> Node:
+    """The node whose row in the state this one shares. Stages and indexed steps keep no cursor of their own."""
+    return cursor_owner(node.upstream) if node.upstream and not isinstance(node, Stream) else node
+
+
+def with_tunables(node: Node, scope: Scope, cursor: Cursor) -> Cursor:
+    owner = cursor_owner(node)
+    return owner.apply_tunables(scope, cursor) if isinstance(owner, Stream) else cursor
+
+
+def epoch_length(node: Node, scope: Scope, cursor: Cursor, epoch: int) -> int:
+    """The rows in one epoch, by running through it if need be."""
+    if (length := node.length()) is not None:
+        return length
+    cursor, rows = node.to_epoch(scope, cursor, epoch), 0
+    while cursor.epoch == epoch:
+        span, cursor = node.take(scope, cursor, _SKIP_AT_ONCE)
+        rows += span.size
+    return rows

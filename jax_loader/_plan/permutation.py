@@ -72,9 +72,8 @@ def permute_halves(left: Any, right: Any, size: int, keys: Keys) -> tuple[Any, A
     if isinstance(left, jax.Array):
         return jax.lax.while_loop(lambda halves: outside(halves).any(), walk, (left, right))
     while (rows := np.flatnonzero(outside((left, right)))).size:
-        left[rows], right[rows] = network(
-            left[rows], right[rows], round_keys if keys.of_row is None else round_keys[:, rows]
-        )
+        own_keys = round_keys if keys.of_row is None else round_keys[:, rows]
+        left[rows], right[rows] = network(left[rows], right[rows], own_keys)
     return left, right
 
 
@@ -97,10 +96,8 @@ def permute_blocks(index: Any, size: int, block: int, keys: Keys) -> Any:
         if rows.any():
             pairs, of_row = np.unique(key_of_row[rows] * size + windows[rows], return_inverse=True)
             key, number = np.divmod(pairs, size)
-            words = fold(
-                (keys.words[0][key], keys.words[1][key]),
-                (2 + (number >> 32).astype(np.uint32), number.astype(np.uint32)),
-            )
+            counter = 2 + (number >> 32).astype(np.uint32), number.astype(np.uint32)
+            words = fold((keys.words[0][key], keys.words[1][key]), counter)
             mixed[rows] = windows[rows] * window + permute(within[rows], extent, Keys(words, of_row))
     # The short last block takes a random slot among the whole ones.
     whole, short = divmod(size, block)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jax_loader._base.columns import Columns, Indices, Wanted, interleave
+from jax_loader._base.columns import MISSING, Columns, Indices, Wanted, interleave, pick
 from jax_loader._base.errors import Origin
+from jax_loader._plan.scope import Scope
 
 # A packed or zipped row has several.
 Origins: TypeAlias = Origin | list[Origin]
@@ -36,7 +37,7 @@ class Rows(abc.ABC):
         return None
 
 
-class Stretch(NamedTuple):
+class RowRange(NamedTuple):
     """Consecutive rows of the global stream. A host resolves only those that it needs."""
 
     size: int
@@ -47,16 +48,16 @@ class Stretch(NamedTuple):
         return self.at(np.arange(self.size), 0)
 
 
-def chain(stretches: Sequence[Stretch]) -> Stretch:
-    if len(stretches) == 1:
-        return stretches[0]
-    starts = np.cumsum([0, *(stretch.size for stretch in stretches)])
+def chain(spans: Sequence[RowRange]) -> RowRange:
+    if len(spans) == 1:
+        return spans[0]
+    starts = np.cumsum([0, *(span.size for span in spans)])
 
     def at(rows: Indices, attempt: int) -> Rows:
         which = np.searchsorted(starts, rows, side="right") - 1
-        return gather(which, lambda part, own: stretches[part].at(rows[own] - starts[part], attempt))
+        return gather(which, lambda part, own: spans[part].at(rows[own] - starts[part], attempt))
 
-    return Stretch(int(starts[-1]), at)
+    return RowRange(int(starts[-1]), at)
 
 
 def gather(which: Indices, resolve: Callable[[int, Indices], Rows]) -> Rows:
@@ -102,3 +103,34 @@ class Interleaved(Rows):
                 return None
             lengths[own] = found
         return lengths
+
+
+class BufferedRows(Rows):
+    """Rows that a stream had to read in order to plan."""
+
+    def __init__(self, columns: Columns, rows: Indices, origin: Callable[[int], Origins]) -> None:
+        self._columns, self._rows, self._origin = columns, rows, origin
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def pick(self, rows: Indices | slice) -> Rows:
+        return BufferedRows(self._columns, self._rows[rows], self._origin)
+
+    def read(self, wanted: Wanted) -> Columns:
+        columns, rows = self._columns, self._rows
+        names = wanted or columns
+        return {name: pick(columns[name], rows) if name in columns else [MISSING] * len(rows) for name in names}
+
+    def origins(self) -> list[Origins]:
+        return [self._origin(row) for row in self._rows.tolist()]
+
+    def span(self) -> RowRange:
+        return RowRange(len(self), lambda rows, _: self.pick(rows))
+
+
+def numbered(scope: Scope, kind: str, columns: Columns, rows: range, offset: int) -> RowRange:
+    """`rows` of what a stream has made. The first is at `offset` in its epoch."""
+    source = scope.path[:-1] or kind
+    numbers = np.arange(rows.start, rows.stop)
+    return BufferedRows(columns, numbers, lambda row: Origin(source, offset + row - rows.start)).span()

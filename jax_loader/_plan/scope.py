@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+
+from jax_loader._base.columns import Columns
 from jax_loader._base.meter import Meter
-from jax_loader._base.workers import Workers
+from jax_loader._base.threads import Workers
+from jax_loader._state.keys import Words
 
 T = TypeVar("T")
 
@@ -41,3 +45,23 @@ class Scope(NamedTuple):
 
     def child(self, name: str) -> Scope:
         return Scope(self.runtime, self.seed, f"{self.path}{name}/")
+
+
+class TraceScope(NamedTuple):
+    """A `Scope` for a step under `jit`."""
+
+    seed: Words
+    epochs: Words  # The few that the batch touches.
+    epoch_of_row: jax.Array | None
+    # `gather(path, arrays, offsets)` gives those rows of a leaf's arrays, from the copies that the trace holds.
+    gather: Callable[[str, Columns, jax.Array], Columns]
+    path: str = ""
+
+    def child(self, name: str) -> TraceScope:
+        return self._replace(path=f"{self.path}{name}/")
+
+
+class TracedCursor(NamedTuple):
+    epoch: Words
+    offset: Words
+    extra: Any

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import abc
-from typing import Self
 
 import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Wanted
+from jax_loader._plan.graph import node_name
 from jax_loader._plan.node import Node
-from jax_loader._plan.rows import Origins, Rows, Stretch
+from jax_loader._plan.rows import Origins, RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor
 
@@ -29,19 +29,8 @@ class Stage(Node):
     def lengths(self, inner: Rows, field: str) -> Indices | None:
         return None
 
-    def after(self, upstream: Node) -> Self:
-        stage = super().after(upstream)
-        Stage.__init__(stage, upstream)
-        return stage
-
     def length(self) -> int | None:
         return self.upstream.length()
-
-    def keeper(self) -> Node:
-        return self.upstream.keeper()
-
-    def adopt(self, scope: Scope, cursor: Cursor) -> Cursor:
-        return self.upstream.adopt(scope, cursor)
 
     def start(self, scope: Scope) -> Cursor:
         return self.upstream.start(scope)
@@ -55,22 +44,22 @@ class Stage(Node):
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         return Staged(self, scope, self.upstream.locate(scope, epochs, offsets), epochs, offsets)
 
-    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
-        stretch, after = self.upstream.take(scope, cursor, count)
-        return self._staged(scope, cursor, stretch, None), after
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
+        span, after = self.upstream.take(scope, cursor, count)
+        return self._staged(scope, cursor, span, None), after
 
-    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[Stretch, Cursor]:
+    def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         if not self.indexed:
             return super().cycle(scope, cursor, count)
-        stretch, after = self.upstream.cycle(scope, cursor, count)
-        return self._staged(scope, cursor, stretch, self.length()), after
+        span, after = self.upstream.cycle(scope, cursor, count)
+        return self._staged(scope, cursor, span, self.length()), after
 
-    def _staged(self, scope: Scope, cursor: Cursor, stretch: Stretch, wrap: int | None) -> Stretch:
+    def _staged(self, scope: Scope, cursor: Cursor, span: RowRange, wrap: int | None) -> RowRange:
         def at(rows: Indices, attempt: int) -> Rows:
             epochs, offsets = np.divmod(rows + cursor.offset, wrap or 2**62)
-            return Staged(self, scope, stretch.at(rows, attempt), epochs + cursor.epoch, offsets)
+            return Staged(self, scope, span.at(rows, attempt), epochs + cursor.epoch, offsets)
 
-        return Stretch(stretch.size, at)
+        return RowRange(span.size, at)
 
 
 class Staged(Rows):
@@ -82,7 +71,7 @@ class Staged(Rows):
 
     @property
     def node_id(self) -> str:
-        return self.scope.path + self.stage.name()
+        return self.scope.path + node_name(self.stage)
 
     def pick(self, rows: Indices | slice) -> Rows:
         return Staged(self.stage, self.scope, self.inner.pick(rows), self.epochs[rows], self.offsets[rows])

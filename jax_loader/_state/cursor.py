@@ -1,10 +1,37 @@
-"""A place in the stream, and the outline of the graph that it belongs to."""
+"""Places in the stream, and the fingerprints of data and graphs. States store them, so they never change."""
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_loader._state.identity import Identity
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Identity(NamedTuple):
+    """What a state remembers of one source."""
+
+    records: int
+    names: int = 0  # A digest of relative file names, or of field names where there are no files.
+    sizes: int = 0  # A digest of file sizes, or of shapes and dtypes.
+
+
+def digest(*parts: str | bytes | int | NDArray[np.integer]) -> int:
+    """32 bits of BLAKE2 over text, bytes, integers and integer arrays. Only an array's values count."""
+    hasher = hashlib.blake2s(digest_size=4)
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            values = part.reshape(-1)
+            hasher.update(values.size.to_bytes(8, "little"))
+            for start in range(0, values.size, 1 << 18):
+                hasher.update(values[start : start + (1 << 18)].astype("<i8").tobytes())
+        else:
+            data = part if isinstance(part, bytes) else str(part).encode("utf-8", "surrogatepass")
+            hasher.update(len(data).to_bytes(8, "little"))
+            hasher.update(data)
+    return int.from_bytes(hasher.digest(), "little")
 
 
 class Cursor(NamedTuple):
@@ -30,3 +57,10 @@ class Outline(NamedTuple):
     steps: tuple[str, ...]
     identity: Identity
     children: tuple[Outline, ...] = ()
+
+
+def flat_outlines(outline: Outline) -> Iterator[Outline]:
+    """Each row of the table, children first."""
+    for child in outline.children:
+        yield from flat_outlines(child)
+    yield outline

@@ -4,8 +4,6 @@ A 64-bit value is a pair of 32-bit words, high first. Words may be Python intege
 JAX, and give the same answers.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from typing import Any, TypeAlias
@@ -13,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jax_loader._base.arguments import whole_number
+from jax_loader._base.checks import whole_number
 
 Words: TypeAlias = tuple[Any, Any]
 
@@ -78,3 +76,9 @@ def seed_number(seed: Any) -> int:
 def jax_key(words: Words) -> jax.Array:
     data = jax.numpy.stack([jax.numpy.asarray(np.uint32(word) if type(word) is int else word) for word in words])
     return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+def add_words(number: Words, amount: Any) -> Words:
+    """A 64-bit number plus a 32-bit one."""
+    low = number[1] + jax.numpy.asarray(amount).astype(jax.numpy.uint32)
+    return number[0] + (low < number[1]).astype(jax.numpy.uint32), low

@@ -1,10 +1,8 @@
 """`LoaderState`, the pytree that users hold and save."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import FrozenInstanceError
 from typing import Any
 
@@ -15,7 +13,6 @@ from jax_loader._base import markup
 from jax_loader._base.errors import StateMismatchError
 from jax_loader._state import table
 from jax_loader._state.cursor import Outline, Place
-from jax_loader._state.description import state_html
 from jax_loader._state.keys import join_words
 from jax_loader._state.table import Leaves
 
@@ -139,3 +136,30 @@ jax.tree_util.register_pytree_with_keys(
     lambda _, leaves: from_leaves(*leaves),
     lambda state: (tuple(state._leaves), None),
 )
+
+
+def describe(leaves: table.Leaves) -> dict[str, Any]:
+    seed, step, roots = table.decode(leaves)
+    epoch, offset = roots[0].cursor[:2]
+    return {"step": step, "epoch": epoch, "offset": offset, "seed": seed, "nodes": list(_nodes(roots, ""))}
+
+
+def _nodes(rows: Sequence[table.Saved], path: str) -> Iterator[dict[str, Any]]:
+    for row in rows:
+        own = "/".join(filter(None, (path, row.label)))
+        if row.identity.records or not row.children:
+            yield {"name": own, "epoch": row.cursor.epoch, "offset": row.cursor.offset, "records": row.identity.records}
+        yield from _nodes(row.children, own)
+
+
+def state_html(leaves: table.Leaves, epoch_length: int | None) -> str:
+    found = describe(leaves)
+    place = f"epoch {found['epoch']:,}, row {found['offset']:,}"
+    if epoch_length:
+        parts = [markup.bar(found["offset"] / epoch_length, f"{place} of {epoch_length:,}")]
+    else:
+        parts = [f"<div>{place}</div>"]
+    if named := [node for node in found["nodes"] if node["name"] and (node["epoch"] or node["offset"])]:
+        rows = [(node["name"], node["epoch"], node["offset"]) for node in named]
+        parts.append(markup.table(("source", "epoch", "offset"), rows))
+    return markup.card(f"LoaderState at step {found['step']:,}, seed {found['seed']}", *parts)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._state.cursor import Cursor, Outline, Place
-from jax_loader._state.identity import Identity, digest
+from jax_loader._state.cursor import Cursor, Identity, Outline, Place, digest
 from jax_loader._state.keys import join_words, split_words
 
 MAGIC = 0x4A4C5354
@@ -19,19 +18,8 @@ VERSION = 1
 # Words of the header. A 64-bit number takes two, high first.
 SEED, STEP, CHECKSUM, HEADER_WORDS = 2, 4, 6, 7
 # Words of a node's row.
-PARENT, NAME, LABEL, SHAPE, RECORDS, NAMES, SIZES, EPOCH, OFFSET, EXTRA, ROW_WORDS = (
-    0,
-    1,
-    2,
-    6,
-    7,
-    9,
-    10,
-    11,
-    13,
-    15,
-    16,
-)
+PARENT, NAME, LABEL, SHAPE, RECORDS, NAMES, SIZES = 0, 1, 2, 6, 7, 9, 10
+EPOCH, OFFSET, EXTRA, ROW_WORDS = 11, 13, 15, 16
 _LABEL_BYTES = 4 * (SHAPE - LABEL)
 
 

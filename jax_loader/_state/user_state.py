@@ -3,8 +3,6 @@
 Stored so, it leaves the structure of `LoaderState` alone, and no checkpoint library can narrow or retype a leaf.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

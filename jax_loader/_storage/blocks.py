@@ -1,7 +1,5 @@
 """Memory for blocks that are costly to fetch or decode."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import weakref
@@ -10,8 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from jax_loader._base.limits import limits
-from jax_loader._base.locks import Lock
-from jax_loader._base.warning import warn
+from jax_loader._base.reporting import warn
+from jax_loader._base.threads import Lock
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")

@@ -1,7 +1,5 @@
 """The user's cache folder, and safe writes into it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator
@@ -17,7 +15,7 @@ def cache_folder(part: str) -> Path:
 
 
 @contextlib.contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     """Waits for any other thread or process that is making `path`, so that the work is done once."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):  # With no lock the work is repeated, and still safe.

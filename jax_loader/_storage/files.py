@@ -1,4 +1,4 @@
-"""A fixed list of files, and reads from them."""
+"""A fixed list of files, and the ways to read them: by range, as file objects, or forwards with read-ahead."""
 
 from __future__ import annotations
 
@@ -8,21 +8,19 @@ import functools
 import io
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, cast
 
 import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._base.limits import beyond, limits
-from jax_loader._state.identity import Identity, digest
-from jax_loader._storage.open_files import open_files
-from jax_loader._storage.rows import coalesce, groups
+from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._base.reporting import report_progress
+from jax_loader._state.cursor import Identity, digest
+from jax_loader._storage.arrays import Strings, coalesce, decode, groups
+from jax_loader._storage.memory_maps import open_files
 from jax_loader._storage.store import Data, File, Store, changed
-from jax_loader._storage.stream import RangeFile
-from jax_loader._storage.strings import Strings, decode
-from jax_loader._storage.window import Window
 
 _REMOTE_GAP = 256 << 10  # Fetching this much for nothing costs less than another request.
 _REMOTE_SPAN = 8 << 20
@@ -94,12 +92,13 @@ class FileSet:
         refuse_oversized(sizes, "The file's size in bytes")
         if sizes.min(initial=0) < 0:
             raise BadRecord(f"{self.path(int(numbers[sizes.argmin()]))} does not exist")
-        return list(self.store.read_files(self.files(numbers)))
+        return list(self.store.read_spans([(file, 0, file.size) for file in self.files(numbers)]))
 
     def read(self, number: int, start: int = 0, stop: int | None = None) -> bytes:
         """A copy of one range, cut at the file's end as a slice would be."""
         file = self.file(number)
         start, stop, _ = slice(start, stop).indices(file.size)
+        report_progress(stop / max(file.size, 1))
         step = max(stop - start, 1) if self.local else _REMOTE_SPAN
         return b"".join(self.store.read_spans([(file, at, min(at + step, stop)) for at in range(start, stop, step)]))
 
@@ -138,8 +137,7 @@ class FileSet:
 
     def open(self, number: int, buffer: int = 0) -> BinaryIO:
         """A seekable file object. With no `buffer` each `read` is one request, which suits pyarrow."""
-        raw = RangeFile(functools.partial(self.read, number), self.size(number))
-        return cast("BinaryIO", io.BufferedReader(raw, buffer) if buffer else raw)
+        return range_file(functools.partial(self.read, number), self.size(number), buffer)
 
     def window(self, number: int) -> Window:
         return Window(functools.partial(self.read, number), self.size(number), local=self.local)
@@ -157,10 +155,8 @@ class FileSet:
         spans, span_of = coalesce(numbers, starts, stops, 4096 if self.local else _REMOTE_GAP, _REMOTE_SPAN)
         files = self.files(np.array([span[0] for span in spans], np.int64))
         copies = self.store.read_spans([(file, span[1], span[2]) for file, span in zip(files, spans, strict=True)])
-        return [
-            memoryview(copies[span])[start - spans[span][1] : stop - spans[span][1]]
-            for span, start, stop in zip(span_of, starts.tolist(), stops.tolist(), strict=True)
-        ]
+        places = zip(span_of, starts.tolist(), stops.tolist(), strict=True)
+        return [memoryview(copies[at])[start - spans[at][1] : stop - spans[at][1]] for at, start, stop in places]
 
 
 def _viewed(ranges: list[Data], dtype: np.dtype[Any] | None) -> list[Any]:
@@ -174,4 +170,70 @@ def fill(target: list[Any], rows: Indices, values: Sequence[Any]) -> None:
 
 def refuse_oversized(sizes: Indices, what: str = "The record's size in bytes") -> None:
     if (largest := int(sizes.max(initial=0))) > limits.record_bytes:
-        raise BadRecord(beyond("record_bytes", what, largest))
+        raise BadRecord(beyond_limit("record_bytes", what, largest))
+
+
+class RangeFile(io.RawIOBase):
+    """Holds no descriptor or connection, so it need not be closed. One thread at a time may use it."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self.size_in_bytes = size
+        self._fetch = fetch
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size_in_bytes)[whence]
+        if position < 0:
+            raise OSError(22, "Seek to before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self._position
+        stop = self.size_in_bytes if size is None or size < 0 else min(start + size, self.size_in_bytes)
+        if stop <= start:
+            return b""
+        data = self._fetch(start, stop)
+        self._position = stop
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+
+def range_file(fetch: Callable[[int, int], bytes], size: int, buffer: int = 0) -> BinaryIO:
+    raw = RangeFile(fetch, size)
+    return cast("BinaryIO", io.BufferedReader(raw, buffer) if buffer else raw)
+
+
+class Window:
+    """Reads further and further ahead while the scan reads on, and little after it has skipped a large payload."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int, *, local: bool) -> None:
+        self.size, self._read = size, read
+        self._least, self._most, self._skip = (8 << 10, 4 << 20, 32 << 10) if local else (1 << 20, 32 << 20, 4 << 20)
+        self._ahead = self._least
+        self._data = b""
+        self._start = self._stop = self._reached = 0
+
+    def at(self, offset: int, size: int) -> bytes:
+        """`size` bytes, or fewer at the end of the file."""
+        if offset < self._start or (offset + size > self._stop and self._stop < self.size):
+            skipped = offset - self._reached > self._skip
+            self._ahead = self._least if skipped else min(2 * self._ahead, self._most)
+            self._data = self._read(offset, offset + max(size, self._ahead))
+            self._start, self._stop = offset, offset + len(self._data)
+        self._reached = offset + size
+        return self._data[offset - self._start : offset - self._start + size]

@@ -1,27 +1,34 @@
-"""Indexes: what one scan of a dataset found, kept in the cache folder and memory-mapped."""
+"""Indexes: what one scan of a dataset found, kept in the cache folder and memory-mapped.
 
-from __future__ import annotations
+The file is a checksum, a JSON table of contents, then raw arrays on 64-byte boundaries.
+"""
 
 import functools
 import hashlib
+import json
+import math
+import mmap
+import struct
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jax_loader._base.columns import Indices
-from jax_loader._base.warning import warn
-from jax_loader._storage.cache_folder import cache_folder, sole_writer
+from jax_loader._base.reporting import warn
+from jax_loader._base.threads import run_all
+from jax_loader._storage.arrays import Strings, bounds_of, encode
+from jax_loader._storage.cache_folder import atomic_write, cache_folder, file_lock
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.index_file import map_arrays, write_arrays
-from jax_loader._storage.parallel import run_all
 from jax_loader._storage.scanning import scan_each
-from jax_loader._storage.strings import Strings, bounds_of, encode
 
 # Each value is a `Strings`, or an array of numbers with at least one axis.
 Found: TypeAlias = Mapping[str, Any]
+_MAGIC = b"JLINDEX1"
+_WORTH_MAPPING = 1 << 20  # A mapping holds a descriptor.
+_HEAD = struct.Struct("<8sII")  # The magic, the CRC-32 of all that follows the head, and the table's length.
 
 
 class Index(Mapping[str, Any]):
@@ -32,7 +39,7 @@ class Index(Mapping[str, Any]):
         path, stamp = _address(kind, version, files)
         arrays = map_arrays(path, stamp)
         if arrays is None:
-            with sole_writer(path):
+            with file_lock(path):
                 arrays = map_arrays(path, stamp) or _store(path, stamp, _flatten(build(files)))
         self._arrays, self._values = arrays, _values(arrays)
 
@@ -86,7 +93,7 @@ def _by_shard(
     return scan_each(scan, files)
 
 
-def _of_shard(arrays: Mapping[str, NDArray[Any]], number: int) -> Found:
+def _of_shard(arrays: Mapping[str, np.ndarray], number: int) -> Found:
     found = {}
     for name, value in _values(arrays).items():
         rows = np.arange(*arrays[f"bounds:{name}"][number : number + 2])
@@ -94,7 +101,7 @@ def _of_shard(arrays: Mapping[str, NDArray[Any]], number: int) -> Found:
     return found
 
 
-def _values(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+def _values(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
     parts = ((key.partition(":")[0], key.partition(":")[2], array) for key, array in arrays.items())
     return {
         name: Strings(array, arrays[f"ends:{name}"]) if role == "text" else array
@@ -120,7 +127,7 @@ def _address(kind: str, version: int, files: FileSet) -> tuple[Path, str]:
     return cache_folder("indexes") / f"{name}.index", fingerprint(files.sizes, files.stamps)
 
 
-def _flatten(shards: Sequence[Found]) -> dict[str, list[NDArray[Any]]]:
+def _flatten(shards: Sequence[Found]) -> dict[str, list[np.ndarray]]:
     arrays = {}
     for name in shards[0]:
         parts = [shard[name] for shard in shards]
@@ -134,7 +141,7 @@ def _flatten(shards: Sequence[Found]) -> dict[str, list[NDArray[Any]]]:
     return arrays
 
 
-def _store(path: Path, stamp: str, arrays: Mapping[str, Sequence[NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+def _store(path: Path, stamp: str, arrays: Mapping[str, Sequence[np.ndarray]]) -> dict[str, np.ndarray]:
     try:
         write_arrays(path, stamp, arrays)
     except OSError as error:
@@ -143,3 +150,55 @@ def _store(path: Path, stamp: str, arrays: Mapping[str, Sequence[NDArray[Any]]])
             "Free some space, or set JAX_LOADER_CACHE to another folder"
         )
     return map_arrays(path, stamp) or {name: np.concatenate(parts) for name, parts in arrays.items()}
+
+
+def write_arrays(path: Path, stamp: str, arrays: Mapping[str, Sequence[np.ndarray]]) -> None:
+    """Stores each array, given as parts to join along the first axis."""
+    entries = [
+        (name, np.result_type(*{part.dtype for part in parts}).str, [sum(map(len, parts)), *parts[0].shape[1:]])
+        for name, parts in arrays.items()
+    ]
+    table = json.dumps({"stamp": stamp, "arrays": entries}).encode()
+    checksum = 0
+    with atomic_write(path) as file:
+
+        def put(data: Any) -> None:
+            nonlocal checksum
+            checksum = zlib.crc32(data, checksum)
+            file.write(data)
+
+        file.seek(_HEAD.size)
+        put(table)
+        for name, dtype, _ in entries:
+            put(bytes(-file.tell() % 64))
+            for part in arrays[name]:
+                put(np.ascontiguousarray(part, dtype).reshape(-1).view(np.uint8))
+        file.seek(0)
+        file.write(_HEAD.pack(_MAGIC, checksum, len(table)))
+
+
+def map_arrays(path: Path, stamp: str) -> dict[str, np.ndarray] | None:
+    """The stored arrays, or `None` if they are absent, damaged, or made from other data."""
+    try:
+        with open(path, "rb") as file:
+            magic, expected, length = _HEAD.unpack(file.read(_HEAD.size))
+            checksum = 0
+            while magic == _MAGIC and (piece := file.read(1 << 18)):
+                checksum = zlib.crc32(piece, checksum)
+            if magic != _MAGIC or checksum != expected:
+                return None
+            small = file.tell() < _WORTH_MAPPING
+            file.seek(0)
+            mapped = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        offset = _HEAD.size + length
+        table = json.loads(mapped[_HEAD.size : offset])
+        if table["stamp"] != stamp:
+            return None
+        arrays = {}
+        for name, dtype, shape in table["arrays"]:
+            offset += -offset % 64
+            arrays[name] = np.frombuffer(mapped, dtype, math.prod(shape), offset).reshape(shape)
+            offset += arrays[name].nbytes
+        return arrays
+    except (OSError, ValueError, TypeError, KeyError, SyntaxError, OverflowError, struct.error):
+        return None

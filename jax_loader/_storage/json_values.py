@@ -1,14 +1,12 @@
 """JSON within the limit on nesting."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any
 
 import numpy as np
 
-from jax_loader._base.limits import beyond, limits
+from jax_loader._base.limits import beyond_limit, limits
 
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -21,7 +19,7 @@ def parse_json(data: str | bytes | memoryview) -> Any:
         data = raw.decode(json.detect_encoding(raw), "surrogatepass")
     text = data.removeprefix("\ufeff")
     if text.count("[") + text.count("{") > limits.json_depth and (depth := _depth(text)) > limits.json_depth:
-        raise ValueError(beyond("json_depth", "The nesting of this JSON", depth))
+        raise ValueError(beyond_limit("json_depth", "The nesting of this JSON", depth))
     try:
         return json.loads(text)
     except RecursionError:

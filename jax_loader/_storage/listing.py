@@ -1,7 +1,6 @@
-"""From what a user passes as `paths` to a `FileSet`."""
+"""From what a user passes as `paths` to a `FileSet`: folders, globs and brace patterns."""
 
-from __future__ import annotations
-
+import fnmatch
 import itertools
 import os
 import posixpath
@@ -12,13 +11,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jax_loader._base.progress import progress_bar
+from jax_loader._base.reporting import progress_bar
+from jax_loader._storage.arrays import Strings, decode, encode
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.local import LocalStore
-from jax_loader._storage.patterns import expand_braces, glob_matches, has_wildcard
-from jax_loader._storage.secrets import redact
-from jax_loader._storage.store import ABSENT, FOLDER, File, Store
-from jax_loader._storage.strings import Strings, decode, encode
+from jax_loader._storage.remote import RemoteStore, redact
+from jax_loader._storage.store import ABSENT, FOLDER, File, Store, expand_braces
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
@@ -26,10 +24,11 @@ Options: TypeAlias = Mapping[str, Any] | None
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
 _MOST_EXPANSIONS = 2_000_000
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
 def find_files(
-    paths: Paths, storage_options: Options = None, *, keep: Callable[[str], bool] | None = None, what: str = "files"
+    paths: Paths, storage_options: Options = None, *, keep: Callable[[str], object] | None = None, what: str = "files"
 ) -> FileSet:
     """Lists a file, a folder (at any depth), a glob, a brace pattern or several of these, sorted by name.
 
@@ -79,10 +78,9 @@ def named_files(root: Path, names: Sequence[str], storage_options: Options = Non
     store, to_path = _store_for(list(names) if urls else [top], storage_options)
     base = b"" if urls else to_path(top)
     relative = [to_path(name) if urls else encode(name if store.local else posixpath.normpath(name)) for name in names]
+    listed = {}
     if not store.local and not urls and len(relative) > 2000:  # One request lists a thousand.
         listed = {file.path: file for file in store.walk(base, lambda _: True, set(relative).__contains__)}
-    else:
-        listed = {}
     unknown = [name for name in dict.fromkeys(relative) if name not in listed]
     listed.update(zip(unknown, store.look([posixpath.join(base, name) for name in unknown]), strict=True))
     sizes = np.array([max(listed[name].size, ABSENT) for name in relative], np.int64)
@@ -118,8 +116,6 @@ def _store_for(texts: Sequence[str], options: Options) -> tuple[Store, Callable[
         raise ValueError(f"The paths mix {' and '.join(sorted(schemes))} storage. Read each, and join with jl.concat")
     if not is_url(texts[0]):
         return LocalStore(), lambda text: os.fsencode(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
-    from jax_loader._storage.remote import RemoteStore
-
     store = RemoteStore(texts[0], options)
     return store, store.path_of
 
@@ -186,3 +182,19 @@ def _order(name: bytes) -> bytes:
     if name.isascii():
         return name.replace(b"/", b"\0")
     return encode(unicodedata.normalize("NFC", decode(name))).replace(b"/", b"\0") + b"\0\0" + name
+
+
+def has_wildcard(text: str) -> bool:
+    return _WILDCARD.search(text) is not None
+
+
+def glob_matches(pattern: Sequence[str], parts: Sequence[str], *, partly: bool = False) -> bool:
+    """Whether a path lies at or under a match. With `partly`, also whether a match could lie under it."""
+    if not pattern:
+        return True
+    if not parts:
+        return partly
+    if pattern[0] == "**":
+        return glob_matches(pattern[1:], parts, partly=partly) or glob_matches(pattern, parts[1:], partly=partly)
+    same = parts[0] == pattern[0] or fnmatch.fnmatchcase(parts[0], pattern[0])
+    return same and glob_matches(pattern[1:], parts[1:], partly=partly)

@@ -12,15 +12,13 @@ from typing import TypeVar
 import numpy as np
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.retry import may_pass, retrying
-from jax_loader._storage.parallel import run_all, run_io
-from jax_loader._storage.patterns import is_clutter
-from jax_loader._storage.store import ABSENT, FOLDER, Data, File, changed
-from jax_loader._storage.strings import decode
+from jax_loader._base.retry import is_transient, retrying
+from jax_loader._base.threads import run_io
+from jax_loader._storage.arrays import decode
+from jax_loader._storage.store import ABSENT, FOLDER, Data, File, changed, is_system_file
 
 T = TypeVar("T")
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-_WORTH_TWO_THREADS = 16 << 20  # Bytes. Copying out of the page cache is then what takes the time.
 
 
 class LocalStore:
@@ -42,7 +40,7 @@ class LocalStore:
             names = []
             for entry in _entries(os.path.join(folder, prefix)):
                 name = prefix + entry.name
-                if is_clutter(entry.name):
+                if is_system_file(entry.name):
                     continue
                 if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
                     if keep(name):
@@ -53,20 +51,13 @@ class LocalStore:
             for name, found in zip(names, self.look([top + name for name in names]), strict=True):
                 yield File(name, found.size, found.stamp)
 
-    def read_files(self, files: Sequence[File]) -> Sequence[Data]:
+    def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> Sequence[Data]:
         """Into one buffer, which gets huge pages. A buffer for each file costs more in page faults than the read."""
-        bounds = [0, *itertools.accumulate(file.size for file in files)]
+        bounds = [0, *itertools.accumulate(stop - start for _, start, stop in spans)]
         whole = np.empty(bounds[-1], np.uint8).data
         views = [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
-        run_io(_read_whole, list(zip(files, views, strict=True)))
+        run_io(_read_into, [(file, start, view) for (file, start, _), view in zip(spans, views, strict=True)])
         return views
-
-    def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
-        if len(spans) < 2 or sum(stop - start for _, start, stop in spans) < _WORTH_TWO_THREADS:
-            return run_io(_read_span, spans)
-        halves = spans[: len(spans) // 2], spans[len(spans) // 2 :]
-        first, second = run_all(lambda half: run_io(_read_span, half), halves)
-        return first + second
 
 
 def guarded(action: Callable[[], T], file: File) -> T:
@@ -84,39 +75,24 @@ def confirm(file: File, now: os.stat_result) -> None:
         raise changed(decode(file.path), file, now.st_size)
 
 
-def _read_span(span: tuple[File, int, int]) -> bytes:
+def _read_into(job: tuple[File, int, memoryview]) -> None:
     try:
-        return _copy(*span)
-    except OSError:
-        return guarded(lambda: _copy(*span), span[0])
+        _copy(*job)
+    except OSError:  # The first try is bare, since retrying costs a call for each file.
+        guarded(lambda: _copy(*job), job[0])
 
 
-def _read_whole(job: tuple[File, memoryview]) -> None:
-    file, view = job
-    try:
-        descriptor = os.open(file.path, os.O_RDONLY)
-        try:
-            if os.readv(descriptor, (view,)) == file.size:
-                return confirm(file, os.fstat(descriptor))
-        finally:
-            os.close(descriptor)
-    except OSError:
-        pass
-    view[:] = _read_span((file, 0, file.size))  # It copes with short reads, retries, and explains a failure.
-
-
-def _copy(file: File, start: int, stop: int) -> bytes:
+def _copy(file: File, start: int, view: memoryview) -> None:
     descriptor = os.open(file.path, os.O_RDONLY)
     try:
-        data = os.pread(descriptor, stop - start, start)
-        while len(data) < stop - start and (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
-            data += more
+        done = os.preadv(descriptor, (view,), start)
+        while done < len(view) and (more := os.preadv(descriptor, (view[done:],), start + done)):
+            done += more
         confirm(file, os.fstat(descriptor))  # Afterwards, so that a write during the read is caught too.
     finally:
         os.close(descriptor)
-    if len(data) < stop - start:
+    if done < len(view):
         raise OSError(errno.EIO, "The read came back short")
-    return data
 
 
 def _look(path: bytes) -> File:
@@ -127,7 +103,7 @@ def _look(path: bytes) -> File:
     except OSError as error:
         if error.errno in _NOTHING_THERE:
             return File(path, ABSENT, 0)
-        if not may_pass(error):
+        if not is_transient(error):
             raise
         found = retrying(lambda: os.stat(path), f"Looking at {decode(path)}")
     if stat.S_ISREG(found.st_mode):

@@ -1,25 +1,23 @@
 """Files behind fsspec."""
 
-from __future__ import annotations
-
 import asyncio
 import os
+import re
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.retry import retrying
-from jax_loader._storage.parallel import run_all
-from jax_loader._storage.patterns import expand_braces, is_clutter
-from jax_loader._storage.secrets import redact, scrub
-from jax_loader._storage.services.gcs import Gcs
-from jax_loader._storage.services.generic import IN_FLIGHT, Service, ShortRead
-from jax_loader._storage.services.hub import Hub
-from jax_loader._storage.services.s3 import S3
-from jax_loader._storage.store import ABSENT, FOLDER, File, changed
-from jax_loader._storage.strings import decode, encode
+from jax_loader._base.threads import run_all
+from jax_loader._storage.arrays import decode, encode
+from jax_loader._storage.services import IN_FLIGHT, S3, Gcs, Hub, Service, ShortRead
+from jax_loader._storage.store import ABSENT, FOLDER, File, changed, expand_braces, is_system_file
 
 _SERVICES = {"s3": S3, "s3a": S3, "gs": Gcs, "gcs": Gcs, "hf": Hub}
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*")
+_PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]+)@")
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|auth|signature|connection_string|cookie|header", re.I)
 
 
 class RemoteStore:
@@ -65,29 +63,25 @@ class RemoteStore:
 
         def listed(request: Any, folders: Sequence[bytes]) -> list[tuple[bytes, int | None, int]]:
             answers = self._ask([(request, path) for path in folders])
-            return [
-                (encode(path).removeprefix(top), size, stamp) for found in answers for path, size, stamp in found or ()
-            ]
+            found = [entry for answer in answers for entry in answer or ()]
+            return [(encode(path).removeprefix(top), size, stamp) for path, size, stamp in found]
 
         # The top level alone comes first, so that a glob skips whole folders and the rest are listed side by side.
         entries = listed(self._service.ls, [folder])
         folders = {name.rstrip(b"/") for name, size, _ in entries if size == FOLDER and name != folder} - {b""}
-        entries += listed(self._service.find, [top + name for name in folders if not is_clutter(name) and enter(name)])
+        entered = [top + name for name in folders if not is_system_file(name) and enter(name)]
+        entries += listed(self._service.find, entered)
         for name, size, stamp in entries:
             parts = name.split(b"/")
-            if size != FOLDER and all(parts) and not any(map(is_clutter, parts)) and keep(name):
+            if size != FOLDER and all(parts) and not any(map(is_system_file, parts)) and keep(name):
                 yield File(name, size, stamp) if size is not None else self.look([top + name])[0]._replace(path=name)
-
-    def read_files(self, files: Sequence[File]) -> list[bytes]:
-        return self.read_spans([(file, 0, file.size) for file in files])
 
     def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
         wanted = [span for span in spans if span[1] < span[2]]
         answers = self._ask([(self._service.read, file.path, start, stop, file) for file, start, stop in wanted])
         # Where a reply does not say which version it came from, ask afterwards.
-        doubtful = list(
-            {span[0]: None for span, answer in zip(wanted, answers, strict=True) if not (answer and answer[1])}
-        )
+        replies = zip(wanted, answers, strict=True)
+        doubtful = list(dict.fromkeys(span[0] for span, answer in replies if not (answer and answer[1])))
         for file, now in zip(doubtful, self.look([file.path for file in doubtful]), strict=True):
             if now != file:
                 raise changed(self.shown(file.path), file, now.size)
@@ -175,3 +169,26 @@ def _finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
     except StopIteration as done:
         return done.value
     raise AssertionError("A blocking file system awaited")
+
+
+def redact(text: str) -> str:
+    """Drops the user, password and query of each URL."""
+    return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
+def scrub(text: str, url: str, options: Mapping[str, Any]) -> str:
+    """Also hides the secrets of this connection, which servers and libraries may echo."""
+    for secret in sorted([*_secrets(options, False), *_PASSWORD.findall(url)], key=len, reverse=True):
+        text = re.sub(rf"\b{re.escape(secret)}\b" if len(secret) < 6 else re.escape(secret), "***", text)
+    return redact(text)
+
+
+def _secrets(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _secrets(item, secret or _SECRET_OPTION.search(str(name)) is not None)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets(item, secret)
+    elif secret and isinstance(value, str) and value:
+        yield value

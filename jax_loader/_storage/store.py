@@ -1,9 +1,9 @@
-"""What a disk and an object store have in common."""
-
-from __future__ import annotations
+"""What a disk and an object store have in common: files, and how they are named."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
+
+import braceexpand
 
 from jax_loader._base.errors import LoaderError
 
@@ -30,11 +30,9 @@ class Store(Protocol):
         """What is at each path now."""
 
     def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
-        """The files below, without clutter. Paths are relative, here and for the two filters."""
+        """The files below, without system files. Paths are relative, here and for the two filters."""
 
-    def read_files(self, files: Sequence[File]) -> Sequence[Data]: ...
-
-    def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
+    def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> Sequence[Data]:
         """Copies of `(file, start, stop)`."""
 
 
@@ -50,3 +48,21 @@ def changed(shown: str, was: File, size: int) -> FileChanged:
     else:
         what = "has changed"
     return FileChanged(f"{shown} {what} since the source was made. Put it back, or make the source again")
+
+
+_SYSTEM_NAMES = frozenset(
+    [b"__macosx", b"__pycache__", b"thumbs.db", b"desktop.ini", b"@eadir", b"$recycle.bin", b"lost+found", b"_success"]
+)
+
+
+def is_system_file(name: bytes) -> bool:
+    """Whether a file or folder of this name was left by an operating system or a tool."""
+    return name.startswith(b".") or name.lower() in _SYSTEM_NAMES
+
+
+def expand_braces(pattern: str) -> Iterator[str]:
+    """`a{08..10}{x,y}` as a shell reads it. A brace without a partner is an ordinary character."""
+    try:
+        return iter(braceexpand.braceexpand(pattern, escape=False))
+    except ValueError:
+        return iter([pattern])

@@ -1,38 +1,34 @@
 """Compressed files, unpacked once into a bounded cache so that they can be read at any offset."""
 
-from __future__ import annotations
-
 import bz2
 import contextlib
 import functools
-import io
 import lzma
 import os
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.limits import beyond, limits
-from jax_loader._base.warning import warn
-from jax_loader._storage.cache_folder import atomic_write, cache_folder, sole_writer
-from jax_loader._storage.files import FileSet, fill
+from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._base.reporting import warn
+from jax_loader._storage.arrays import Strings, groups
+from jax_loader._storage.cache_folder import atomic_write, cache_folder, file_lock
+from jax_loader._storage.files import FileSet, Window, fill, range_file
 from jax_loader._storage.index import Found, dataset_index, fingerprint
 from jax_loader._storage.local import LocalStore
-from jax_loader._storage.rows import groups
 from jax_loader._storage.store import Data, FileChanged
-from jax_loader._storage.stream import RangeFile
-from jax_loader._storage.strings import Strings
-from jax_loader._storage.window import Window
 
 T = TypeVar("T")
 
 _PLAIN, _GZIP, _ZLIB, _BZIP2, _XZ = range(5)
+_DECOMPRESSORS: dict[int, Any] = {_BZIP2: bz2.BZ2Decompressor, _XZ: lzma.LZMADecompressor, _ZLIB: zlib.decompressobj}
+_DECOMPRESSORS[_GZIP] = functools.partial(zlib.decompressobj, 31)
 _PIECE = 4 << 20
 _SEAL = 10**18  # A finished copy gets this modification time, so any later write to it shows.
 
@@ -63,8 +59,7 @@ class Unpacked:
         return self._use(number, lambda files, at: files.read(at, start, stop))
 
     def open(self, number: int, buffer: int = 0) -> BinaryIO:
-        raw = RangeFile(functools.partial(self.read, number), self.size(number))
-        return cast("BinaryIO", io.BufferedReader(raw, buffer) if buffer else raw)
+        return range_file(functools.partial(self.read, number), self.size(number), buffer)
 
     def window(self, number: int) -> Window:
         local = self.files.local or bool(self._codecs[number])
@@ -109,15 +104,17 @@ class Unpacked:
         shown, file = self.files.path(number), self.files.file(number)
         path = cache_folder("unpacked") / f"{fingerprint(shown, file.size, file.stamp)}.unpacked"
         try:
-            with sole_writer(path):
+            with file_lock(path):
                 size = _sealed_size(path)
                 if size is None:
                     size = 0
                     with atomic_write(path) as copy:
-                        for piece in _pieces(self.files.open(number), int(self._codecs[number]), shown):
+                        for piece in _pieces(self.files.open(number, _PIECE), int(self._codecs[number]), shown):
                             size += copy.write(piece)
                             if size > limits.unpacked_shard_bytes:
-                                raise LoaderError(beyond("unpacked_shard_bytes", f"{shown}, unpacked so far,", size))
+                                raise LoaderError(
+                                    beyond_limit("unpacked_shard_bytes", f"{shown}, unpacked so far,", size)
+                                )
                         copy.flush()
                         os.fsync(copy.fileno())
                         os.utime(copy.fileno(), ns=(time.time_ns(), _SEAL))
@@ -136,7 +133,7 @@ _ADVICE = "Raise jl.limits.unpacked_cache_bytes, or use shuffle(block=...) to re
 
 def _sniff(is_plain: Callable[[bytes], bool] | None, files: FileSet) -> Found:
     heads = files.store.read_spans([(file, 0, min(file.size, 512)) for file in files.files(np.arange(len(files)))])
-    return {"codecs": np.array([_codec(head, is_plain) for head in heads], np.uint8)}
+    return {"codecs": np.array([_codec(bytes(head), is_plain) for head in heads], np.uint8)}
 
 
 def _codec(head: bytes, is_plain: Callable[[bytes], bool] | None) -> int:
@@ -154,29 +151,27 @@ def _codec(head: bytes, is_plain: Callable[[bytes], bool] | None) -> int:
 
 def _pieces(file: BinaryIO, codec: int, shown: str) -> Iterator[bytes]:
     """The unpacked bytes, a bounded piece at a time. Streams that were joined end to end read as one."""
-    makers: dict[int, Callable[[], Any]] = {
-        _GZIP: lambda: zlib.decompressobj(31),
-        _ZLIB: zlib.decompressobj,
-        _BZIP2: bz2.BZ2Decompressor,
-        _XZ: lambda: lzma.LZMADecompressor(memlimit=1 << 30),
-    }
     data = b""
-    while data or (data := file.read(_PIECE)):
-        if not (data := data.lstrip(b"\0")):  # Padding after a stream.
-            continue
-        stream = makers[codec]()
-        while True:
-            try:
-                piece = stream.decompress(data, _PIECE)
-            except (zlib.error, lzma.LZMAError, OSError) as error:
-                raise LoaderError(f"{shown} is damaged before offset {file.tell():,}: {error}. Copy it again") from None
-            yield piece
-            if stream.eof:
-                break
-            data = getattr(stream, "unconsumed_tail", b"")
-            if not data and not piece and not (data := file.read(_PIECE)):
-                raise LoaderError(f"{shown} is truncated: its compressed data stops at offset {file.tell():,}")
-        data = stream.unused_data
+    try:
+        # `bz2.open` and `lzma.open` would take a later stream that is damaged for the end, and drop the rest.
+        while data := data or file.read(_PIECE):
+            if data := data.lstrip(b"\0"):
+                yield from _one_stream(stream := _DECOMPRESSORS[codec](), data, file)
+                data = stream.unused_data
+    except EOFError:
+        raise LoaderError(f"{shown} is truncated: its compressed data stops at offset {file.tell():,}") from None
+    except (zlib.error, lzma.LZMAError, OSError) as error:
+        raise LoaderError(f"{shown} is damaged before offset {file.tell():,}: {error}. Copy it again") from None
+
+
+def _one_stream(stream: Any, data: bytes, file: BinaryIO) -> Iterator[bytes]:
+    while True:
+        yield (piece := stream.decompress(data, _PIECE))
+        if stream.eof:
+            return
+        data = getattr(stream, "unconsumed_tail", b"")  # Only zlib hands back the input that it has not reached.
+        if not data and len(piece) < _PIECE and not (data := file.read(_PIECE)):
+            raise EOFError
 
 
 def _sealed_size(path: Path) -> int | None:

@@ -1,22 +1,23 @@
 """Imports DALI when a transform first needs it."""
 
-from __future__ import annotations
-
-import functools
 import importlib.util
 from typing import Any
 
+from jax_loader._base.checks import LazyModule
 
-@functools.cache
-def import_dali() -> Any:
+
+def _import(name: str) -> Any:
     try:
-        import nvidia.dali.fn  # A submodule, since an uninstall can leave an empty `nvidia.dali` behind.
+        importlib.import_module("nvidia.dali.fn")  # An uninstall can leave an empty `nvidia.dali` behind.
     except ImportError as error:
         raise ImportError(
             "A transform runs on NVIDIA DALI, which is not installed. On Linux, run: "
             f"{install_command()}. Elsewhere DALI has no wheel: use .map and jax_transform"
         ) from error
-    return nvidia.dali
+    return importlib.import_module(name)
+
+
+dali, fn = LazyModule("nvidia.dali", _import), LazyModule("nvidia.dali.fn", _import)
 
 
 def cuda_of_jax() -> int | None:

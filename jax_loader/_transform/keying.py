@@ -5,8 +5,6 @@ counter's high half plus `65537 * i`. So a key for each operator, and a counter 
 in the stream draws of its own, however the stream is cut into runs.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable, Sequence
@@ -17,7 +15,7 @@ from numpy.typing import NDArray
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._state.keys import host_key
-from jax_loader._transform.dali import import_dali, install_command
+from jax_loader._transform.dali import dali, fn, install_command
 
 _SKIP_PER_SAMPLE = 65537
 
@@ -51,7 +49,7 @@ def device_of(operator: Any) -> str:
 
 def display_name(operator: Any) -> str:
     *modules, name = schema_name(operator).removesuffix("Impl").split("__")
-    return ".".join(["fn", *modules, import_dali().fn._to_snake_case(name)])
+    return ".".join(["fn", *modules, fn._to_snake_case(name)])
 
 
 def side_effects(pipeline: Any) -> list[Any]:
@@ -79,7 +77,7 @@ def key_operators(pipeline: Any, random: Sequence[Any]) -> list[str]:
     names = [f"random state {ordinal}" for ordinal in range(len(random))]
     for operator, name in zip(random, names, strict=True):
         with pipeline:
-            node = import_dali().fn.external_source(name=name, no_copy=True)
+            node = fn.external_source(name=name, no_copy=True)
         operator.spec.AddArgumentInput("_random_state", node.name)
         operator._inputs = [*operator._inputs, node]
     return names
@@ -97,20 +95,19 @@ def random_state(seed: int, ordinal: int, position: int, count: int) -> NDArray[
 @functools.cache
 def check_keying_works() -> None:
     """A DALI that ignored the hidden input would give a loader that is impure in silence."""
-    dali = import_dali()
 
     def draws(seed: int, position: int, count: int) -> list[float]:
         pipeline = dali.Pipeline(batch_size=count, num_threads=1, device_id=None, prefetch_queue_depth=1)
         with pipeline:
-            node = dali.fn.random.uniform(range=(0, 1))
+            node = fn.random.uniform(range=(0, 1))
         (name,) = key_operators(pipeline, [node.source])
         pipeline.set_outputs(node)
         pipeline.feed_input(name, random_state(seed, 0, position, count))
         return pipeline.run()[0].as_array().tolist()
 
     problem = (
-        f"DALI {dali.__version__} does not key its random operators as jax_loader expects, so batches would not be "
-        f"reproducible. Run: {install_command()}"
+        f"DALI {dali.load().__version__} does not key its random operators as jax_loader expects, so batches would "
+        f"not be reproducible. Run: {install_command()}"
     )
     try:
         whole = draws(1, 2**40, 3)
@@ -124,9 +121,8 @@ def check_keying_works() -> None:
 def feed(pipeline: Any, name: str, tensors: Any) -> None:
     """`feed_input` without its checks, which cost 6 microseconds a sample with the GIL held."""
     backend = pipeline._pipe
-    (backend.SetExternalTensorInput if isinstance(tensors, list) else backend.SetExternalTLInput)(
-        name, tensors, None, False
-    )
+    set_input = backend.SetExternalTensorInput if isinstance(tensors, list) else backend.SetExternalTLInput
+    set_input(name, tensors, None, False)
 
 
 def start_run(pipeline: Any) -> None:

@@ -1,7 +1,5 @@
 """What the ready-made transforms share."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Mapping
 from typing import Any

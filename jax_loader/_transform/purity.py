@@ -1,21 +1,11 @@
-"""Refuses operators whose result for a row would depend on anything but that row, the seed and its place."""
-
-from __future__ import annotations
+"""Finds operators whose result for a row would depend on anything but that row, the seed and its place."""
 
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from jax_loader._base.warning import warn
-from jax_loader._transform.keying import (
-    argument,
-    device_of,
-    display_name,
-    has_argument_inputs,
-    inputs_of,
-    schema_name,
-    schema_of,
-)
+from jax_loader._base.reporting import warn
+from jax_loader._transform import keying
 
 _NESTING = {"_conditional__Split": 1, "_conditional__Merge": -1}
 _ACROSS_ROWS = "mixes the rows of a batch, so a row would depend on the batch size. Do that in jax_transform"
@@ -24,35 +14,35 @@ _ACROSS_ROWS = "mixes the rows of a batch, so a row would depend on the batch si
 def check_pure(operators: Sequence[Any], own_inputs: Collection[int]) -> None:
     @functools.cache
     def branches_around_inputs(operator: Any) -> int:
-        sources = [node.source for node in inputs_of(operator)]
-        return max((branches_around_inputs(op) + _NESTING.get(schema_name(op), 0) for op in sources), default=0)
+        sources = [node.source for node in keying.inputs_of(operator)]
+        return max((branches_around_inputs(op) + _NESTING.get(keying.schema_name(op), 0) for op in sources), default=0)
 
     for operator in operators:
         in_branch = branches_around_inputs(operator) > 0
-        if id(operator) not in own_inputs and (problem := _problem(operator, schema_name(operator), in_branch)):
-            raise ValueError(f"The transform cannot use {display_name(operator)}: it {problem}")
-        if "Function" in schema_name(operator):
+        if id(operator) not in own_inputs and (problem := _problem(operator, keying.schema_name(operator), in_branch)):
+            raise ValueError(f"The transform cannot use {keying.display_name(operator)}: it {problem}")
+        if "Function" in keying.schema_name(operator):
             _warn_of_python(operator)
 
 
 def _warn_of_python(operator: Any) -> None:
     """DALI's operators that call the user's code, which cannot be looked into."""
-    whole = argument(operator, "batch_processing") == "True" or "Jax" in schema_name(operator)
+    whole = keying.argument(operator, "batch_processing") == "True" or "Jax" in keying.schema_name(operator)
     warn(
-        f"The transform's {display_name(operator)} runs code that jax_loader cannot key. G1 does not hold if that code "
-        "keeps state or draws random numbers of its own"
+        f"The transform's {keying.display_name(operator)} runs code that jax_loader cannot key. G1 does not hold if "
+        "that code keeps state or draws random numbers of its own"
         + ", and since it is given whole batches, G2 does not hold if one row affects another" * whole
         + ". Use .map or .random_map, or pass it draws from fn.random; jl.testing.check_source tests the result"
     )
 
 
 def _problem(operator: Any, name: str, in_branch: bool) -> str | None:
-    schema = schema_of(operator)
+    schema = keying.schema_of(operator)
     if name in ("BatchPermutation", "PermuteBatch"):
         return _ACROSS_ROWS
-    if name == "Normalize" and argument(operator, "batch") == "True":
+    if name == "Normalize" and keying.argument(operator, "batch") == "True":
         return _ACROSS_ROWS + ", or leave out batch=True"
-    if name == "Pad" and not argument(operator, "shape") and not has_argument_inputs(operator):
+    if name == "Pad" and not keying.argument(operator, "shape") and not keying.has_argument_inputs(operator):
         return "pads to the longest row in the batch, so a row would depend on the others. Give it shape="
     if schema.HasRandomStateArg():
         if in_branch:
@@ -64,6 +54,35 @@ def _problem(operator: Any, name: str, in_branch: bool) -> str | None:
         return (
             "keeps a position of its own, which no state could restore. Read the data with a jax_loader source instead"
         )
-    if (device := device_of(operator)) not in (backends := schema.GetSupportedBackends()) and backends:
+    if (device := keying.device_of(operator)) not in (backends := schema.GetSupportedBackends()) and backends:
         return f"has no {device!r} version, only {sorted(backends)}. Use it before the data moves to the GPU"
     return None
+
+
+def decoders_of(operators: Sequence[Any], medium: str) -> list[Any]:
+    """`medium` is "image" or "audio"."""
+    return [op for op in operators if medium in (name := keying.schema_name(op).lower()) and "decoder" in name]
+
+
+def asks_for_a_window(decoder: Any) -> bool:
+    """Whether it decodes a window that a small image may not hold."""
+    name = keying.schema_name(decoder)
+    return name.endswith(("Crop", "Slice")) and "Random" not in name
+
+
+def keep_off_hardware(decoders: Sequence[Any]) -> None:
+    """Sends all of a `mixed` decoder's images to CUDA.
+
+    The hardware JPEG decoder rounds differently, and takes its share of a batch by position. Giving it everything is
+    not exact either: nvImageCodec fixes its share, in rows, at the size of a pipeline's first run.
+    """
+    for decoder in decoders:
+        if keying.device_of(decoder) != "mixed":
+            continue
+        if (share := keying.argument(decoder, "hw_decoder_load")) is None:
+            keying.add_argument(decoder, "hw_decoder_load", 0.0)
+        elif float(share):
+            warn(
+                f"{keying.display_name(decoder)} has hw_decoder_load={float(share):g}, so a row's pixels depend on its "
+                "place in the batch, and G2 does not hold. Leave that out, or accept it with hardware_decoding=True"
+            )

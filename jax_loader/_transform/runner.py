@@ -1,6 +1,8 @@
-"""Feeds and runs one graph on one device, for several threads at once."""
+"""Feeds and runs one DALI pipeline on one device, for several threads at once.
 
-from __future__ import annotations
+DALI returns runs in the order in which they were fed, so each thread waits for the run before its own. After an error
+the pipeline is unusable, and runs that were queued behind it are fed again to a new one.
+"""
 
 import re
 from collections import deque
@@ -9,11 +11,10 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from jax_loader._base.errors import BadRecord, LoaderError, SetupError
-from jax_loader._base.locks import Lock
-from jax_loader._base.workers import Latch
+from jax_loader._base.threads import Latch, Lock
 from jax_loader._transform import keying
-from jax_loader._transform.dali import dali_reason, import_dali
-from jax_loader._transform.feeding import as_tensors, form_of
+from jax_loader._transform.dali import dali, dali_reason
+from jax_loader._transform.tensors import as_tensors, form_of
 from jax_loader._transform.tracing import Graph
 
 _OUT_OF_MEMORY = (
@@ -34,13 +35,13 @@ def wait_for_runs() -> None:
         done.wait()
 
 
-class _Queue:
+class _RunQueue:
     """A pipeline and its runs in flight, which finish in the order in which they were fed."""
 
     def __init__(self, pipeline: Any, forms: tuple[Any, ...]) -> None:
         self.pipeline, self.forms = pipeline, forms
         self.pending: deque[Any] = deque()  # The inputs of each run not yet collected. DALI has not copied them.
-        self.spoilt = False
+        self.broken = False
         self.last = Latch()
         self.last.open()
 
@@ -51,7 +52,7 @@ class Runner:
     def __init__(self, graph: Graph, capacity: int, threads: int, gpu: int | None) -> None:
         self._graph, self._capacity, self._threads, self._gpu = graph, capacity, threads, gpu
         self._feeding = Lock()
-        self._queue: _Queue | None = None
+        self._queue: _RunQueue | None = None
         self._closed = False
 
     def run(self, inputs: Mapping[str, Any], seed: int, position: int, count: int) -> list[Any]:
@@ -60,7 +61,7 @@ class Runner:
         inputs = {**inputs, **{name: keying.random_state(seed, ordinal, position, count) for ordinal, name in states}}
         forms = tuple(form_of(data) for data in inputs.values())
         tensors = {name: as_tensors(data) for name, data in inputs.items()}
-        queue: _Queue | None
+        queue: _RunQueue | None
         while True:
             done = Latch()
             try:
@@ -69,7 +70,7 @@ class Runner:
                 earlier.wait()
                 if queue.pending[0] is tensors:
                     return self._collect(queue)
-                queue.spoilt = True  # An earlier run failed or was interrupted, so this one goes to a new pipeline.
+                queue.broken = True  # An earlier run failed or was interrupted, so this one goes to a new pipeline.
             finally:
                 done.open()
                 _in_flight.discard(done)
@@ -77,14 +78,14 @@ class Runner:
 
     def _feed(
         self, tensors: Mapping[str, Any], forms: tuple[Any, ...], count: int, done: Latch
-    ) -> tuple[_Queue, Latch]:
+    ) -> tuple[_RunQueue, Latch]:
         with self._feeding:
             if self._closed:
                 raise CancelledError
             queue = self._queue
-            if queue is None or queue.spoilt or queue.forms != forms or count > self._capacity:
+            if queue is None or queue.broken or queue.forms != forms or count > self._capacity:
                 self._capacity = max(self._capacity, count)  # A smaller last batch may be divided differently.
-                queue = self._queue = _Queue(self._build(), forms)
+                queue = self._queue = _RunQueue(self._build(), forms)
             try:
                 queue.pending.append(tensors)
                 for name, data in tensors.items():
@@ -96,24 +97,23 @@ class Runner:
             earlier, queue.last = queue.last, done
             return queue, earlier
 
-    def _collect(self, queue: _Queue) -> list[Any]:
+    def _collect(self, queue: _RunQueue) -> list[Any]:
         try:
             outputs = keying.finish_run(queue.pipeline)
             queue.pending.popleft()
             return outputs
         except BaseException as error:
-            queue.spoilt = True
+            queue.broken = True
             if isinstance(error, Exception):
-                raise self._explained(error) from error.with_traceback(None)
+                raise self._translated(error) from error.with_traceback(None)
             raise
         finally:
             del queue  # Nor through this frame, or DALI's.
 
-    def _explained(self, error: Exception) -> Exception:
+    def _translated(self, error: Exception) -> Exception:
         reason = dali_reason(error)
-        exhausted = isinstance(error, MemoryError) or any(
-            sign in reason for sign in ("bad_alloc", "out of memory", "Can't allocate", "cudaErrorMemoryAllocation")
-        )
+        signs = "bad_alloc", "out of memory", "Can't allocate", "cudaErrorMemoryAllocation"
+        exhausted = isinstance(error, MemoryError) or any(sign in reason for sign in signs)
         if exhausted:
             return LoaderError(("DALI ran out of memory: " if self._gpu is None else _OUT_OF_MEMORY) + reason)
         if self._gpu is not None and "CUDA" in reason:
@@ -129,7 +129,7 @@ class Runner:
         return bad
 
     def _build(self) -> Any:
-        pipeline = import_dali().Pipeline(
+        pipeline = dali.Pipeline(
             batch_size=self._capacity,
             num_threads=self._threads,
             device_id=self._gpu,
@@ -144,11 +144,11 @@ class Runner:
             with _building:
                 pipeline.build()
         except (RuntimeError, MemoryError) as error:
-            explained = self._explained(error)
+            translated = self._translated(error)
             raise (
                 ValueError(f"DALI cannot build the transform: {dali_reason(error)}")
-                if isinstance(explained, BadRecord)
-                else explained
+                if isinstance(translated, BadRecord)
+                else translated
             ) from error
         return pipeline
 

@@ -6,20 +6,17 @@ not hold. So a run is large only if `fn.peek_image_shape`, which runs the same p
 and every file is of a kind whose sample type is known.
 """
 
-from __future__ import annotations
-
 import io
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jax_loader._base.bisection import suspecting
-from jax_loader._base.errors import BadRecord
-from jax_loader._base.limits import beyond, limits
-from jax_loader._transform import images_jpeg
-from jax_loader._transform.dali import import_dali
-from jax_loader._transform.images import check_size, for_decoder
+from jax_loader._base.errors import BadRecord, suspecting
+from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header
+from jax_loader._images.recoding import for_decoder
+from jax_loader._transform.dali import fn
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.tracing import Graph, trace
 
@@ -33,7 +30,7 @@ def shapes_graph() -> Graph:
 
 
 def _shapes(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {"shape": import_dali().fn.peek_image_shape(fields["image"])}
+    return {"shape": fn.peek_image_shape(fields["image"])}
 
 
 _shapes.autograph_info__ = None  # type: ignore[attr-defined]  # It has no `if` for DALI to convert.
@@ -54,7 +51,7 @@ class ImageScreen:
         header = self._passed[0] if self._passed[1] <= limits.image_pixels else b"none"
         size, unseen = len(header), []
         for row, data in enumerate(files):
-            if not images_jpeg.is_whole(data):
+            if not is_whole_jpeg(data):
                 with suspecting(row):
                     files[row] = for_decoder(data)
                 unseen.append(row)
@@ -80,7 +77,7 @@ class ImageScreen:
     def _has_known_samples(self, data: Any, pixels: int) -> bool:
         if data[:2] != b"\xff\xd8":
             return bool(data[8:12] == b"WEBP" or (data[12:16] == b"IHDR" and data[24] in (1, 2, 4, 8, 16)))
-        width, height, scan, bits = images_jpeg.header(data)
+        width, height, scan, bits = jpeg_header(data)
         check_size(width, height)
         if (known := bits == 8 and width * height == pixels) and scan < _LONGEST_SHARED_HEADER:
             self._passed = bytes(data[: scan + 2]), pixels
@@ -102,7 +99,9 @@ def check_sounds(column: Any) -> None:
             except soundfile.LibsndfileError as error:
                 raise BadRecord(f"the sound is damaged ({error.error_string}) Copy or download it again") from None
             if samples > limits.audio_samples:
-                raise BadRecord(beyond("audio_samples", "the number of samples that this sound declares", samples))
+                raise BadRecord(
+                    beyond_limit("audio_samples", "the number of samples that this sound declares", samples)
+                )
 
 
 def _as_buffers(column: Any) -> list[Any] | None:

@@ -1,45 +1,35 @@
 """Columns in, arrays out: the transform as the loader sees it."""
 
-from __future__ import annotations
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
-
+import jax
 import numpy as np
 
 from jax_loader._base.columns import Columns, Wanted, kind_of
+from jax_loader._base.conversion import to_array
 from jax_loader._base.errors import BadRecord, FieldError
-from jax_loader._base.workers import Workers
-from jax_loader._read.conversion import to_array
-from jax_loader._transform.feeding import for_dali
-from jax_loader._transform.images import repaired
+from jax_loader._base.threads import Workers
+from jax_loader._images.recoding import repaired
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.screening import ImageScreen, check_sounds, shapes_graph
+from jax_loader._transform.tensors import dense_output, for_dali
 from jax_loader._transform.tracing import Feed, Graph
 
 _PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder. screening.py says what may happen beyond.
 _MOST_THREADS_FOR_A_GPU = 16  # A `mixed` decoder reserves 16 MiB on the GPU for each, and as much pinned memory.
 
 
-class Split(NamedTuple):
-    """A preset's faster form on the CPU, from its `_on_cpu()`: DALI does the first part, and host threads the rest."""
-
-    transform: Callable[[dict[str, Any]], Mapping[str, Any]]
-    # Replaces some of DALI's outputs, which may be ragged, with arrays.
-    finish: Callable[[dict[str, Any], Workers], dict[str, Any]]
-
-
 class TransformStage:
     """One pipeline for each local GPU, or one for the CPU. They share the host's threads."""
 
-    def __init__(self, graph: Graph, capacities: Mapping[Any, int], threads: int) -> None:
+    def __init__(self, graph: Graph, capacities: Mapping[Any, int], workers: Workers) -> None:
         """`capacities` has the rows of a batch that each GPU makes, or under `None` the CPU."""
-        self._graph, self.casts = graph, graph.casts
+        self._graph, self._workers, threads = graph, workers, workers.count
         if None not in capacities:
             threads = min(max(1, threads // len(capacities)), _MOST_THREADS_FOR_A_GPU)
-        self._runners = {
-            gpu: Runner(graph, rows, threads, gpu and gpu.local_hardware_id) for gpu, rows in capacities.items()
-        }
+        devices = {gpu: gpu and gpu.local_hardware_id for gpu in capacities}
+        self._runners = {gpu: Runner(graph, rows, threads, devices[gpu]) for gpu, rows in capacities.items()}
         shapes = shapes_graph() if graph.images else None
         self._screens = {gpu: ImageScreen(shapes, rows) for gpu, rows in capacities.items() if shapes}
 
@@ -50,7 +40,7 @@ class TransformStage:
     def run(
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
     ) -> list[tuple[slice, dict[str, Any]]]:
-        """Fields for `count` rows at consecutive positions, by DALI run. Those it computed are still tensor lists."""
+        """Fields for `count` rows at consecutive positions, by DALI run."""
         graph = self._graph
         fields = {name: to_array(name, _column(columns, feed)) for name, feed in graph.passed.items()}
         for name, value in graph.constants.items():
@@ -66,9 +56,16 @@ class TransformStage:
                 raise
             runs = self._run(gpu, fed | others, seed, position, count)
         return [
-            (rows, {name: own[name] if name in own else fields[name][rows] for name in graph.names})
+            (rows, self._finished({name: own[name] if name in own else fields[name][rows] for name in graph.names}))
             for rows, own in runs
         ]
+
+    def _finished(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if self._graph.finish:
+            fields = self._graph.finish(fields, self._workers)
+        ready = np.ndarray | jax.Array
+        arrays = {name: it if isinstance(it, ready) else dense_output(name, it) for name, it in fields.items()}
+        return arrays | {name: arrays[name].astype(dtype) for name, dtype in self._graph.casts.items()}
 
     def _run(
         self, gpu: Any, fed: dict[Feed, Any], seed: int, position: int, count: int

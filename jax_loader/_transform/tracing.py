@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import functools
 import re
 import warnings
@@ -14,12 +15,14 @@ import numpy as np
 
 from jax_loader._base.columns import Kind, kind_of
 from jax_loader._base.errors import FieldError
+from jax_loader._base.threads import Workers
 from jax_loader._transform import keying
-from jax_loader._transform.dali import import_dali
-from jax_loader._transform.decoders import asks_for_a_window, decoders_of, keep_off_hardware
-from jax_loader._transform.purity import check_pure
+from jax_loader._transform.dali import dali, fn
+from jax_loader._transform.purity import asks_for_a_window, check_pure, decoders_of, keep_off_hardware
 
 Transform: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
+# Replaces some of DALI's outputs, which may be ragged, with arrays.
+Finish: TypeAlias = Callable[[dict[str, Any], Workers], dict[str, Any]]
 
 
 class Feed(NamedTuple):
@@ -32,6 +35,21 @@ class Feed(NamedTuple):
     @property
     def name(self) -> str:
         return f"source {self.source} field {self.field}" + (f" prepared {id(self.prepare)}" if self.prepare else "")
+
+
+class Preset:
+    """A ready-made transform. Its attributes tell `show` how to draw what it makes."""
+
+    spectrogram = False
+    box_fields = ("boxes", "labels")
+
+    def normalisation(self) -> tuple[Any, Any] | None:
+        """The mean and the standard deviation of its pixels."""
+        return None
+
+    def on_cpu(self) -> tuple[Transform, Finish] | None:
+        """Its faster form on a CPU: DALI does the first part, and the loader's threads the rest."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,7 @@ class Graph:
     side_effects: tuple[Any, ...]
     co_sources: tuple[Any, ...]
     pipeline: Any  # Never run. Its operators hold only weak references to it.
+    finish: Finish | None = None
 
 
 class _Fields(dict[str, Any]):
@@ -65,7 +84,7 @@ class _Trace:
         self.casts: dict[str, Any] = {}  # By the node's name.
 
     def node(self, feed: Feed, kind: Kind) -> Any:
-        node = import_dali().fn.external_source(name=feed.name, no_copy=True)
+        node = fn.external_source(name=feed.name, no_copy=True)
         self.inputs[id(node.source)] = (feed, kind, node)
         return node
 
@@ -129,9 +148,9 @@ for _plain in (decoder_device, field_kind, prepared, delivered_as, co_source):
 
 
 def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool, hardware_decoding: bool = False) -> Graph:
-    dali = import_dali()
     keying.check_keying_works()
     active, results = _Trace(on_gpu), []
+    transform, finish = (isinstance(transform, Preset) and not on_gpu and transform.on_cpu()) or (transform, None)
 
     def inputs() -> _Fields:
         return active.add(None, fields)
@@ -146,9 +165,8 @@ def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool, har
         with warnings.catch_warnings(record=True) as caught:
             # DALI's conversion of `if` raises this from Python 3.13 on, and gives up if it is made an error.
             warnings.filterwarnings("ignore", ".*___pyct_anno", DeprecationWarning)
-            pipeline = dali.pipeline_def(
-                define, enable_conditionals=True, batch_size=1, num_threads=1, device_id=None
-            )()
+            make = dali.pipeline_def(define, enable_conditionals=True, batch_size=1, num_threads=1, device_id=None)
+            pipeline = make()
     except Exception as error:
         # DALI swaps an error whose type it does not know for one of its own, which no `except` of the user's expects.
         if type(error).__name__ == "StagingError" and error.__context__:
@@ -160,11 +178,10 @@ def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool, har
         # DALI's own RandAugment calls aliases that DALI has deprecated, and overrides every filter to say so.
         if not re.search(r"fn\.experimental\.(filter|equalize)` is now deprecated", str(warning.message)):
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-    return _graph(pipeline, active, results[0], hardware_decoding)
+    return dataclasses.replace(_graph(pipeline, active, results[0], hardware_decoding), finish=finish)
 
 
 def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool) -> Graph:
-    dali = import_dali()
     if not isinstance(outputs, Mapping) or not outputs or not all(isinstance(name, str) for name in outputs):
         raise TypeError(f'A transform must return a dict of fields, such as {{"image": image}}, not {outputs!r:.100}')
     computed, passed, constants = {}, {}, {}
@@ -214,6 +231,5 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool)
 def _encoded_feeds(decoders: list[Any], active: _Trace) -> frozenset[Feed]:
     files = [keying.inputs_of(decoder)[0] for decoder in decoders]
     direct, upstream = {id(node.source) for node in files}, set(map(id, keying.operators(files)))
-    return frozenset(
-        feed for at, (feed, kind, _) in active.inputs.items() if at in (upstream if kind == "bytes" else direct)
-    )
+    inputs = active.inputs.items()
+    return frozenset(feed for at, (feed, kind, _) in inputs if at in (upstream if kind == "bytes" else direct))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax_loader._base import markup
+from jax_loader._images.pillow import Image, ImageDraw
 
 _SHEET_WIDTH = 1080
 _LINE, _GAP = 14, 10
@@ -38,17 +39,14 @@ class Picture:
         if not any(tile.image for tile in self._tiles):
             return markup.card(self._title, markup.table(("row", "origin"), [tile[1:] for tile in self._tiles]))
         figures = "".join(map(_figure, self._tiles))
-        return markup.card(
-            self._title, f'<div style="display:flex;flex-wrap:wrap;gap:10px;margin-top:6px">{figures}</div>'
-        )
+        layout = "display:flex;flex-wrap:wrap;gap:10px;margin-top:6px"
+        return markup.card(self._title, f'<div style="{layout}">{figures}</div>')
 
     def __repr__(self) -> str:
         lines = (markup.printable(f"{tile.caption}  <- {tile.origin}") for tile in self._tiles)
         return "\n".join([self._title, *lines])
 
     def _sheet(self) -> Any:
-        from PIL import Image, ImageDraw
-
         sizes = [tile.image.size if tile.image else (_SHEET_WIDTH - 2 * _GAP, 0) for tile in self._tiles]
         width, height = max(size[0] for size in sizes), max(size[1] for size in sizes)
         across, step = max(1, _SHEET_WIDTH // (width + _GAP)), (width + _GAP, height + 2 * _LINE + _GAP)
@@ -65,9 +63,8 @@ class Picture:
 
 def _figure(tile: Tile) -> str:
     tile.image.save(file := io.BytesIO(), "PNG")
-    image = (
-        f'<img alt="" style="max-width:100%" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
-    )
+    encoded = base64.b64encode(file.getvalue()).decode()
+    image = f'<img alt="" style="max-width:100%" src="data:image/png;base64,{encoded}">'
     origin = f'<div style="{markup.FAINT};font-size:11px">{markup.text(tile.origin)}</div>'
     style = f"width:{tile.image.width}px;max-width:100%;overflow-wrap:anywhere"
     return f'<div style="{style}">{image}<div>{markup.text(tile.caption)}</div>{origin}</div>'

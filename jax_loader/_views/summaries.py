@@ -1,14 +1,13 @@
 """Sources and loaders as HTML."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax_loader._base import markup
-from jax_loader._base.arguments import name_of
+from jax_loader._base.checks import name_of
 from jax_loader._base.errors import LoaderError
-from jax_loader._plan import drawing
+from jax_loader._plan import graph as drawing
+from jax_loader._plan.graph import classes_of, inputs
 from jax_loader._plan.node import Node
 
 _CLASSES_NAMED = 12
@@ -33,12 +32,12 @@ def loader_html(node: Node, settings: Mapping[str, Any], spec: Callable[[], Mapp
 
 def _graph(node: Node) -> str:
     steps = drawing.steps(node)
-    rows = [("    " * depth + "→ " * bool(step.inputs()) + step.label(), id_) for depth, id_, step in steps]
+    rows = [("    " * depth + "→ " * bool(inputs(step)) + step.label(), id_) for depth, id_, step in steps]
     return markup.table(("step", "node"), rows)
 
 
 def _classes(node: Node) -> dict[str, str]:
-    names = node.classes() or ()
+    names = classes_of(node) or ()
     return {f"{len(names):,} classes": ", ".join(names[:_CLASSES_NAMED]) + ", …" * (len(names) > _CLASSES_NAMED)}
 
 

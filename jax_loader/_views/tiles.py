@@ -1,7 +1,5 @@
 """Works out what a batch's fields are, and draws and labels some of its rows."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,17 +7,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_loader._base.arguments import whole_number
+from jax_loader._base.checks import whole_number
 from jax_loader._base.errors import Origin
+from jax_loader._base.markup import printable
+from jax_loader._images.pillow import Image, ImageDraw, ImageOps
+from jax_loader._plan.graph import classes_of, walk
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, flat_origins
 from jax_loader._state.state import LoaderState
-from jax_loader._views import painting
+from jax_loader._transform.tracing import Preset
 from jax_loader._views.picture import Picture, Tile
 
 _Row = dict[str, np.ndarray]
 _ORIGINS_NAMED = 6
 _VALUES_SHOWN = 8
+_SIDE = 160
+_MOST_FRAMES = 4
+_STRIP = (960, 18)
+# Paul Tol's bright scheme, which colour-blind readers can tell apart.
+_COLOURS = np.array(
+    [(68, 119, 170), (238, 102, 119), (34, 136, 51), (204, 187, 68), (102, 204, 238), (170, 51, 119)], np.uint8
+)
 
 
 def draw_batch(
@@ -37,7 +45,7 @@ def draw_batch(
         chosen = [whole_number("A row", row) for row in rows]  # type: ignore[union-attr]
     if not chosen or not set(chosen) <= set(held):
         raise ValueError(f"show can draw this host's rows, from {min(held)} to {max(held)}, not {chosen}")
-    painter, joined = _Painter(root.classes() or (), transform), any(node.children for node in root.walk())
+    painter, joined = _Painter(classes_of(root) or (), transform), any(node.children for node in walk(root))
     tiles = [
         Tile(painter.image(held[at]), f"{at}: {painter.caption(held[at])}", _named(origins[at], joined))
         for at in chosen
@@ -70,38 +78,38 @@ def _named(origins: Origins | None, joined: bool) -> str:
 
 class _Painter:
     def __init__(self, classes: Sequence[str], transform: Any) -> None:
-        self._classes, self._transform = classes, transform
+        self._classes, self._preset = classes, transform if isinstance(transform, Preset) else Preset()
 
     def image(self, row: _Row) -> Any:
         if "segment_ids" in row:
-            return painting.segments(row["segment_ids"])
+            return segments(row["segment_ids"])
         photos = [value for value in row.values() if value.ndim >= 3 and value.shape[-1] <= 4 and value.size]
         planes = {name: value for name, value in row.items() if value.ndim == 2 and min(value.shape) > 4}
         if photos:
             masks = [p for p in planes.values() if p.dtype.kind in "iub" and p.shape == photos[0].shape[-3:-1]]
             return self._photo(row, self._pixels(photos[0]), masks[0].astype(int) if masks else None)
         for name, plane in planes.items():
-            if name == "audio" or hasattr(self._transform, "mels"):
-                return painting.spectrogram(plane)
-            return painting.photo(painting.stretched(plane)[..., None])
+            if name == "audio" or self._preset.spectrogram:
+                return spectrogram(plane)
+            return photo(stretched(plane)[..., None])
         return None
 
     def _photo(self, row: _Row, pixels: np.ndarray, mask: np.ndarray | None) -> Any:
-        _, boxes_name, labels_name = getattr(self._transform, "names", ("image", "boxes", "labels"))
+        boxes_name, labels_name = self._preset.box_fields
         if (boxes := row.get(boxes_name)) is None or boxes.shape[1:] != (4,):
-            return painting.photo(pixels, mask)
+            return photo(pixels, mask)
         boxes = boxes[: row.get(f"{boxes_name}_length", len(boxes))].astype(float)
         labels = row[labels_name][: len(boxes)].astype(int).tolist() if labels_name in row else [0] * len(boxes)
         names = [self._class(label) if labels_name in row else "" for label in labels]
-        return painting.with_boxes(painting.photo(pixels, mask, large=True), boxes, labels, names)
+        return with_boxes(photo(pixels, mask, large=True), boxes, labels, names)
 
     def _pixels(self, values: np.ndarray) -> np.ndarray:
         if values.dtype == np.uint8:
             return values
-        if (output := getattr(self._transform, "output", None)) and values.shape[-1] == 3:
-            levels = (np.nan_to_num(values.astype(np.float32)) * output.std + output.mean) * 255
+        if (scaling := self._preset.normalisation()) and values.shape[-1] == 3:
+            levels = (np.nan_to_num(values.astype(np.float32)) * scaling[1] + scaling[0]) * 255
             return levels.round().clip(0, 255).astype(np.uint8)
-        return painting.stretched(values)
+        return stretched(values)
 
     def caption(self, row: _Row) -> str:
         if "valid" in row and not row["valid"]:
@@ -128,3 +136,47 @@ class _Painter:
 
 def _first(value: np.ndarray) -> list[Any]:
     return value.reshape(-1)[:_VALUES_SHOWN].tolist() + ["…"] * (value.size > _VALUES_SHOWN)
+
+
+def photo(pixels: np.ndarray, mask: np.ndarray | None = None, *, large: bool = False) -> Any:
+    """`pixels` is uint8, with channels last. Views and video frames are put side by side."""
+    frames = pixels.reshape(-1, *pixels.shape[-3:])
+    frames = frames[np.unique(np.linspace(0, len(frames) - 1, _MOST_FRAMES).round().astype(int))]
+    frames = frames[..., :3] if frames.shape[-1] >= 3 else frames[..., :1].repeat(3, -1)
+    if mask is not None:
+        frames = np.where((mask != 0)[..., None], frames // 2 + _COLOURS[mask % len(_COLOURS)] // 2, frames)
+    scale = _SIDE * (1.5 if large else 1) / max(frames.shape[1:3])
+    joined = Image.fromarray(np.concatenate(list(frames), axis=1))
+    method = Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.BICUBIC
+    return joined.resize((max(1, round(joined.width * scale)), max(1, round(joined.height * scale))), method)
+
+
+def with_boxes(image: Any, boxes: np.ndarray, labels: Sequence[int], names: Sequence[str]) -> Any:
+    """Boxes are left, top, right and bottom, as fractions of the image."""
+    pen = ImageDraw.Draw(image)
+    for box, label, name in zip(np.nan_to_num(boxes).clip(0, 1), labels, names, strict=True):
+        (left, right), (top, bottom) = sorted(box[::2] * (image.width - 1)), sorted(box[1::2] * (image.height - 1))
+        colour = tuple(_COLOURS[label % len(_COLOURS)].tolist())
+        pen.rectangle((left, top, right, bottom), outline=colour, width=2)
+        pen.rectangle(pen.textbbox((left + 2, top), printable(name)), fill=colour)
+        pen.text((left + 2, top), printable(name), fill="white")
+    return image
+
+
+def spectrogram(features: np.ndarray) -> Any:
+    """Time runs to the right, and pitch upwards."""
+    levels = Image.fromarray(stretched(features).T[::-1]).resize((240, 100), Image.Resampling.NEAREST)
+    return ImageOps.colorize(levels, "#000004", "#fcfdbf", "#b73779")
+
+
+def segments(ids: np.ndarray) -> Any:
+    colours = np.where((ids > 0)[:, None], _COLOURS[(ids - 1) % len(_COLOURS)], np.uint8(221))
+    return Image.fromarray(colours[None]).resize(_STRIP, Image.Resampling.NEAREST)
+
+
+def stretched(values: np.ndarray) -> np.ndarray:
+    """uint8 that spans the range of the finite values."""
+    values = values.astype(np.float32)
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    return (np.nan_to_num((values - low) / (high - low or 1)).clip(0, 1) * 255).round().astype(np.uint8)

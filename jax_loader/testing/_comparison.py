@@ -1,7 +1,5 @@
 """Comparing records and batches bit for bit."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +8,8 @@ import jax
 import numpy as np
 
 from jax_loader._base.columns import Record, kind_of
-from jax_loader._read.padding import Pad
 from jax_loader._source import Source
-from jax_loader._state.identity import digest
+from jax_loader._state.cursor import digest
 
 Batch = dict[str, np.ndarray]
 
@@ -22,18 +19,17 @@ def digests(record: Record) -> Record:
     parts: list[Any] = []
     for name, value in sorted(record.items()):
         dense = isinstance(value, np.ndarray) and kind_of(value) == "number"
-        parts += (
-            [name, value.shape, value.tobytes()] if dense else [name, value if isinstance(value, bytes) else str(value)]
-        )
+        plain = value if dense or isinstance(value, bytes) else str(value)
+        parts += [name, value.shape, value.tobytes()] if dense else [name, plain]
     return {"digest": np.uint32(digest(*parts))}
 
 
 def without_buckets(source: Source) -> Source:
     """Buckets give a batch's shape by its rows, so only without them do batch sizes compare."""
-    if not (isinstance(source._node, Pad) and source._node.buckets):
+    if not source._node.buckets:
         return source
     node = copy.copy(source._node)
-    node.buckets = ()
+    node.buckets = None
     return Source(node)
 
 
@@ -48,11 +44,9 @@ def joined(batches: Sequence[Batch]) -> Batch:
 def require_equal(found: Batch, expected: Batch, where: str) -> None:
     require(found.keys() == expected.keys(), f"{where} gave the fields {list(found)}, not {list(expected)}")
     for name, array in expected.items():
-        require(
-            (found[name].shape, found[name].dtype, found[name].tobytes())
-            == (array.shape, array.dtype, array.tobytes()),
-            f"{where} changed the field {name!r}. Look for global random numbers, counters or files that change",
-        )
+        own, hint = found[name], "Look for global random numbers, counters or files that change"
+        same = (own.shape, own.dtype, own.tobytes()) == (array.shape, array.dtype, array.tobytes())
+        require(same, f"{where} changed the field {name!r}. {hint}")
 
 
 def require(condition: bool, message: str) -> None:

@@ -1,7 +1,5 @@
 """`check_source`, and its checks of G1 to G8 on good records."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 import tempfile
@@ -92,10 +90,8 @@ class _Run:
                 moved = loader.seek(start, step=stop.step)
                 require(moved == stop, f"G4 instant: seek gave {moved}, and stepping {stop}, with {policy!r}")
             length = source._node.length()
-            require(
-                all(length is None or state.offset < length for state in self.states),
-                "G6 unambiguous: an offset is past its epoch",
-            )
+            inside = all(length is None or state.offset < length for state in self.states)
+            require(inside, "G6 unambiguous: an offset is past its epoch")
 
     def compiled(self, size: int | None = None, **options: Any) -> Loader:
         return self.source.compiled(size or self.size, transform=self.transform, last_batch=self.policy, **options)
@@ -111,9 +107,8 @@ class _Run:
         for start, tree in enumerate(stored[:-1]):
             with pickle.loads(pickled) as loader:
                 state = loader.restore(tree)
-                require(
-                    state == self.states[start], f"G3 plain state: {self.states[start]} came back from Orbax as {state}"
-                )
+                saved = self.states[start]
+                require(state == saved, f"G3 plain state: {saved} came back from Orbax as {state}")
                 for at, (batch, after) in enumerate(loader.iterate(state, len(self.batches) - start), start):
                     self.expect("G3 plain state: a new loader, restored through Orbax", at, copied(batch), after)
 
@@ -121,20 +116,17 @@ class _Run:
         expected = joined(self.batches)
         rows = self.size * len(self.batches)
         devices = jax.local_devices()[:2] if jax.process_count() == 1 else jax.local_devices()[:1]
-        spread = jax.sharding.NamedSharding(
-            jax.sharding.Mesh(np.array(devices), ("data",)), jax.sharding.PartitionSpec("data")
-        )
+        mesh = jax.sharding.Mesh(np.array(devices), ("data",))
+        spread = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
         for size, options in (
             (1, {"threads": 1, "prefetch": 0}),
             (2 * self.size + 2, {"threads": 3, "prefetch": 3, "sharding": spread}),
         ):
             with self.compiled(size, **options) as loader:
-                found = joined(
-                    [copied(batch) for batch, _ in loader.iterate(loader.restore(self.states[0]), -(-rows // size))]
-                )
-            require_equal(
-                {name: column[:rows] for name, column in found.items()}, expected, f"G2 elastic: batch size {size}"
-            )
+                batches = loader.iterate(loader.restore(self.states[0]), -(-rows // size))
+                found = joined([copied(batch) for batch, _ in batches])
+            found = {name: column[:rows] for name, column in found.items()}
+            require_equal(found, expected, f"G2 elastic: batch size {size}")
         with self.source.map(dict).compiled(self.size, transform=self.transform) as other:
             try:
                 other.step(self.states[0])
@@ -156,10 +148,8 @@ def _through_orbax(states: dict[str, list[LoaderState]]) -> dict[str, list[Any]]
     import orbax.checkpoint as ocp
 
     leaves = jax.tree.leaves(states)
-    require(
-        all(isinstance(leaf, np.ndarray) and leaf.dtype == np.uint32 for leaf in leaves),
-        "G3 plain state: a leaf is not uint32",
-    )
+    plain = all(isinstance(leaf, np.ndarray) and leaf.dtype == np.uint32 for leaf in leaves)
+    require(plain, "G3 plain state: a leaf is not uint32")
     with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(Path(folder) / "states", states)
         checkpointer.wait_until_finished()

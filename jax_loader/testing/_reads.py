@@ -1,7 +1,5 @@
 """The checks that watch what a source reads, or make one of its records fail."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
@@ -14,13 +12,14 @@ import numpy as np
 from jax_loader._base.columns import Columns, Indices, Wanted, to_records
 from jax_loader._base.errors import RecordError
 from jax_loader._loader.loader import Loader
-from jax_loader._loader.settings import has_substitutes
+from jax_loader._nodes.leaves.leaf import Leaf
+from jax_loader._nodes.pad import Grouped
+from jax_loader._nodes.shuffle import Shuffle
+from jax_loader._nodes.subset import Subset
+from jax_loader._plan.graph import has_substitutes, inputs, walk
 from jax_loader._plan.node import Node
-from jax_loader._plan.reorder import Shuffle, Subset
+from jax_loader._plan.probe import fields_of
 from jax_loader._plan.scope import Runtime, Scope
-from jax_loader._read.leaf import Leaf
-from jax_loader._read.padding import Grouped
-from jax_loader._read.probe import fields_of
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
 from jax_loader.testing._comparison import Batch, copied, digests, joined, require, require_equal, without_buckets
@@ -40,20 +39,16 @@ def check_indices(source: Source) -> None:
             def read(own: Indices, leaf: Leaf = leaf) -> list[Any]:
                 columns = leaf.fetch(Scope(runtime), own, None)
                 for name, column in columns.items():
-                    require(
-                        len(column) == len(own), f"{leaf.label()} gave {len(column)} of {name!r} for {len(own)} indices"
-                    )
+                    given = len(column)
+                    require(given == len(own), f"{leaf.label()} gave {given} of {name!r} for {len(own)} indices")
                 return [digests(record)["digest"] for record in to_records(columns, len(own))]
 
             together, alone = read(indices), [read(indices[at : at + 1])[0] for at in range(len(indices))]
             problem = f"G5 complete: {leaf.label()} ignores the indices that it is asked for"
-            require(
-                together == alone, f"{problem}, or is not pure (G1): {indices.tolist()} gave other records one by one"
-            )
-            require(
-                len(set(alone)) > 1 or not leaf.reader.is_users,
-                f"{problem}: all of {sorted(set(indices.tolist()))} gave the same record",
-            )
+            asked = indices.tolist()
+            require(together == alone, f"{problem}, or is not pure (G1): {asked} gave other records one by one")
+            varied = len(set(alone)) > 1 or not leaf.runs_user_code
+            require(varied, f"{problem}: all of {sorted(set(asked))} gave the same record")
 
 
 class _Watched:
@@ -77,7 +72,7 @@ class _Watched:
 
 
 def _leaves(node: Node) -> list[Leaf]:
-    return list(dict.fromkeys(step for step in node.walk() if isinstance(step, Leaf)))
+    return list(dict.fromkeys(step for step in walk(node) if isinstance(step, Leaf)))
 
 
 def check_read_counts(source: Source, size: int, steps: int, seed: int) -> None:
@@ -89,9 +84,8 @@ def check_read_counts(source: Source, size: int, steps: int, seed: int) -> None:
         require(not watched.reads, f"G4 instant: seek read {len(watched.reads):,} records")
         for _ in range(steps):
             _, after = loader.step(state)
-            require(
-                len(watched.reads) <= most, f"G4 instant: {state} read {len(watched.reads):,} records for {size} rows"
-            )
+            count = len(watched.reads)
+            require(count <= most, f"G4 instant: {state} read {count:,} records for {size} rows")
             state, watched.reads = after, []
 
 
@@ -101,7 +95,7 @@ def _most_reads(node: Node, rows: int, *, scattered: bool) -> int:
         window = min(node.window, node.length())
         rows += window * (rows if scattered else math.ceil(rows / window) + 2)
     scattered |= isinstance(node, Shuffle | Subset)
-    return sum(_most_reads(inner, rows, scattered=scattered) for inner in node.inputs()) or rows
+    return sum(_most_reads(inner, rows, scattered=scattered) for inner in inputs(node)) or rows
 
 
 def check_bad_records(source: Source, size: int, steps: int, seed: int) -> None:
@@ -116,9 +110,8 @@ def check_bad_records(source: Source, size: int, steps: int, seed: int) -> None:
         failures = [_fails(loader, state) for state in states]
     for state, failed in zip(states, failures, strict=True):
         with _Watched(source, bad).compiled(size, prefetch=0) as fresh:
-            require(
-                _fails(fresh, state) == failed, f"G1 pure: a bad record fails {state} in one loader and not in another"
-            )
+            alike = _fails(fresh, state) == failed
+            require(alike, f"G1 pure: a bad record fails {state} in one loader and not in another")
     if has_substitutes(source._node) and "valid" not in fields_of(source._node):
         masked = [not batch["valid"].all() for batch in _tolerating(source, bad, "mask", size, states[0], steps)]
         require(masked == failures, f"G1 pure: a bad record is in the steps {masked}, and fails the steps {failures}")

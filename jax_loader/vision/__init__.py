@@ -1,10 +1,9 @@
 """Ready-made transforms for images and video."""
 
-from jax_loader.vision._classification import eval, train
+from jax_loader.vision._classification import eval, train, views
 from jax_loader.vision._detection import detection
 from jax_loader.vision._mixing import cutmix, mixup
 from jax_loader.vision._segmentation import segmentation
 from jax_loader.vision._video import video
-from jax_loader.vision._views import views
 
 __all__ = ["cutmix", "detection", "eval", "mixup", "segmentation", "train", "video", "views"]

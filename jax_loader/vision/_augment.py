@@ -1,13 +1,11 @@
 """The choices for `augment=`. Each takes and gives a uint8 RGB image of the output's size."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from jax_loader._base.arguments import one_of
-from jax_loader._transform.dali import import_dali
+from jax_loader._base.checks import one_of
+from jax_loader._transform.dali import dali, fn
 from jax_loader.vision._output import Output
 
 Step: TypeAlias = str | Callable[[Any], Any]
@@ -27,7 +25,6 @@ def _trivial_augment(image: Any, output: Output) -> Any:
 
 
 def _color_jitter(image: Any, output: Output) -> Any:
-    fn = import_dali().fn
     brightness, contrast, saturation = [fn.random.uniform(range=(0.6, 1.4)) for _ in range(3)]
     hue = fn.random.uniform(range=(-36.0, 36.0))
     if _chance(0.8):
@@ -37,12 +34,11 @@ def _color_jitter(image: Any, output: Output) -> Any:
 
 def _grayscale(image: Any, output: Output) -> Any:
     if _chance(0.2):
-        image = import_dali().fn.saturation(image, saturation=0.0)
+        image = fn.saturation(image, saturation=0.0)
     return image
 
 
 def _blur(image: Any, output: Output) -> Any:
-    fn = import_dali().fn
     scale = min(output.size) / 224
     sigma = fn.random.uniform(range=(0.1 * scale, 2.0 * scale))
     if _chance(0.5):
@@ -51,8 +47,6 @@ def _blur(image: Any, output: Output) -> Any:
 
 
 def _erase(image: Any, output: Output) -> Any:
-    dali = import_dali()
-    fn = dali.fn
     area = fn.random.uniform(range=(0.02, 1 / 3))
     ratio = dali.math.exp(fn.random.uniform(range=(math.log(0.3), -math.log(0.3))))
     shape = dali.math.min(dali.math.sqrt(fn.stack(area * ratio, area / ratio)), 1.0)
@@ -63,8 +57,7 @@ def _erase(image: Any, output: Output) -> Any:
 
 
 def _chance(probability: float) -> Any:
-    dali = import_dali()
-    return dali.fn.random.coin_flip(probability=probability, dtype=dali.types.BOOL)
+    return fn.random.coin_flip(probability=probability, dtype=dali.types.BOOL)
 
 
 _MOVING = {"rand_augment": _rand_augment, "trivial_augment": _trivial_augment}
@@ -73,9 +66,8 @@ _STEPS = {**_MOVING, "color_jitter": _color_jitter, "grayscale": _grayscale, "bl
 
 def checked_augment(augment: Augment, *, beside: str | None = None) -> tuple[Step, ...]:
     """`beside` names what is tied to the pixels' places."""
-    steps: tuple[Any, ...] = (
-        () if augment is None else tuple(augment) if isinstance(augment, list | tuple) else (augment,)
-    )
+    several = augment is None or isinstance(augment, list | tuple)
+    steps: tuple[Any, ...] = tuple(augment or ()) if several else (augment,)  # type: ignore[arg-type]
     for step in steps:
         if not callable(step) and one_of("augment", step, _STEPS) in _MOVING and beside:
             others = ", ".join(repr(name) for name in _STEPS if name not in _MOVING)

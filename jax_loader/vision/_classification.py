@@ -1,19 +1,17 @@
-"""Presets that give one image for each record."""
-
-from __future__ import annotations
+"""Presets that give one image for each record, or several views of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jax_loader._base.workers import Workers
-from jax_loader._transform.dali import import_dali
+from jax_loader._base.checks import whole_number
+from jax_loader._base.threads import Workers
+from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, with_others
-from jax_loader._transform.stage import Split
-from jax_loader._transform.tracing import Transform
+from jax_loader._transform.tracing import Finish, Transform
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
-from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output, height_and_width
+from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output, height_and_width
 from jax_loader.vision._resample import is_built, resampled
 
 _DRAW = "jax_loader: flip or window"
@@ -65,22 +63,19 @@ def eval(
 ) -> Transform:
     """A transform for evaluation: an antialiased resize and a centre crop, placed as torchvision places them.
 
+    The arguments not listed are those of `train`.
+
     Args:
         size: The side of the output, or `(height, width)`.
         resize: The shorter side before the crop, or a `(height, width)` that the image must cover. The default is
             `size * 256 / 224`. Pass `size` itself to keep all of an image that has the output's shape.
-        dtype: As in `train`.
-        field: As in `train`.
-        mean: As in `train`.
-        std: As in `train`.
-        interpolation: As in `train`.
     """
     output = checked_output(size, dtype, mean, std, interpolation)
     return Eval(field, output, checked_cover(resize, output))
 
 
 @dataclass(frozen=True)
-class Train:
+class Train(ImagePreset):
     field: str
     output: Output
     crop: RandomCrop
@@ -95,8 +90,8 @@ class Train:
     def _before_resize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return with_others(fields, {self.field: self.crop.of(field_of(fields, self.field)), _DRAW: self.crop.flips()})
 
-    def _on_cpu(self) -> Split | None:
-        return Split(self._before_resize, self._finish) if not self.augment and is_built() else None
+    def on_cpu(self) -> tuple[Transform, Finish] | None:
+        return (self._before_resize, self._finish) if not self.augment and is_built() else None
 
     def _finish(self, fields: dict[str, Any], workers: Workers) -> dict[str, Any]:
         fields[self.field] = resampled(self.output, fields[self.field], workers, flips=fields.pop(_DRAW))
@@ -104,7 +99,7 @@ class Train:
 
 
 @dataclass(frozen=True)
-class Eval:
+class Eval(ImagePreset):
     field: str
     output: Output
     cover: tuple[int, int]
@@ -117,12 +112,11 @@ class Eval:
 
     def _before_resize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         image = decoded(field_of(fields, self.field))
-        return with_others(
-            fields, {self.field: image, _DRAW: centre_window(image.shape()[:2], self.cover, self.output.size)}
-        )
+        window = centre_window(image.shape()[:2], self.cover, self.output.size)
+        return with_others(fields, {self.field: image, _DRAW: window})
 
-    def _on_cpu(self) -> Split | None:
-        return Split(self._before_resize, self._finish) if is_built() else None
+    def on_cpu(self) -> tuple[Transform, Finish] | None:
+        return (self._before_resize, self._finish) if is_built() else None
 
     def _finish(self, fields: dict[str, Any], workers: Workers) -> dict[str, Any]:
         fields[self.field] = resampled(self.output, fields[self.field], workers, windows=fields.pop(_DRAW))
@@ -140,12 +134,49 @@ def checked_cover(resize: Size | None, output: Output) -> tuple[int, int]:
 
 def centre_window(shape: Any, cover: tuple[int, int], size: tuple[int, int]) -> Any:
     """The top, left, bottom and right, in the image's pixels, that a resize to `cover` and a centre crop keep."""
-    dali = import_dali()
     height, width = shape[0], shape[1]
-    resized = dali.fn.stack(
-        dali.math.max(cover[0], cover[1] * height // width), dali.math.max(cover[1], cover[0] * width // height)
-    )
+    covering = dali.math.max(cover[0], cover[1] * height // width), dali.math.max(cover[1], cover[0] * width // height)
+    resized = fn.stack(*covering)
     kept = dali.types.Constant(list(size), device="cpu")
     spare = resized - kept
     start = (spare + (spare // 2 & 1)) // 2  # Halves round to even, as in Python.
-    return dali.fn.cat(start * shape / resized, (start + kept) * shape / resized)
+    return fn.cat(start * shape / resized, (start + kept) * shape / resized)
+
+
+def views(
+    size: Size,
+    count: int = 2,
+    *,
+    dtype: Any = "float32",
+    augment: Augment = ("color_jitter", "grayscale", "blur"),
+    field: str = "image",
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    flip: float = 0.5,
+    mean: Channels = MEAN,
+    std: Channels = STD,
+) -> Transform:
+    """Decodes each image once, and crops, flips and augments it `count` times over, each time by its own draws.
+
+    The field gets the shape `(batch, count, height, width, 3)`. The other arguments are those of `train`.
+    """
+    output, crop = checked_output(size, dtype, mean, std), checked_crop(scale, ratio, flip)
+    return Views(field, output, crop, checked_augment(augment), whole_number("count", count, 1, 64))
+
+
+@dataclass(frozen=True)
+class Views(ImagePreset):
+    field: str
+    output: Output
+    crop: RandomCrop
+    augment: tuple[Step, ...]
+    count: int
+
+    def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        image = decoded(field_of(fields, self.field))
+        stacked = fn.stack(*[self._view(image) for _ in range(self.count)], axis_name="F")
+        return with_others(fields, {self.field: self.output.finished(stacked, layout="FHWC")})
+
+    def _view(self, image: Any) -> Any:
+        view = augmented(self.output.resized(self.crop.of_decoded(image)), self.augment, self.output)
+        return fn.flip(view, horizontal=self.crop.flips())

@@ -1,23 +1,21 @@
 """A preset that moves boxes with the pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jax_loader._base.arguments import whole_number
+from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Column
+from jax_loader._base.conversion import check_present, numbers
 from jax_loader._base.errors import BadRecord, FieldError
-from jax_loader._read.conversion import check_present, numbers
-from jax_loader._transform.dali import import_dali
+from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, number_in, with_others
 from jax_loader._transform.tracing import Transform, prepared
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
-from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output
+from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
 
 _SLACK = 0.05  # Annotations poke over the edge by about this much. Beyond it, they are in other units.
 
@@ -43,13 +41,13 @@ def detection(
     """A random crop that keeps an object in view, a resize and a flip, applied to an image and its boxes alike.
 
     Boxes come and go as left, top, right and bottom, in fractions of the image. They are padded with zeros to
-    `(batch, max_boxes, 4)` and their labels with -1, and `boxes_length` counts the real ones.
+    `(batch, max_boxes, 4)` and their labels with -1, and `boxes_length` counts the real ones. The arguments not listed
+    are those of `train`.
 
     Args:
         size: The side of the output, or `(height, width)`. The crop is stretched to it.
         train: If false, the whole image is resized, and nothing is random.
         max_boxes: A record with more is a bad record.
-        dtype: As in `train`.
         augment: As in `train`, less the choices that move pixels.
         field: The image's field.
         boxes: The field of boxes, of shape `(n, 4)`.
@@ -59,8 +57,6 @@ def detection(
         flip: The probability of a flip.
         min_visible: A box is kept if this share of its area lies in the crop.
         upright: Turns a photo as its EXIF tag says. Pass false if the boxes describe the pixels as they are stored.
-        mean: As in `train`.
-        std: As in `train`.
     """
     steps = checked_augment(augment, beside="boxes")
     if steps and not train:
@@ -77,7 +73,7 @@ def detection(
 
 
 @dataclass(frozen=True)
-class Detection:
+class Detection(ImagePreset):
     names: tuple[str, str, str]
     output: Output
     crop: RandomCrop | None
@@ -86,26 +82,29 @@ class Detection:
     min_visible: float
     upright: bool
 
+    @property
+    def box_fields(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.names[1:]
+
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        dali, (image_name, boxes_name, labels_name) = import_dali(), self.names
+        image_name, boxes_name, labels_name = self.names
         image = decoded(field_of(fields, image_name), upright=self.upright)
         boxes = prepared(field_of(fields, boxes_name, "boxes"), self._checked_boxes, "number")
         labels = prepared(field_of(fields, labels_name, "labels"), _checked_labels, "number")
-        labels = dali.fn.reshape(labels, shape=boxes.shape(dtype=dali.types.INT32)[:1])  # Fails if they differ.
+        labels = fn.reshape(labels, shape=boxes.shape(dtype=dali.types.INT32)[:1])  # Fails if they differ.
         if self.crop is None:
             image = self.output.finished(self.output.resized(image))
         else:
             image, boxes, labels = self._moved(self.crop, image, boxes, labels)
         made = {
             image_name: image,
-            boxes_name: dali.fn.pad(boxes, shape=(self.max_boxes, 4), axes=(0, 1)),
-            labels_name: dali.fn.pad(labels, shape=(self.max_boxes,), axes=(0,), fill_value=-1),
+            boxes_name: fn.pad(boxes, shape=(self.max_boxes, 4), axes=(0, 1)),
+            labels_name: fn.pad(labels, shape=(self.max_boxes,), axes=(0,), fill_value=-1),
             boxes_name + "_length": boxes.shape(dtype=dali.types.INT32)[0],
         }
         return with_others(fields, made)
 
     def _moved(self, crop: RandomCrop, image: Any, boxes: Any, labels: Any) -> tuple[Any, Any, Any]:
-        fn = import_dali().fn
         start, extent, boxes, labels = fn.random_bbox_crop(
             boxes,
             labels,

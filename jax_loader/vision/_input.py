@@ -1,23 +1,20 @@
 """The first step of every image preset: encoded bytes or arrays become RGB on the loader's device."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jax_loader._base.columns import Column
+from jax_loader._base.conversion import check_present, numbers
 from jax_loader._base.errors import BadRecord, FieldError
-from jax_loader._read.conversion import check_present, numbers
-from jax_loader._transform.dali import import_dali
-from jax_loader._transform.images_pillow import as_rgb
+from jax_loader._images.pillow import as_rgb
+from jax_loader._transform.dali import fn
 from jax_loader._transform.presets import interval, number_in, on_device
 from jax_loader._transform.tracing import decoder_device, field_kind, prepared
 
 
 def decoded(node: Any, *, upright: bool = True) -> Any:
-    fn = import_dali().fn
     if field_kind(node) == "bytes":
         return fn.decoders.image(node, device=decoder_device(), adjust_orientation=upright)
     return on_device(fn.reshape(prepared(node, _as_rgb, "number"), layout="HWC"))
@@ -35,17 +32,17 @@ class RandomCrop:
         if field_kind(node) != "bytes":
             return self.of_decoded(decoded(node))
         # Only the window is decoded.
-        return import_dali().fn.decoders.image_random_crop(node, device=decoder_device(), **self._arguments())
+        return fn.decoders.image_random_crop(node, device=decoder_device(), **self._arguments())
 
     def of_decoded(self, image: Any) -> Any:
         start, shape = self.window(image.shape())
-        return import_dali().fn.slice(image, start=start, shape=shape, axes=(0, 1))
+        return fn.slice(image, start=start, shape=shape, axes=(0, 1))
 
     def window(self, shape: Any) -> Any:
-        return import_dali().fn.random_crop_generator(shape, **self._arguments())
+        return fn.random_crop_generator(shape, **self._arguments())
 
     def flips(self) -> Any:
-        return import_dali().fn.random.coin_flip(probability=self.flip)
+        return fn.random.coin_flip(probability=self.flip)
 
     def _arguments(self) -> dict[str, Any]:
         return {"random_area": self.scale, "random_aspect_ratio": self.ratio}

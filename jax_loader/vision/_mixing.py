@@ -8,17 +8,15 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jax_loader._base.arguments import whole_number
+from jax_loader._base.checks import whole_number
 from jax_loader._base.errors import FieldError
 from jax_loader._loader.jax_transform import Batch
 from jax_loader._transform.presets import number_in
 
-JaxTransform = Callable[[Batch, jax.Array], Batch]
-
 
 def mixup(
     num_classes: int, *, alpha: float = 0.2, smoothing: float = 0.0, field: str = "image", label: str = "label"
-) -> JaxTransform:
+) -> Callable[[Batch, jax.Array], Batch]:
     """A `jax_transform` that blends each row with the one before it (Zhang et al., 2018).
 
     The label becomes float32 probabilities of shape `(batch, num_classes)`. Rows that are not `valid` are never mixed.
@@ -35,7 +33,7 @@ def mixup(
 
 def cutmix(
     num_classes: int, *, alpha: float = 1.0, smoothing: float = 0.0, field: str = "image", label: str = "label"
-) -> JaxTransform:
+) -> Callable[[Batch, jax.Array], Batch]:
     """A `jax_transform` that pastes a rectangle from the row before into each image (Yun et al., 2019).
 
     The labels are mixed by the area that was pasted. The arguments are those of `mixup`.
@@ -45,9 +43,8 @@ def cutmix(
 
 def _checked(cut: bool, num_classes: int, alpha: float, smoothing: float, field: str, label: str) -> Mixing:
     classes = whole_number("num_classes", num_classes, 2)
-    return Mixing(
-        cut, classes, number_in("alpha", alpha, 1e-3, 1e3), number_in("smoothing", smoothing, 0, 1), field, label
-    )
+    alpha, smoothing = number_in("alpha", alpha, 1e-3, 1e3), number_in("smoothing", smoothing, 0, 1)
+    return Mixing(cut, classes, alpha, smoothing, field, label)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The last steps of every image preset: resize, flip, normalise."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,9 +7,9 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from jax_loader._base.arguments import one_of, whole_number
-from jax_loader._transform.dali import import_dali
-from jax_loader._transform.tracing import delivered_as
+from jax_loader._base.checks import one_of, whole_number
+from jax_loader._transform.dali import dali, fn
+from jax_loader._transform.tracing import Preset, delivered_as
 
 Size: TypeAlias = int | tuple[int, int]
 Channels: TypeAlias = float | Sequence[float]
@@ -32,19 +30,17 @@ class Output:
     interpolation: str
 
     def resized(self, image: Any, **where: Any) -> Any:
-        dali = import_dali()
         interpolation = getattr(dali.types, _DALI_FILTERS[self.interpolation])
-        return dali.fn.resize(image, **{"size": self.size, **where}, interp_type=interpolation, antialias=True)
+        return fn.resize(image, **{"size": self.size, **where}, interp_type=interpolation, antialias=True)
 
     def of_window(self, image: Any, start: Any, extent: Any) -> Any:
         """Resizes the part at `start`. Both are fractions of the height and the width."""
         return self.resized(image, roi_start=start, roi_end=start + extent, roi_relative=True)
 
     def finished(self, image: Any, flip: Any = None, layout: str = "HWC") -> Any:
-        dali = import_dali()
         if self.dtype == "uint8":
-            return image if flip is None else dali.fn.flip(image, horizontal=flip)
-        image = dali.fn.crop_mirror_normalize(
+            return image if flip is None else fn.flip(image, horizontal=flip)
+        image = fn.crop_mirror_normalize(
             image,
             mirror=flip,
             mean=[255 * value for value in self.mean],
@@ -58,6 +54,13 @@ class Output:
     def blank(self) -> list[float]:
         """The colour that normalises to zero."""
         return [float(min(255, max(0, round(255 * value)))) for value in self.mean]
+
+
+class ImagePreset(Preset):
+    output: Output
+
+    def normalisation(self) -> tuple[Any, Any]:
+        return self.output.mean, self.output.std
 
 
 def checked_output(size: Size, dtype: Any, mean: Channels, std: Channels, interpolation: str = "bilinear") -> Output:

@@ -1,7 +1,5 @@
 """Runs `_resample.c` on host threads. On a CPU, DALI's own resize takes as long as its decoder."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from collections.abc import Callable
@@ -12,8 +10,8 @@ import numpy as np
 
 from jax_loader._base.columns import empty_aligned
 from jax_loader._base.errors import BadRecord
-from jax_loader._base.warning import warn
-from jax_loader._base.workers import Workers
+from jax_loader._base.reporting import warn
+from jax_loader._base.threads import Workers
 from jax_loader.vision._output import Output
 from jax_loader.vision._resample_files import library_path
 

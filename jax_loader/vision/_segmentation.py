@@ -1,7 +1,5 @@
 """A preset that moves a mask with the pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Column, kind_of
+from jax_loader._base.conversion import check_present, numbers
 from jax_loader._base.errors import BadRecord
-from jax_loader._read.conversion import check_present, numbers
-from jax_loader._transform import images_pillow
-from jax_loader._transform.dali import import_dali
-from jax_loader._transform.images import checked_format
+from jax_loader._images import pillow
+from jax_loader._images.header import checked_format
+from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, on_device, with_others
 from jax_loader._transform.tracing import Transform, prepared
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
-from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output
+from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -51,7 +49,7 @@ def segmentation(
 
 
 @dataclass(frozen=True)
-class Segmentation:
+class Segmentation(ImagePreset):
     field: str
     mask: str
     output: Output
@@ -59,10 +57,9 @@ class Segmentation:
     augment: tuple[Step, ...]
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        dali = import_dali()
         image = decoded(field_of(fields, self.field))
         mask = prepared(field_of(fields, self.mask, "mask"), _class_numbers, "number")
-        mask = on_device(dali.fn.reshape(mask, layout="HWC"))
+        mask = on_device(fn.reshape(mask, layout="HWC"))
         where, flip = {}, None
         if self.crop is not None:
             sides = image.shape(dtype=dali.types.FLOAT)[:2]
@@ -70,10 +67,10 @@ class Segmentation:
             where = {"roi_start": start / sides, "roi_end": (start + extent) / sides, "roi_relative": True}
             flip = self.crop.flips()
         image = augmented(self.output.resized(image, **where), self.augment, self.output)
-        mask = dali.fn.resize(mask, size=self.output.size, interp_type=dali.types.INTERP_NN, antialias=False, **where)
+        mask = fn.resize(mask, size=self.output.size, interp_type=dali.types.INTERP_NN, antialias=False, **where)
         if flip is not None:
-            mask = dali.fn.flip(mask, horizontal=flip)
-        mask = dali.fn.cast(dali.fn.squeeze(mask, axes=2), dtype=dali.types.INT32)
+            mask = fn.flip(mask, horizontal=flip)
+        mask = fn.cast(fn.squeeze(mask, axes=2), dtype=dali.types.INT32)
         return with_others(fields, {self.field: self.output.finished(image, flip), self.mask: mask})
 
 
@@ -83,7 +80,7 @@ def _class_numbers(name: str, column: Column) -> Column:
     for value in values:
         # DALI would look a palette's colours up, where a mask's meaning is in the indices.
         encoded = kind_of(value) == "bytes"
-        mask = numbers(name, images_pillow.upright(value, checked_format(value)) if encoded else value)
+        mask = numbers(name, pillow.upright(value, checked_format(value)) if encoded else value)
         if mask.ndim < 2 or mask.shape[2:] not in ((), (1,)) or mask.dtype.kind not in "biu":
             raise BadRecord(
                 f"its {name!r} is {mask.dtype} of shape {mask.shape}, not one class number for each pixel. "

@@ -1,7 +1,5 @@
 """Clips from encoded video."""
 
-from __future__ import annotations
-
 import functools
 import io
 from collections.abc import Mapping
@@ -10,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.arguments import whole_number
+from jax_loader._base.checks import require, whole_number
 from jax_loader._base.columns import Column
-from jax_loader._base.errors import BadRecord, FieldError, SetupError
-from jax_loader._base.extras import require
-from jax_loader._base.limits import beyond, limits
-from jax_loader._read.conversion import check_present
-from jax_loader._transform.dali import import_dali
-from jax_loader._transform.junk import not_a
+from jax_loader._base.conversion import check_present
+from jax_loader._base.errors import BadRecord, FieldError, SetupError, not_a
+from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, with_others
 from jax_loader._transform.tracing import Transform, decoder_device, field_kind, prepared
 from jax_loader.vision._classification import centre_window, checked_cover
 from jax_loader.vision._input import RandomCrop, checked_crop
-from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output
+from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
 
 _CODECS = {"cpu": ("vp8", "vp9", "mjpeg"), "mixed": ("h264", "hevc", "vp9", "mpeg4", "vp8", "av1")}
 # FFmpeg also opens playlists, which would make it fetch whatever files or URLs a record names.
@@ -56,7 +52,7 @@ def video(
 
 
 @dataclass(frozen=True)
-class Video:
+class Video(ImagePreset):
     field: str
     frames: int
     stride: int
@@ -64,14 +60,14 @@ class Video:
     crop: RandomCrop | None
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        dali, encoded = import_dali(), field_of(fields, self.field)
+        encoded = field_of(fields, self.field)
         if field_kind(encoded) != "bytes":
             raise FieldError(f"jl.vision.video needs the bytes of a video file in the field {self.field!r}")
         total = prepared(encoded, functools.partial(_count_frames, decoder_device()), "number")
         spare = dali.math.max(total - (self.frames - 1) * self.stride - 1, 0)
-        place = 0.5 if self.crop is None else dali.fn.random.uniform(range=(0.0, 1.0))
-        start = dali.math.min(dali.fn.cast(dali.math.floor(place * (spare + 1)), dtype=dali.types.INT32), spare)
-        clip = dali.fn.decoders.video(
+        place = 0.5 if self.crop is None else fn.random.uniform(range=(0.0, 1.0))
+        start = dali.math.min(fn.cast(dali.math.floor(place * (spare + 1)), dtype=dali.types.INT32), spare)
+        clip = fn.decoders.video(
             encoded,
             device=decoder_device(),
             start_frame=start,
@@ -83,13 +79,12 @@ class Video:
         return with_others(fields, {self.field: self._framed(clip), self.field + "_length": real})
 
     def _framed(self, clip: Any) -> Any:
-        dali = import_dali()
         if self.crop is None:
             window = centre_window(clip.shape()[1:3], checked_cover(None, self.output), self.output.size)
             start, end, flip = window[:2], window[2:], None
         else:
             start, extent = self.crop.window(clip.shape()[1:])
-            start, end = (dali.fn.cast(corner, dtype=dali.types.FLOAT) for corner in (start, start + extent))
+            start, end = (fn.cast(corner, dtype=dali.types.FLOAT) for corner in (start, start + extent))
             flip = self.crop.flips()
         return self.output.finished(self.output.resized(clip, roi_start=start, roi_end=end), flip, layout="FHWC")
 
@@ -117,7 +112,7 @@ def _frames_in(data: Any, device: str) -> int:
         # The file is sound, and masking would drop every one like it.
         raise SetupError(f"its codec is {codec}, and on a GPU DALI decodes at most {known}. Convert it: {fix}")
     if pixels > limits.image_pixels:
-        raise BadRecord(beyond("image_pixels", "the number of pixels in a frame", pixels))
+        raise BadRecord(beyond_limit("image_pixels", "the number of pixels in a frame", pixels))
     if not count:
         raise BadRecord("the video has no frames. Replace or remove it")
     return count

@@ -160,7 +160,7 @@ def test_the_demo_learns_cifar_and_refuses_another_runs_checkpoints(cli, shared,
 
 
 def test_doctor_names_the_build_of_dali_that_matches_jax(monkeypatch, tmp_path):
-    from jax_loader._cli import doctor_checks
+    from jax_loader._cli import doctor as doctor_checks
 
     (tmp_path / "jax_cuda13_plugin.py").touch()
     monkeypatch.syspath_prepend(tmp_path)

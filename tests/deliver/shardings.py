@@ -62,4 +62,4 @@ def assert_placed(batch, expected, sharding):
 
 
 def treat_as_gpus(monkeypatch, devices):
-    monkeypatch.setattr("jax_loader._layout._is_nvidia", lambda device: device in devices)
+    monkeypatch.setattr("jax_loader._plan.layout._is_nvidia", lambda device: device in devices)

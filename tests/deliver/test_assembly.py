@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_loader as jl
 from jax_loader._deliver.assembly import Piece, deliver
-from jax_loader._layout import Placement
+from jax_loader._plan.layout import Placement
 from tests.deliver.shardings import KINDS, assert_placed, cpus, treat_as_gpus
 
 WHOLE = {

@@ -9,9 +9,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_loader as jl
-from jax_loader._deliver import outputs
-from jax_loader._deliver.outputs import dense_output
+from jax_loader._transform import tensors as outputs
 from jax_loader._transform.runner import Runner
+from jax_loader._transform.tensors import dense_output
 from tests.deliver.shardings import KINDS, assert_placed, cpus, treat_as_gpus
 from tests.support import numbers, write_photos
 
@@ -84,7 +84,7 @@ def test_a_gpus_pipeline_has_its_own_rows_and_bounded_threads(threads, each, mon
     sharding = jax.NamedSharding(jax.sharding.Mesh(cpus(), "data"), jax.P("data"))
     loader = numbers(64).compiled(24, transform=lambda s: {"x": s["x"] + 1}, sharding=sharding, threads=threads)
     assert loader.step(loader.init())[0]["x"].tolist() == list(range(1, 25))
-    runners = loader._core.engine.producer._stage._runners.values()
+    runners = loader._compiled.opened().delivery.work._stage._runners.values()
     assert [(runner._capacity, runner._threads) for runner in runners] == [(3, each)] * 8
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_loader as jl
-from jax_loader._formats.folder import AUDIO, IMAGES, FolderReader
+from jax_loader._formats.folders import AUDIO, IMAGES, FolderReader
 from tests.formats.shard_files import records
 
 CLEAN = ["Zebra/z.jpg", "cat/1.JPG", "cat/b c.jpeg", "cat/nested/deep/猫.PnG", "cat 2/a.webp", "élan/é.jpg"]
@@ -20,7 +20,7 @@ def make(root, names):
 
 
 def read(root, **options):
-    return FolderReader(IMAGES, root, **options)
+    return jl.read_images(root, **options)._node.reader
 
 
 def summary(reader):
@@ -158,7 +158,7 @@ def test_object_storage(clean, bucket):
     ],
 )
 def test_real_folders(shared, media, folder, pattern):
-    found = records(FolderReader(media, shared / folder))
+    found = records(FolderReader(media, shared / folder, None, None))
     assert [one[media.field] for one in found] == [
         path.read_bytes() for path in sorted((shared / folder).glob(pattern))
     ]

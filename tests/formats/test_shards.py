@@ -10,11 +10,11 @@ import pytest
 import jax_loader as jl
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats import shards
-from jax_loader._formats.array_record import ArrayRecordReader, read_array_record
-from jax_loader._formats.tfrecord import TFRecordReader, read_tfrecord
-from jax_loader._formats.webdataset import WebDatasetReader, read_webdataset
+from jax_loader._formats.records.array_record import ArrayRecordReader, read_array_record
+from jax_loader._formats.records.tfrecord import TFRecordReader, read_tfrecord
+from jax_loader._formats.webdataset.reader import WebDatasetReader, read_webdataset
 from jax_loader._storage import files
-from jax_loader._storage.window import Window
+from jax_loader._storage.files import Window
 from tests.formats.shard_files import example, flip_byte, records, write_array_record, write_tar, write_tfrecord
 
 RECORDS = [{"jpg": np.random.default_rng(i).bytes(3000), "cls": i} for i in range(48)]

@@ -13,13 +13,13 @@ import pytest
 
 from jax_loader import testing
 from jax_loader._base.errors import LoaderError, RecordError
-from jax_loader._formats.arrow import read_arrow
+from jax_loader._formats.arrow.ipc import read_arrow
+from jax_loader._formats.arrow.parquet import read_parquet
 from jax_loader._formats.coco import read_coco
-from jax_loader._formats.manifest import read_manifest
+from jax_loader._formats.manifest.reader import read_manifest
 from jax_loader._formats.numpy import read_numpy
-from jax_loader._formats.parquet import read_parquet
 from jax_loader._formats.text import read_text
-from jax_loader._formats.tokens import read_tokens
+from jax_loader._formats.tokens.reader import read_tokens
 from tests import s3
 from tests.formats.tables import records
 from tests.formats.test_tokens import write_megatron

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from jax_loader._base.errors import LoaderError, RecordError
 from jax_loader._base.limits import limits
-from jax_loader._formats.text import TextReader, read_text
-from jax_loader._formats.text_encoding import Encoding, scan_lines
+from jax_loader._formats.text import read_text
+from jax_loader._formats.text_lines import Encoding, scan_lines
 from tests.formats.tables import rows
 
 # In UTF-16 the bytes of Ċ and ਊ look like line ends, and U+2028 is one only to `splitlines`.
@@ -30,8 +30,12 @@ SAVED = {
 }
 
 
+def reader_of(*arguments, **options):
+    return read_text(*arguments, **options)._node.reader
+
+
 def texts(*arguments, **options):
-    return [row["text"] for row in rows(TextReader(*arguments, **options))]
+    return [row["text"] for row in rows(reader_of(*arguments, **options))]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -61,8 +65,8 @@ def test_several_files_and_their_line_numbers(tmp_path):
         (tmp_path / name).write_text(text)
     assert texts(tmp_path) == ["a", "", "b", " ", "c"]
     assert texts(tmp_path / "*.en") == ["en"]
-    assert TextReader(tmp_path).key(4).endswith("c.txt, line 2")
-    assert TextReader(tmp_path, skip_blank=True).key(2).endswith("c.txt, line 2")
+    assert reader_of(tmp_path).key(4).endswith("c.txt, line 2")
+    assert reader_of(tmp_path, skip_blank=True).key(2).endswith("c.txt, line 2")
 
 
 def test_a_stray_carriage_return_does_not_split_a_line(tmp_path):

@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 
 from jax_loader._base.errors import LoaderError, RecordError
-from jax_loader._formats.tokens import TokenReader, read_tokens
+from jax_loader._formats.tokens.reader import read_tokens
 from tests.formats.tables import rows
 
 DOCUMENTS = [[1, 2, 3], [], [4, 5], [60000]]
+
+
+def reader_of(paths, length, dtype=None, overlap=0, **options):
+    return read_tokens(paths, length, dtype=dtype, overlap=overlap, **options)._node.reader
 
 
 def write_megatron(prefix, sequences=DOCUMENTS, firsts=None, dtype=np.uint16):
@@ -23,14 +27,14 @@ def write_megatron(prefix, sequences=DOCUMENTS, firsts=None, dtype=np.uint16):
 
 
 def tokens(*arguments, **options):
-    return [row["tokens"] for row in rows(TokenReader(*arguments, **options))]
+    return [row["tokens"] for row in rows(reader_of(*arguments, **options))]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", ">u2", "int64"])
 def test_windows_of_flat_and_npy_files(tmp_path, dtype):
     np.arange(11).astype(dtype).tofile(tmp_path / "flat.bin")
     np.save(tmp_path / "a.npy", np.arange(11).astype(dtype))
-    for reader in (TokenReader(tmp_path / "flat.bin", 4, dtype), TokenReader(tmp_path / "a.npy", 4)):
+    for reader in (reader_of(tmp_path / "flat.bin", 4, dtype), reader_of(tmp_path / "a.npy", 4)):
         assert len(reader) == 2
         column = reader.read(np.array([1, 0]), None)["tokens"]
         np.testing.assert_array_equal(column, np.int32([[4, 5, 6, 7], [0, 1, 2, 3]]), strict=True)
@@ -42,7 +46,7 @@ def test_overlap_skips_no_target_and_windows_stay_in_their_file(tmp_path):
         np.uint16(values).tofile(tmp_path / f"{name}.bin")
     (tmp_path / "meta.pkl").write_bytes(b"nanoGPT's vocabulary")
     assert tokens(tmp_path, 3, "uint16", overlap=1) == [[0, 1, 2], [2, 3, 4], [4, 5, 6], [10, 11, 12]]
-    assert TokenReader(tmp_path, 3, "uint16", 1).key(3).endswith("d.bin, tokens 0 to 3")
+    assert reader_of(tmp_path, 3, "uint16", 1).key(3).endswith("d.bin, tokens 0 to 3")
 
 
 def test_the_header_of_llm_c_is_not_tokens(tmp_path):
@@ -62,7 +66,7 @@ def test_a_megatron_pair_by_any_name(tmp_path, name):
 def test_documents_are_plain_views_with_known_lengths(tmp_path):
     write_megatron(tmp_path / "a")
     write_megatron(tmp_path / "b", [[7], [8, 9], [10]], firsts=[0, 2, 3])
-    reader = TokenReader(tmp_path, None)
+    reader = reader_of(tmp_path, None)
     assert reader.lengths(np.arange(6), "tokens").tolist() == [3, 0, 2, 1, 3, 1]
     (document,) = reader.read(np.array([4]), None)["tokens"]
     assert document.tolist() == [7, 8, 9]
@@ -72,7 +76,7 @@ def test_documents_are_plain_views_with_known_lengths(tmp_path):
 def test_documents_of_mixed_files_have_one_dtype(tmp_path):
     write_megatron(tmp_path / "a")
     write_megatron(tmp_path / "b", dtype=np.int64)
-    reader = TokenReader(tmp_path, None)
+    reader = reader_of(tmp_path, None)
     assert [reader.read(np.array([at]), None)["tokens"][0].dtype for at in (0, 1, 4)] == [np.int32] * 3
     assert tokens(tmp_path, None) == DOCUMENTS * 2
 
@@ -90,7 +94,7 @@ def test_rows_of_a_matrix_are_documents(tmp_path):
 
 def test_the_window_is_part_of_the_identity(tmp_path):
     np.save(tmp_path / "a", np.arange(11))
-    assert len({TokenReader(tmp_path, *options).identity() for options in [(4,), (5,), (5, None, 1)]}) == 3
+    assert len({reader_of(tmp_path, *options).identity() for options in [(4,), (5,), (5, None, 1)]}) == 3
 
 
 def test_a_token_past_int32_is_not_wrapped(tmp_path):
@@ -108,7 +112,7 @@ def test_a_token_past_int32_is_not_wrapped(tmp_path):
         ("a.bin", 9, {"dtype": "uint16"}, ValueError, "length=9, but the longest file .* has 3 tokens"),
         ("a.bin", None, {"dtype": "uint16"}, ValueError, "length=None asks for whole documents"),
         ("a.bin", 0, {}, ValueError, "length must be at least 1"),
-        ("a.bin", 2.5, {}, TypeError, "cannot be 2.5"),
+        ("a.bin", 2.5, {}, TypeError, "must be an integer, not 2.5"),
         ("a.bin", 2, {"overlap": 2}, ValueError, "overlap must be"),
         ("pair", 2, {"dtype": "int32"}, ValueError, "says that it holds uint16"),
         ("floats.npy", 2, {}, LoaderError, "holds float64"),

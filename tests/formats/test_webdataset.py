@@ -10,7 +10,7 @@ import pytest
 
 import jax_loader as jl
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._formats.webdataset import WebDatasetReader
+from jax_loader._formats.webdataset.reader import WebDatasetReader
 from tests.formats.shard_files import flip_byte, records, write_tar
 from tests.frozen import release_1
 
@@ -54,7 +54,7 @@ def test_values(read):
         ("json", b"{", "Expecting"),
         ("json", b"[" * 100_000, r"jl\.limits\.json_depth"),
         ("npy", npy(np.array([{}])), "pickled"),
-        ("npy", npy(np.zeros(9)).replace(b"(9,), }         ", b"(9999999999,), }"), "too short"),
+        ("npy", npy(np.zeros(9)).replace(b"(9,), }         ", b"(9999999999,), }"), "is truncated"),
         ("npy", npy(np.zeros(9)).replace(b"(9,)", b"(9,("), "header"),
         ("txt.gz", gzip.compress(b"abc")[:-2], "gzip"),
         ("txt.gz", gzip.compress(bytes(2_000_000)), r"jl\.limits\.record_bytes"),

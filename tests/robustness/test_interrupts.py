@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jax_loader._base.locks import Lock
-from jax_loader._storage import parallel
+from jax_loader._base import threads as parallel
+from jax_loader._base.threads import Lock
 from jax_loader._storage.blocks import BlockCache
 
 

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import jax_loader as jl
-from jax_loader._base.workers import Workers
+from jax_loader._base.threads import Workers
+from jax_loader._loader import delivery
 from tests.robustness.support import (
     PATIENCE,
     cropped,
@@ -67,16 +68,14 @@ def test_a_loader_whose_map_refers_back_to_it_is_freed():
 
 
 def test_a_dropped_loader_frees_its_data_and_its_guesses(monkeypatch):
-    from jax_loader._loader import producer
-
-    made, deliver = [], producer.deliver
+    made, deliver = [], delivery.deliver
 
     def watched(*arguments):
         batch = deliver(*arguments)
         made.append(weakref.ref(batch["x"]))
         return batch
 
-    monkeypatch.setattr(producer, "deliver", watched)
+    monkeypatch.setattr(delivery, "deliver", watched)
     with without_collector():
         data = np.arange(99)
         loader = jl.from_arrays({"x": data}).map(slow).compiled(4)

@@ -7,7 +7,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jax_loader as jl
-from jax_loader._loader import bad_records
+from jax_loader._loader import stats as bad_records
 from tests.robustness.support import cropped, failing_on, labelled, signals
 from tests.support import assert_same, run
 

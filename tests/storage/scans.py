@@ -2,16 +2,13 @@
 
 import os
 import signal
-import sys
 import time
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import limits
-from jax_loader._storage.scan_progress import report_progress
 
 
 def is_moved(files, number):
-    report_progress(0)
     return os.getpid() != int(files.read(number))
 
 
@@ -19,12 +16,7 @@ def describe(files, number):
     return number, is_moved(files, number), limits.json_depth
 
 
-def with_modules(scan, files, number):
-    return scan(files, number), "jax" in sys.modules
-
-
 def failing(files, number):
-    report_progress(0)
     if number == 2:
         raise LoaderError("file 2 is bad") from OSError("the cause")
 
@@ -36,9 +28,9 @@ def killed(files, number):
 
 
 def endless(files, number):
-    if is_moved(files, number):
-        with open(f"{files.path(number)}.pid", "w") as file:
-            file.write(str(os.getpid()))
+    if not is_moved(files, number):
+        return
+    with open(f"{files.path(number)}.pid", "w") as file:
+        file.write(str(os.getpid()))
     while True:
-        report_progress(0.1)
         time.sleep(0.01)

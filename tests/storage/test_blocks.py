@@ -6,8 +6,8 @@ import weakref
 import numpy as np
 import pytest
 
+from jax_loader._base.threads import run_all
 from jax_loader._storage.blocks import BlockCache
-from jax_loader._storage.parallel import run_all
 
 
 def get(cache, key, loads, rows=None):

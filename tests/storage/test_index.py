@@ -1,3 +1,4 @@
+import itertools
 import mmap
 import os
 import pickle
@@ -14,10 +15,10 @@ import numpy as np
 import pytest
 
 from jax_loader._storage import scanning
+from jax_loader._storage.arrays import Strings
+from jax_loader._storage.files import Window
 from jax_loader._storage.index import dataset_index, shard_index
 from jax_loader._storage.listing import find_files
-from jax_loader._storage.strings import Strings
-from jax_loader._storage.window import Window
 from tests import s3
 
 scans = []
@@ -57,20 +58,12 @@ def test_shards_are_joined_and_scanned_once(folder):
 
 def test_shards_are_scanned_side_by_side(folder, monkeypatch):
     monkeypatch.setattr(scanning, "usable_cores", lambda: 3)
-    barrier = threading.Barrier(3, timeout=20)
-    index = shard_index("meeting", 1, find_files(folder), lambda *_: {"turn": np.array([barrier.wait()])})
-    assert sorted(index["turn"]) == [0, 1, 2]
-
-
-def test_progress_moves_within_a_shard(folder, monkeypatch):
-    def read_through(files, number):
-        window = files.window(number)
-        return {"heads": Strings.of(window.at(offset, 1) for offset in range(0, files.size(number), 100_000))}
-
-    (folder / "a").write_bytes(bytes(250_000))
-    monkeypatch.setattr(scanning, "progress_bar", bar := mock.MagicMock())
-    shard_index("progress", 1, find_files(folder / "a"), read_through)
-    assert [call.args[0] for call in bar().__enter__().update.call_args_list] == [100_000, 100_000, 50_000]
+    barrier, turns = threading.Barrier(2, timeout=20), itertools.count()
+    # The first is scanned alone, to time it.
+    index = shard_index(
+        "meeting", 1, find_files(folder), lambda *_: {"turn": np.array([next(turns) and barrier.wait()])}
+    )
+    assert sorted(index["turn"]) == [0, 0, 1]
 
 
 def test_a_window_does_not_ask_again_at_the_end_of_the_file():

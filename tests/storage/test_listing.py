@@ -6,7 +6,7 @@ import fsspec
 import pytest
 
 from jax_loader._storage.listing import find_files, named_files
-from jax_loader._storage.patterns import expand_braces
+from jax_loader._storage.store import expand_braces
 
 NAMES = ["a/deep/3.bin", "a/s-00.tar", "a/s-01.tar", "a b/s-02.tar", "top.tar"]
 

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._storage import mapping
+from jax_loader._storage import memory_maps as mapping
 from jax_loader._storage.listing import find_files
-from jax_loader._storage.open_files import open_files
+from jax_loader._storage.memory_maps import open_files
 
 DATA = np.random.default_rng(0).bytes(300_000)
 
@@ -126,15 +126,15 @@ def test_open_files_are_bounded_and_let_go(tmp_path, files, limit):
 
 
 def test_a_failing_disk_is_retried_and_then_reported(files, monkeypatch, no_pauses):
-    failures, pread = [None] * 3, os.pread
+    failures, pread = [None] * 3, os.preadv
 
-    def flaky(*arguments):
+    def flaky(descriptor, views, offset):
         if failures:
             failures.pop()
             raise OSError(errno.EIO, "Input/output error")
-        return pread(*arguments)[:1000]
+        return pread(descriptor, [views[0][:1000]], offset)
 
-    monkeypatch.setattr(os, "pread", flaky)
+    monkeypatch.setattr(os, "preadv", flaky)
     assert files.read(0, 0, 5000) == DATA[:5000]
     failures += [None] * 99
     with pytest.raises(LoaderError, match=r"0\.bin failed 6 times.*Input/output"):

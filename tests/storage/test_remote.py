@@ -11,7 +11,6 @@ import pytest
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._storage.listing import find_files
-from jax_loader._storage.services import s3 as s3_reads
 from tests import s3
 
 DATA = np.random.default_rng(0).bytes(2_000_000)
@@ -51,10 +50,7 @@ def test_a_batch_is_one_round_trip(bucket, proxy):
     assert not proxy.gate.broken
 
 
-@pytest.mark.parametrize("client", ["direct", "full"])
-def test_dropped_connections_change_nothing(files, proxy, no_pauses, client, monkeypatch):
-    if client == "full":
-        monkeypatch.setattr(s3_reads, "_send", None)
+def test_dropped_connections_change_nothing(files, proxy, no_pauses):
     proxy.drops = 3
     assert ranges(files, (0, 0, 500_000), (0, 1_000_000, 2_000_000)) == [DATA[:500_000], DATA[1_000_000:]]
     assert proxy.drops == 0

@@ -7,13 +7,14 @@ import shutil
 import signal
 import sys
 import time
+import types
 
 import psutil
 import pytest
 
 import jax_loader as jl
 from jax_loader._base.errors import LoaderError
-from jax_loader._storage import scan_process, scanning
+from jax_loader._storage import scanning
 from jax_loader._storage.listing import find_files
 from jax_loader._storage.scanning import scan_each
 from tests.formats.shard_files import example, write_array_record, write_tar, write_tfrecord
@@ -33,24 +34,24 @@ def two_cores_and_nothing_left_running(monkeypatch):
     monkeypatch.setattr(scanning, "usable_cores", lambda: 2)
     before = psutil.Process().children()
     yield
-    assert set(psutil.Process().children()) <= set(before)
+    left = set(psutil.Process().children()) - set(before)
+    assert not [child for child in left if "resource_tracker" not in str(child.cmdline())]
 
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(scanning, "_TRIAL", 0)
-    monkeypatch.setattr(scanning, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(scanning, "_TRIAL_BYTES", 0)
 
 
 def test_a_quick_scan_stays_on_threads(files, monkeypatch):
-    monkeypatch.setattr(time, "process_time", lambda: 0)
+    monkeypatch.setattr(time, "thread_time", lambda: 0)
     assert scan_each(scans.is_moved, files) == [False] * 5
 
 
 def test_a_slow_scan_moves_to_processes_that_have_our_limits(files, limit, monkeypatch):
-    monkeypatch.setattr(time, "process_time", functools.partial(next, iter(range(100))))
+    monkeypatch.setattr(time, "thread_time", functools.partial(next, iter(range(0, 1000, 10))))
     limit("json_depth", 7)
-    assert scan_each(scans.describe, files) == [(number, True, 7) for number in range(5)]
+    assert scan_each(scans.describe, files) == [(number, number > 0, 7) for number in range(5)]
 
 
 def test_an_error_is_raised_in_full(files, eager):
@@ -77,7 +78,7 @@ import os, pathlib, signal, threading, time
 from jax_loader._storage import listing, scanning
 from tests.storage import scans
 signal.signal(signal.SIGINT, signal.default_int_handler)
-scanning._TRIAL, scanning._WORTH_PROCESSES, scanning.usable_cores = 0, 0, lambda: 2
+scanning._TRIAL_BYTES, scanning.usable_cores = 0, lambda: 2
 for name in "ab":
     pathlib.Path({str(tmp_path)!r}, name).write_text(str(os.getpid()))
 try:
@@ -119,7 +120,7 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
-def test_processes_build_the_same_index_without_jax(suffix, tmp_path, cache, request, monkeypatch):
+def test_processes_build_the_same_index(suffix, tmp_path, cache, request, monkeypatch):
     read, write = FORMATS[suffix]
     for number in range(3):
         write(tmp_path / f"{number}.{suffix}", range(number * 5, number * 5 + 5))
@@ -129,16 +130,20 @@ def test_processes_build_the_same_index_without_jax(suffix, tmp_path, cache, req
         assert len(read(tmp_path)) == 15
         return {path.name: path.read_bytes() for path in cache.rglob("*.index")}
 
-    class Watched(scan_process.ScanProcesses):
-        def __init__(self, scan, files):
-            super().__init__(functools.partial(scans.with_modules, scan), files)
-
-        def scan(self, number, reach):
-            found, has_jax[number] = super().scan(number, reach)
-            return found
-
-    on_threads, has_jax = indexes(), {}
+    on_threads = indexes()
     request.getfixturevalue("eager")
-    monkeypatch.setattr(scanning, "ScanProcesses", Watched)
+    left_for_threads = []
+    monkeypatch.setattr(scanning, "run_all", lambda scan, numbers, lanes: left_for_threads.append(numbers))
     assert indexes() == on_threads
-    assert has_jax == {0: False, 1: False, 2: False}
+    assert left_for_threads and not any(left_for_threads)
+
+
+def test_the_bar_moves_within_one_file(tmp_path, monkeypatch):
+    (tmp_path / "a.jsonl").write_text((json.dumps({"x": "a" * 1000}) + "\n") * 20_000)
+    steps = []
+    bar = types.SimpleNamespace(update=steps.append)
+    monkeypatch.setattr(scanning, "progress_bar", lambda *_, **__: contextlib.nullcontext(bar))
+    jl.read_manifest(tmp_path)
+    size = (tmp_path / "a.jsonl").stat().st_size
+    assert sum(steps) == 2 * size  # One pass finds the lines, and one their fields.
+    assert max(steps) < size / 4

@@ -113,3 +113,11 @@ def test_a_full_disk_leaves_nothing(shards, cache):
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert not copies(cache)
     assert unpacked.size(0) == 3_000_000
+
+
+@pytest.mark.parametrize("pack", CODECS)
+def test_a_damaged_second_stream_is_not_taken_for_the_end(shards, pack):
+    second = bytearray(pack(DATA[999:]))
+    second[1] ^= 0xFF
+    with pytest.raises(LoaderError, match=r"is damaged|is truncated"):
+        shards(pack(DATA[:999]) + second).read(0)

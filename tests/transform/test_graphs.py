@@ -3,6 +3,7 @@ import pytest
 from nvidia.dali import fn, types
 
 import jax_loader as jl
+from jax_loader._transform import stage
 from tests.support import Counting, first_batch, numbers, run
 
 
@@ -72,11 +73,9 @@ def test_only_the_fields_that_the_graph_reaches_are_read(tmp_path):
 
 
 def test_a_cpu_output_reaches_jax_without_a_copy(monkeypatch):
-    from jax_loader._loader import producer
-
-    addresses, dense_output = [], producer.dense_output
+    addresses, dense_output = [], stage.dense_output
     monkeypatch.setattr(
-        producer, "dense_output", lambda name, out: addresses.append(out.data_ptr()) or dense_output(name, out)
+        stage, "dense_output", lambda name, out: addresses.append(out.data_ptr()) or dense_output(name, out)
     )
     loader = jl.from_arrays({"x": np.ones((4, 4096), np.float32)}).compiled(
         4, transform=lambda s: {"x": s["x"] + 1}, prefetch=0

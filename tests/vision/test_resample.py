@@ -7,7 +7,7 @@ from PIL import Image
 
 import jax_loader as jl
 from jax_loader._base.errors import BadRecord
-from jax_loader._base.workers import Workers
+from jax_loader._base.threads import Workers
 from jax_loader.vision import _resample
 from jax_loader.vision._output import checked_output
 from tests.support import first_batch

@@ -1,0 +1,61 @@
+"""Checks on users' arguments, and that an optional dependency is installed."""
+
+import functools
+import importlib
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+
+def whole_number(name: str, value: Any, least: int = 0, most: int = 2**62) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if number > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {number:,}")
+    return number
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+    return value
+
+
+def name_of(fn: Any) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def require(module: str, *, extra: str, purpose: str) -> Any:
+    """Imports `module`, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module}, which comes with the '{extra}' extra. "
+            f'In the jax_loader folder, run: pip install ".[{extra}]"'
+        ) from error
+
+
+class LazyModule:
+    """Stands for a module, and imports it with `importer` only when an attribute is needed."""
+
+    def __init__(self, name: str, importer: Callable[[str], Any] = importlib.import_module) -> None:
+        self.load = functools.partial(importer, name)
+        self._loaded = functools.cache(self.load)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Tools that inspect a module's globals ask for these.
+            raise AttributeError(name)
+        return getattr(self._loaded(), name)

@@ -1,0 +1,35 @@
+"""Process pools. They are loky's, which neither forks JAX's threads nor runs the user's script again."""
+
+import dataclasses
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+import loky
+
+from jax_loader._base.limits import Limits, limits
+
+
+def usable_cores() -> int:
+    """The smaller of the CPU affinity and the container's quota."""
+    return int(loky.cpu_count())
+
+
+def process_pool(count: int) -> Any:
+    """Its processes have this one's limits, use no accelerator, and end when this one does."""
+    environment = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+    return loky.ProcessPoolExecutor(count, initializer=_set_up, initargs=(os.getpid(), limits), env=environment)
+
+
+def _set_up(parent: int, theirs: Limits) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    for name, value in dataclasses.asdict(theirs).items():
+        setattr(limits, name, value)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle.
+    threading.Thread(target=watch, daemon=True).start()

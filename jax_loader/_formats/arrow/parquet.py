@@ -1,0 +1,143 @@
+"""Parquet files, a row group at a time."""
+
+import bisect
+import re
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, pick
+from jax_loader._base.errors import LoaderError
+from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._formats.arrow.schema import Field, parquet
+from jax_loader._formats.arrow.table import TableReader, describe, naming_the_file
+from jax_loader._source import Source, source_of
+from jax_loader._storage.arrays import locate
+from jax_loader._storage.files import FileSet, RangeFile
+from jax_loader._storage.index import Found
+from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.store import Data
+
+_NAME = re.compile(r".*\.(parquet|parq|pq)([-_]\d[^.]*)?|part-[^.]*|\d+_\d+", re.IGNORECASE)
+_PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_DATE_PART = re.compile(r"(^|_)(year|month|week|day|hour|minute|second|[ymdh]{1,2})$", re.IGNORECASE)
+_CHUNK_BYTES = 256 << 20  # pyarrow cannot decode 2 GiB of a nested column at once.
+_FOOTERS_KEPT = 64
+
+
+def read_parquet(paths: Paths, *, storage_options: Options = None) -> Source:
+    """The rows of Parquet files, with a field for each column.
+
+    Structs become `a/b` fields, and Hugging Face images and audio arrive as encoded bytes. A null is `None`. Only the
+    columns in use are read. For data larger than memory, shuffle with `shuffle(block=...)`.
+
+    Args:
+        paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL.
+        storage_options: Passed to the fsspec file system.
+    """
+    return source_of(ParquetReader(paths, storage_options))
+
+
+class ParquetReader(TableReader):
+    kind = "read_parquet"
+    format = "Parquet"
+
+    def __init__(self, paths: Paths, storage_options: Options = None) -> None:
+        files = find_files(paths, storage_options, keep=_is_data, what="Parquet files")
+        self._footers: dict[int, Any] = {}
+        super().__init__(files, _scan, storage_options)
+        stored = super().fields()
+        self._partitions = {name: values for name, values in _partitions(self.files).items() if name not in stored}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_footers": {}}
+
+    def fields(self) -> Mapping[str, Kind]:
+        kinds: dict[str, Kind] = {
+            name: "text" if any(isinstance(value, str) for value in values) else "number"
+            for name, values in self._partitions.items()
+        }
+        return {**super().fields(), **kinds}
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        columns = super().read(indices, wanted)
+        for name, values in self._partitions.items():
+            if wanted is None or name in wanted:
+                columns[name] = pick(values, locate(self.bounds, indices))
+        return columns
+
+    def decode(self, number: int, block: int, fields: list[Field]) -> tuple[list[Any], int]:
+        if (footer := self._footers.get(number)) is None:
+            if len(self._footers) >= _FOOTERS_KEPT:
+                self._footers.clear()
+            footer = self._footers[number] = _open(self.files.open(number)).metadata
+        group = footer.row_group(block)
+        chunks = [group.column(leaf) for field in fields for leaf in field.leaves]
+        size = sum(chunk.total_uncompressed_size for chunk in chunks)
+        if size > limits.unpacked_shard_bytes:
+            raise LoaderError(
+                beyond_limit("unpacked_shard_bytes", f"Row group {block} of {self.files.path(number)}", size)
+            )
+        file = _open(_prefetched(self.files, number, chunks), footer)
+        rows = max(1, min(group.num_rows, group.num_rows * _CHUNK_BYTES // max(size, 1)))
+        columns = [chunk.path_in_schema for chunk in chunks]
+        batches = list(file.iter_batches(rows, [block], columns, use_threads=False))
+        return batches, sum(batch.get_total_buffer_size() for batch in batches)
+
+
+def _is_data(name: str) -> bool:
+    *folders, base = name.split("/")
+    unfinished = any(part.startswith("_") and "=" not in part for part in folders)  # Such as Spark's _temporary.
+    return not unfinished and _NAME.fullmatch(base) is not None
+
+
+def _open(file: Any, footer: Any = None) -> Any:
+    # No read-ahead: pyarrow's own threads would call back into Python, which is unsafe at exit and after a fork.
+    return parquet.ParquetFile(file, metadata=footer, pre_buffer=False, page_checksum_verification=True)
+
+
+def _scan(files: FileSet, number: int) -> Found:
+    with naming_the_file(files, number, "Parquet"):
+        file = _open(files.open(number))
+        footer = file.metadata
+        return describe(file.schema_arrow, [footer.row_group(at).num_rows for at in range(footer.num_row_groups)])
+
+
+def _prefetched(files: FileSet, number: int, chunks: list[Any]) -> RangeFile:
+    """The file, with these column chunks fetched in one go."""
+    spans = sorted((start := _start(chunk), start + chunk.total_compressed_size) for chunk in chunks)
+    starts, stops = np.array(spans, np.int64).T
+    held = files.read_ranges(np.full(len(spans), number), starts, stops)
+
+    def fetch(start: int, stop: int) -> Any:
+        at = bisect.bisect_right(spans, start, key=lambda span: span[0]) - 1
+        if at < 0 or stop > spans[at][1]:
+            return files.read(number, start, stop)
+        data: Data = memoryview(held[at])[start - spans[at][0] : stop - spans[at][0]]
+        return data
+
+    return RangeFile(fetch, files.size(number))
+
+
+def _start(chunk: Any) -> int:
+    dictionary = chunk.dictionary_page_offset
+    return int(dictionary if dictionary and dictionary < chunk.data_page_offset else chunk.data_page_offset)
+
+
+def _partitions(files: FileSet) -> dict[str, Column]:
+    """The columns that Hive-style folders such as `year=2024/` stand for, with a value for each file."""
+    unquote = urllib.parse.unquote
+    found = [{unquote(key): unquote(value) for key, value in _PARTITION.findall(name)} for name in files.names]
+    columns: dict[str, Column] = {}
+    for name in found[0]:
+        if all(name in pairs for pairs in found):
+            values: list[Any] = [None if pairs[name] == _NULL_PARTITION else pairs[name] for pairs in found]
+            # Leading zeros make an identifier, which a number would not keep, unless it is part of a date.
+            number = "-?[0-9]{1,18}" if _DATE_PART.search(name) else "0|-?[1-9][0-9]{0,17}"
+            if all(re.fullmatch(number, value) for value in values if value is not None):
+                values = [value and np.int64(value) for value in values]
+            columns[name] = np.array(values) if all(isinstance(value, np.int64) for value in values) else values
+    return columns

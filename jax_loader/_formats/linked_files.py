@@ -1,0 +1,67 @@
+"""Files that a table names: a manifest's paths, COCO's photos, or media that Hugging Face left on disk."""
+
+import posixpath
+import unicodedata
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.errors import BadRecord
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.listing import Options, is_url, named_files
+
+
+def folder_of(files: FileSet) -> Any:
+    """The folder that the names of `files` are relative to, as `named_files` takes it."""
+    return files.root if files.local else files.store.shown(files.root)
+
+
+def beside(files: FileSet, number: int, name: str) -> str:
+    """`name` as written inside one of `files`, made relative to their common folder."""
+    return name if is_url(name) else posixpath.join(posixpath.dirname(files.names[number]), name)
+
+
+def portable(name: str) -> str:
+    return name.strip().replace("\\", "/")
+
+
+def find_listed(root: Any, names: list[str], options: Options) -> FileSet:
+    """As `named_files`, but an accent matches whether or not macOS has stored it as a separate character."""
+    found = named_files(root, names, options)
+    for form in ("NFC", "NFD"):
+        lost = {row for row in np.flatnonzero(found.sizes < 0).tolist() if not names[row].isascii()}
+        if lost:
+            names = [unicodedata.normalize(form, name) if row in lost else name for row, name in enumerate(names)]
+            again = named_files(root, names, options)
+            found = again if (again.sizes < 0).sum() < (found.sizes < 0).sum() else found
+    return found
+
+
+def require_some(files: FileSet, place: Callable[[int], str], argument: str) -> None:
+    """One missing file is a bad record. When all are missing, the folder is wrong."""
+    if len(files) and (files.sizes < 0).all():
+        raise FileNotFoundError(
+            f"{place(0)}: {files.path(0)} does not exist, nor does any other file listed. "
+            f"Pass the folder that the names are relative to as {argument}"
+        )
+
+
+def fetch_media(files: FileSet, number: int, options: Options, path: str) -> bytes:
+    """The file that a row of `files[number]` names instead of storing it."""
+    root = folder_of(files)
+    if is_url(path) and (files.local or _scheme(path) != _scheme(root)):
+        if _scheme(path) not in ("http", "https"):
+            raise BadRecord(f"its media file is on {_scheme(path)} storage, which is not where the table is")
+        options = None  # They hold credentials for another service.
+    media = named_files(root, [beside(files, number, portable(path))], options)
+    return bytes(media.read_files(np.zeros(1, np.int64))[0])
+
+
+def _scheme(url: str) -> str:
+    return url.partition("://")[0]
+
+
+def storable(texts: Iterable[str]) -> Iterable[bytes]:
+    """JSON can spell half of a surrogate pair, which has no UTF-8."""
+    return (text.encode("utf-8", "replace") for text in texts)

@@ -1,0 +1,188 @@
+"""Tables in CSV, TSV or JSON Lines, whose columns may name other files."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
+from jax_loader._base.errors import LoaderError
+from jax_loader._formats.folders import checked_classes
+from jax_loader._formats.linked_files import beside, find_listed, folder_of, portable, require_some
+from jax_loader._formats.manifest.csv_header import Dialect
+from jax_loader._formats.manifest.csv_table import CsvTable
+from jax_loader._formats.manifest.jsonl import JsonLines
+from jax_loader._formats.manifest.labels import Labels
+from jax_loader._formats.shards import warn_of_splits
+from jax_loader._formats.text_lines import checked_encoding, find_preferring, sniff, suffix_of
+from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._source import Source, source_of
+from jax_loader._state.cursor import Identity, digest
+from jax_loader._storage.arrays import locate
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.listing import Options, Path, Paths
+from jax_loader._storage.unpack import Unpacked
+
+_SHEETS, _JSON_LINES = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson")
+
+
+def read_manifest(
+    path: Paths,
+    *,
+    files: Sequence[str] = (),
+    root: Path | None = None,
+    label: str | None = None,
+    classes: Sequence[str] | None = None,
+    text: Sequence[str] = (),
+    header: int | Sequence[str] | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    quoting: bool | None = None,
+    storage_options: Options = None,
+) -> Source:
+    """The rows of CSV, TSV or JSON Lines files, with a field for each column.
+
+    The separator, header, decimal mark and encoding of a CSV file are detected, and its column names are put in lower
+    case with `_` for spaces. An empty number, path or label is `None`.
+
+    Args:
+        path: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. Files may be compressed with
+            gzip, bzip2 or xz.
+        files: Columns that hold paths. Each arrives as that file's bytes.
+        root: The folder that those paths are relative to. By default, the manifest's own.
+        label: A column of class names, to arrive as int32 numbers that index `.classes`. With `classes` it defaults
+            to `"label"`.
+        classes: The names in the order of their numbers, such as another source's `.classes`. By default, sorted.
+        text: CSV columns to keep as text even if they look like numbers.
+        header: The line of a CSV file's header, counted from 1, or the column names if it has no header.
+        delimiter: The separator of a CSV file.
+        decimal: The decimal mark of a CSV file, `"."` or `","`.
+        encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
+        quoting: Whether `"` encloses cells. By default it does, except in a TSV file whose lines are whole rows as
+            they stand, and which it would merge.
+        storage_options: Passed to the fsspec file system.
+    """
+    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ValueError(f"delimiter must be one character, such as ';' or '\\t', not {delimiter!r}")
+    if quoting is not None and not isinstance(quoting, bool):
+        raise ValueError(f"quoting must be True or False, not {quoting!r}")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+    if header is not None and (not header or isinstance(header, bool | str) or (type(header) is int and header < 0)):
+        raise ValueError(f"header must be a line number from 1, or a list of column names, not {header!r}")
+    label = "label" if label is None and classes is not None else label
+    files = _names(files, "files")
+    if label in files:
+        raise ValueError(f"{label!r} is in both files and label, but a column holds either paths or class names")
+    dialect = Dialect(
+        header if header is None or isinstance(header, int) else _names(header, "header"),
+        delimiter,
+        decimal,
+        checked_encoding(encoding),
+        files if label is None else files + _names([label], "label"),
+        _names(text, "text"),
+        quoting,
+    )
+    classes, choices = checked_classes(classes), [_SHEETS + _JSON_LINES, (".json", ".txt")]
+    reader = ManifestReader(find_preferring(path, storage_options, choices, "CSV, TSV or JSON Lines files"), dialect)
+    for name in files:
+        reader.link(name, root, storage_options)
+    if label is not None:
+        reader.number_labels(label, classes)
+    return source_of(reader)
+
+
+class ManifestReader(FileReader):
+    kind = "read_manifest"
+
+    def __init__(self, files: FileSet, dialect: Dialect) -> None:
+        super().__init__(files)
+        warn_of_splits(files)
+        self._table, self._dialect = _open(Unpacked(files), dialect), dialect
+        self.bounds = self._table.bounds
+        self._linked: dict[str, tuple[FileSet, Indices]] = {}  # A column's files, and the rows that name one.
+        self._labels: dict[str, Labels] = {}
+        for name in dialect.text:
+            self._field(name, "text")
+
+    def number_labels(self, name: str, classes: tuple[str, ...] | None) -> None:
+        """Makes a column of class names arrive as numbers."""
+        field = self._field(name, "label")
+        settings = self._dialect[: None if isinstance(self._table, CsvTable) else -1]  # Quoting does not concern JSON.
+        texts = functools.partial(self._table.texts, field)
+        self._labels[field] = Labels(f"{field!a} {settings!a}", self.files, texts, self.key, classes)
+        self.classes = self._labels[field].classes
+
+    def identity(self) -> Identity:
+        records, names, sizes = super().identity()
+        return Identity(records, names, digest(sizes, *(self._linked[name][0].sizes for name in sorted(self._linked))))
+
+    def fields(self) -> Mapping[str, Kind]:
+        linked: dict[str, Kind] = dict.fromkeys(self._linked, "bytes")
+        return {**self._table.kinds, **dict.fromkeys(self._labels, "number"), **linked}
+
+    def key(self, index: int) -> str:
+        return self._table.key(index)
+
+    def lengths(self, indices: Indices, field: str) -> Indices | None:
+        return self._table.lengths(indices, field)
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        names = tuple(self._table.kinds) if wanted is None else wanted
+        columns = self._table.read(indices, names)
+        for name in self._linked.keys() & names:
+            columns[name] = self._read_linked(name, indices)
+        return columns | {name: labels.take(indices) for name, labels in self._labels.items() if name in names}
+
+    def _field(self, name: str, argument: str) -> str:
+        if (field := self._table.field(name)) is None:
+            raise ValueError(
+                f"{argument}= names the column {name!r}, but {self.location} has {list(self._table.kinds)[:30]}. "
+                "If a CSV file has no header, name its columns with header=[...]"
+            )
+        return field
+
+    def link(self, column: str, root: Path | None, options: Options) -> None:
+        """Makes a column of paths arrive as those files' bytes."""
+        texts = self._table.texts(field := self._field(column, "files"))
+        rows = np.flatnonzero(np.diff(texts.bounds))
+        names = [portable(name) for name in texts if name]
+        if root is None and any("/" in name for name in self.files.names):
+            names = list(map(functools.partial(beside, self.files), locate(self.bounds, rows).tolist(), names))
+        linked = find_listed(folder_of(self.files) if root is None else root, names, options)
+        require_some(linked, lambda at: self.key(int(rows[at])), "root=")
+        self._linked[field] = linked, rows
+
+    def _read_linked(self, name: str, indices: Indices) -> Column:
+        linked, rows = self._linked[name]
+        if len(rows) == len(self):
+            return linked.read_files(indices)
+        first, named = np.searchsorted(rows, indices), np.searchsorted(rows, indices, "right")
+        found = iter(linked.read_files(first[named > first]))
+        return [next(found) if here else None for here in (named > first).tolist()]
+
+
+def _names(names: Sequence[str], argument: str) -> tuple[str, ...]:
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{argument} takes the names of columns, not {names!r}")
+    return listed
+
+
+def _open(data: Unpacked, dialect: Dialect) -> CsvTable | JsonLines:
+    files = data.files
+    suffixes = [suffix_of(name) for name in files.names]
+    sheets = [suffix in _SHEETS for suffix in suffixes]
+    if any(sheets) and any(suffix in _JSON_LINES for suffix in suffixes):
+        raise ValueError(f"{files.location} has both CSV and JSON Lines files. Pass one kind, with a pattern")
+    first = int((files.sizes > 0).argmax())
+    start = "" if sheets[first] else sniff(data, first, dialect.encoding)[1].lstrip()
+    if suffixes[first] not in (*_JSON_LINES, ".json") and not start.startswith("{"):
+        return CsvTable(data, dialect)
+    if start.startswith("[") or start.split("\n")[0].strip() == "{":
+        raise LoaderError(
+            f"{files.path(first)} is one JSON value, not an object on each line. Convert it with `jq -c '.[]'`, "
+            "or load it with json.load and pass the list to jl.from_sequence"
+        )
+    return JsonLines(data, dialect.encoding, dialect.names)

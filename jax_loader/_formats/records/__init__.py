@@ -1,0 +1,1 @@
+"""TFRecord and ArrayRecord shards, and the `tf.Example`s in them."""

@@ -1,0 +1,163 @@
+"""Works out how each token file is stored, from its own header or index and never by guessing."""
+
+import dataclasses
+import math
+import posixpath
+import re
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.errors import LoaderError
+from jax_loader._formats.numpy_layout import HEADER_BYTES, NPY_MAGIC, parse_header
+from jax_loader._storage.arrays import Strings
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.index import Found, Index, dataset_index
+from jax_loader._storage.listing import Options, Paths, find_files
+
+# llm.c and modded-nanoGPT start a file with 256 int32: a magic number, a version and the count of tokens.
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLMC_HEADER_BYTES = 1024
+_NAME = re.compile(r"\.(bin|npy)\Z", re.IGNORECASE)
+_MAGIC = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+class Layout(NamedTuple):
+    dtype: np.dtype[Any]
+    offset: int
+    tokens: int
+    row: int | None = None  # The width of a 2-D array.
+
+
+def token_files(paths: Paths, options: Options) -> tuple[FileSet, FileSet]:
+    """The files of tokens, and for each its Megatron index, whose size is -1 if there is none."""
+    try:
+        found = find_files(paths, options, keep=_NAME.search, what=".bin or .npy token files")
+    except FileNotFoundError as error:
+        try:  # Megatron names a pair by what the two paths share.
+            several = isinstance(paths, list | tuple)
+            found = find_files([f"{path}.bin" for path in (paths if several else [paths])], options)  # type: ignore[union-attr]
+        except FileNotFoundError:
+            raise error from None
+    names = list(dict.fromkeys(f"{name[:-4]}.bin" if name.endswith(".idx") else name for name in found.names))
+    data = found if names == list(found.names) else _siblings(found, names)
+    if (data.sizes < 0).any():
+        raise FileNotFoundError(f"{data.path(int(data.sizes.argmin()))} does not exist, though its .idx does")
+    return data, _siblings(found, [f"{name.removesuffix('.bin')}.idx" for name in names])
+
+
+def _siblings(files: FileSet, names: list[str]) -> FileSet:
+    listed = Strings.of(names)
+    found = files.store.look([posixpath.join(files.root, name) for name in listed.take_bytes(np.arange(len(names)))])
+    sizes, stamps = np.array([(max(file.size, -1), file.stamp) for file in found], np.int64).T.copy()
+    return dataclasses.replace(files, names=listed, sizes=sizes, stamps=stamps)
+
+
+def megatron_index(data: FileSet, indexes: FileSet) -> Index:
+    """For the files that have a `.idx`, the `dtypes`, and the `bounds` of all documents with `counts` of them."""
+    paired = np.flatnonzero(indexes.sizes >= 0)
+    both = _joined(indexes.subset(paired), data.subset(paired))  # A change to either makes the index stale.
+    return dataset_index("megatron", 1, both, _read_indexes)
+
+
+def _joined(first: FileSet, second: FileSet) -> FileSet:
+    sizes, stamps = np.concatenate([first.sizes, second.sizes]), np.concatenate([first.stamps, second.stamps])
+    return dataclasses.replace(first, names=Strings.of([*first.names, *second.names]), sizes=sizes, stamps=stamps)
+
+
+def _read_indexes(both: FileSet) -> Found:
+    pairs = len(both) // 2
+    found = [parse_index(both.read(at), both.size(pairs + at), both.path(at)) for at in range(pairs)]
+    return {
+        "dtypes": Strings.of(documents.dtype.str for documents in found),
+        "counts": np.array([len(documents.bounds) - 1 for documents in found], np.int64),
+        "bounds": np.concatenate([documents.bounds for documents in found]),
+    }
+
+
+def layout_of(files: FileSet, indexed: dict[int, str], told: np.dtype[Any] | None, number: int) -> Layout | None:
+    """`indexed` has the dtype of each file with a Megatron index, and `told` is the user's `dtype=`.
+
+    A file that holds nothing and names no integer dtype gives `None`.
+    """
+    path, size = files.path(number), files.size(number)
+    if number in indexed:
+        layout: Layout | None = Layout(dtype := np.dtype(indexed[number]), 0, size // dtype.itemsize)
+    else:
+        layout = _from_content(files.read(number, 0, HEADER_BYTES), size, told, path)
+    if layout and layout.tokens and told is not None and told.newbyteorder("=") != layout.dtype.newbyteorder("="):
+        raise ValueError(f"dtype={told.name!r}, but {path} says that it holds {layout.dtype.name}. Leave dtype out")
+    return layout
+
+
+def _from_content(head: bytes, size: int, told: np.dtype[Any] | None, path: str) -> Layout | None:
+    if head.startswith(NPY_MAGIC):
+        stored = parse_header(head, size, path)
+        if stored.dtype.kind not in "iu" and not stored.nbytes:
+            return None
+        if stored.dtype.kind not in "iu" or len(stored.shape) not in (1, 2) or stored.fortran:
+            raise LoaderError(
+                f"{path} holds {stored.dtype} of shape {stored.shape}{' in Fortran order' * stored.fortran}, but "
+                "tokens are integers on one or two axes, in C order. Save it so, or use jl.read_numpy"
+            )
+        row = stored.shape[1] if len(stored.shape) == 2 else None
+        return Layout(stored.dtype, stored.offset, math.prod(stored.shape), row)
+    magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
+    if (magic, version) in _LLMC_DTYPES:
+        dtype = np.dtype(_LLMC_DTYPES[magic, version])
+        if count < 0 or size != _LLMC_HEADER_BYTES + count * dtype.itemsize:
+            raise LoaderError(f"{path} has {size:,} bytes, but its header counts {count:,} tokens. Copy it again")
+        return Layout(dtype, _LLMC_HEADER_BYTES, count)
+    if told is None and not size:
+        return None
+    if told is None:
+        raise ValueError(
+            f"{path} does not say how its tokens are stored. Pass dtype='uint16' (as nanoGPT writes) or "
+            "dtype='uint32' (for more than 65,536 tokens in the vocabulary), or put its Megatron .idx beside it"
+        )
+    if size % told.itemsize:
+        raise LoaderError(f"{path} has {size:,} bytes, which is no whole number of {told.name}. Check dtype")
+    return Layout(told, 0, size // told.itemsize)
+
+
+class Documents(NamedTuple):
+    dtype: np.dtype[Any]
+    bounds: NDArray[np.int64]  # The token at which each document starts, then the number of tokens.
+
+
+def parse_index(data: bytes | memoryview, data_bytes: int, where: str) -> Documents:
+    """The documents of a `.bin` file of `data_bytes`. A document may be stored as several sequences."""
+
+    def damaged(cause: str) -> LoaderError:
+        return LoaderError(f"{where} {cause}. Copy the .bin and .idx pair again, or rerun the preprocessing")
+
+    if len(data) < _HEADER.size or bytes(data[: len(_MAGIC)]) != _MAGIC:
+        raise damaged("is not a Megatron index: it does not start with an MMIDIDX header")
+    _, version, code, sequences, marks = _HEADER.unpack_from(data)
+    if version != 1:
+        raise damaged(f"has version {version}, and only version 1 is known")
+    if code not in _DTYPES:
+        raise damaged(f"declares the dtype code {code}, which is not an integer type")
+    needed = _HEADER.size + 12 * sequences + 8 * marks
+    if len(data) < needed:
+        raise damaged(f"is truncated: it has {len(data):,} bytes and its header needs {needed:,}")
+
+    dtype = np.dtype(_DTYPES[code])
+    sizes = np.frombuffer(data, "<i4", sequences, _HEADER.size)
+    pointers = np.frombuffer(data, "<i8", sequences, _HEADER.size + 4 * sequences)
+    firsts = np.frombuffer(data, "<i8", marks, _HEADER.size + 12 * sequences)
+    starts = np.zeros(sequences + 1, np.int64)
+    np.cumsum(sizes, dtype=np.int64, out=starts[1:])
+    if (sizes < 0).any() or (pointers != starts[:-1] * dtype.itemsize).any():
+        raise damaged("is damaged: its sequences do not follow one another")
+    if starts[-1] * dtype.itemsize != data_bytes:
+        raise damaged(f"describes {starts[-1] * dtype.itemsize:,} bytes of tokens, but its .bin has {data_bytes:,}")
+    if marks <= 1:  # The writer never marked the end of a document.
+        return Documents(dtype, starts)
+    if firsts[0] != 0 or firsts[-1] > sequences or (firsts[1:] < firsts[:-1]).any():
+        raise damaged("is damaged: its documents are out of order")
+    return Documents(dtype, starts[firsts if firsts[-1] == sequences else np.append(firsts, sequences)])

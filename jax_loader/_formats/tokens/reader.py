@@ -1,0 +1,159 @@
+"""Files of token numbers: windows of a fixed length, or whole documents."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jax_loader._base.checks import whole_number
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned
+from jax_loader._base.errors import BadRecord
+from jax_loader._base.threads import run_io
+from jax_loader._formats.shards import warn_of_splits
+from jax_loader._formats.tokens.layout import Layout, layout_of, megatron_index, token_files
+from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._source import Source, source_of
+from jax_loader._state.cursor import Identity, digest
+from jax_loader._storage.arrays import bounds_of, locate
+from jax_loader._storage.files import refuse_oversized
+from jax_loader._storage.listing import Options, Paths
+
+
+def read_tokens(
+    paths: Paths,
+    length: int | None,
+    *,
+    dtype: DTypeLike | None = None,
+    overlap: int = 0,
+    storage_options: Options = None,
+) -> Source:
+    """Records with a `tokens` field, from flat token files, `.npy` files or Megatron `.bin` and `.idx` pairs.
+
+    Args:
+        paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. A Megatron pair may be
+            named by either file, or by the path without the extension.
+        length: The tokens in each record, as int32. A window never spans two files, so each file's last partial
+            window is left out. `None` gives the whole documents of a Megatron pair, or the rows of a 2-D `.npy`.
+        dtype: How a file without a header or index stores its tokens, such as `"uint16"`.
+        overlap: How many tokens each window shares with the next. With `length=n + 1, overlap=1`, `tokens[:-1]` and
+            `tokens[1:]` are `n` inputs and their targets, and no target is skipped.
+        storage_options: Passed to the fsspec file system.
+    """
+    return source_of(TokenReader(paths, length, dtype, overlap, storage_options))
+
+
+class TokenReader(FileReader):
+    kind = "read_tokens"
+
+    def __init__(self, paths: Paths, length: int | None, dtype: Any, overlap: int, options: Options) -> None:
+        self._length = None if length is None else whole_number("length", length, 1)
+        self._overlap = whole_number("overlap", overlap, 0, (self._length or 1) - 1)
+        told = _checked_dtype(dtype)
+        files, indexes = token_files(paths, options)
+        super().__init__(files)
+        warn_of_splits(files)
+        paired = np.flatnonzero(indexes.sizes >= 0).tolist()
+        index = megatron_index(files, indexes) if paired else None
+        indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}
+        found = run_io(functools.partial(layout_of, files, indexed, told), range(len(files)))
+        # A file with no tokens has no say in the dtype or the width of rows.
+        usual = next((it for it in found if it and it.tokens), None) or found[0] or Layout(np.dtype(np.int32), 0, 0)
+        layouts = [it or usual._replace(tokens=0) for it in found]
+        self._dtypes = [(layout if layout.tokens else usual).dtype for layout in layouts]
+        self._distinct = set(self._dtypes)
+        self._offsets, self._widths, tokens = np.array([(it.offset, it.dtype.itemsize, it.tokens) for it in layouts]).T
+        # Documents are views of the file where it holds them in one dtype that JAX keeps.
+        self._as_stored = len(self._distinct) == 1 and self._dtypes[0].isnative and _fits(self._dtypes[0])
+
+        self._documents = index if length is None and len(paired) == len(files) else None
+        if self._documents is not None:
+            self.bounds = bounds_of(self._documents["counts"])
+            return
+        if self._length is None:
+            if flat := [at for at, it in enumerate(layouts) if not (it.row or (usual.row and not it.tokens))]:
+                raise ValueError(
+                    f"length=None asks for whole documents, but {files.path(flat[-1] if paired else flat[0])} and the "
+                    "other files are not all Megatron pairs or all 2-D .npy files. Pass a length to read windows"
+                )
+            self._spans = np.array([layout.row or usual.row for layout in layouts])
+        else:
+            self._spans = np.full(len(files), self._length)
+        self.bounds = bounds_of(np.maximum(tokens - self._overlap, 0) // (self._spans - self._overlap))
+        if length is not None and not len(self):
+            raise ValueError(f"length={length}, but the longest file in {self.location} has {tokens.max():,} tokens")
+
+    def identity(self) -> Identity:
+        records, names, sizes = super().identity()
+        return Identity(records, names, digest(sizes, self._length or 0, self._overlap, self._widths))
+
+    def fields(self) -> Mapping[str, Kind]:
+        return {"tokens": "number"}
+
+    def key(self, index: int) -> str:
+        numbers, starts, stops = self._places(np.array([index]))
+        return f"{self.files.path(int(numbers[0]))}, tokens {starts[0]} to {stops[0]}"
+
+    def lengths(self, indices: Indices, field: str) -> Indices | None:
+        if field != "tokens":
+            return None
+        _, starts, stops = self._places(indices)
+        return stops - starts
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        if wanted is not None and "tokens" not in wanted:
+            return {}
+        numbers, starts, stops = self._places(indices)
+        offsets, widths = self._offsets[numbers], self._widths[numbers]
+        refuse_oversized((stops - starts) * widths)
+        ranges = numbers, offsets + starts * widths, offsets + stops * widths
+        if len(self._distinct) == 1:
+            rows = self.files.read_arrays(*ranges, self._dtypes[0])
+        else:
+            dtypes = map(self._dtypes.__getitem__, numbers.tolist())
+            rows = list(map(np.frombuffer, self.files.read_ranges(*ranges), dtypes))
+        if self._length is None and self._as_stored:
+            return {"tokens": rows}
+        joined = _as_int32(rows, int((stops - starts).sum()), all(map(_fits, self._distinct)))
+        if self._length is not None:
+            return {"tokens": joined.reshape(len(rows), self._length)}
+        bounds = bounds_of(stops - starts).tolist()
+        return {"tokens": [joined[start:stop] for start, stop in itertools.pairwise(bounds)]}
+
+    def _places(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        """Each record's file, first token and end."""
+        numbers = locate(self.bounds, indices)
+        if self._documents is not None:
+            bounds, at = self._documents["bounds"], indices + numbers  # Each file has one more bound than documents.
+            return numbers, bounds[at], bounds[at + 1]
+        starts = (indices - self.bounds[numbers]) * (self._spans[numbers] - self._overlap)
+        return numbers, starts, starts + self._spans[numbers]
+
+
+def _fits(dtype: np.dtype[Any]) -> bool:
+    return bool(np.can_cast(dtype, np.int32))
+
+
+def _as_int32(rows: list[np.ndarray], count: int, safe: bool) -> NDArray[np.int32]:
+    joined = empty_aligned((count,), np.int32)
+    if safe:
+        return np.concatenate(rows, out=joined)
+    wide = np.concatenate(rows)
+    if count and not -(2**31) <= wide.min() <= wide.max() < 2**31:
+        worst = max(int(wide.min()), int(wide.max()), key=abs)
+        raise BadRecord(
+            f"it has the token {worst:,}, which is past int32. Check that dtype is how the file was written"
+        )
+    joined[:] = wide
+    return joined
+
+
+def _checked_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
+    try:
+        if dtype is None or np.dtype(dtype).kind in "iu":
+            return None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"dtype must be an integer type such as 'uint16' or 'uint32', not {dtype!r}")

@@ -1,0 +1,76 @@
+"""A member's bytes as a value, by its extension."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import Kind
+from jax_loader._base.errors import LoaderError
+from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._formats.numpy_layout import HEADER_BYTES, parse_header
+from jax_loader._storage.json_values import parse_json
+from jax_loader._storage.store import Data
+
+# Raises `ValueError` for a bad member.
+Decoder = Callable[[Data], Any]
+
+
+def decoding(field: str) -> tuple[Kind, Decoder | None]:
+    """The field's kind, and its decoder unless it stays as bytes."""
+    *inner, last = field.split(".")
+    if last != "gz" or not inner:
+        return _BY_EXTENSION.get(last, ("bytes", None))
+    kind, decoder = _BY_EXTENSION.get(inner[-1], ("bytes", None))
+    return kind, _gunzip if decoder is None else lambda data: decoder(_gunzip(data))
+
+
+def integer(data: Data) -> int:
+    try:
+        value = int(_text(data))
+    except ValueError:
+        raise ValueError(f"{bytes(data[:40])!r} is not a whole number") from None
+    if not -(2**63) <= value < 2**63:
+        raise ValueError("the number does not fit in 64 bits")
+    return value
+
+
+def _text(data: Data) -> str:
+    utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return str(data, "utf-16" if utf16 else "utf-8").removeprefix("\ufeff")
+
+
+def _array(data: Data) -> np.ndarray:
+    try:
+        stored = parse_header(bytes(data[:HEADER_BYTES]), len(data), "it")
+    except LoaderError as error:
+        raise ValueError(error) from None
+    if stored.dtype.hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded. Save a numeric array")
+    return stored.over(data, stored.offset).astype(stored.dtype.newbyteorder("="), order="C")
+
+
+def _gunzip(data: Data) -> bytes:
+    pieces, size = [], 0
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while piece := file.read(1 << 16):
+                pieces.append(piece)
+                if (size := size + len(piece)) > limits.record_bytes:
+                    raise ValueError(beyond_limit("record_bytes", "its size in bytes, unpacked so far,", size))
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"its gzip data is damaged ({error})") from None
+    return b"".join(pieces)
+
+
+_BY_EXTENSION: dict[str, tuple[Kind, Decoder | None]] = {
+    "cls": ("number", integer),
+    "cls2": ("number", integer),
+    "txt": ("text", _text),
+    "text": ("text", _text),
+    "json": ("object", parse_json),
+    "npy": ("number", _array),
+}

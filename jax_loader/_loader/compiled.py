@@ -1,0 +1,165 @@
+"""What a `Loader` works out once, at its first use, and shares with its copies under `jit`."""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError
+from typing import Any
+
+import jax
+
+from jax_loader._base.conversion import to_array
+from jax_loader._base.errors import LoaderError
+from jax_loader._base.jax_settings import jax_settings, may_transfer
+from jax_loader._base.threads import Lock
+from jax_loader._loader import lifetime
+from jax_loader._loader.delivery import Delivered, Delivery
+from jax_loader._loader.host_work import HostWork, batching_of, traced_transform
+from jax_loader._loader.jax_transform import JaxTransform
+from jax_loader._loader.prefetch import Prefetcher
+from jax_loader._loader.settings import Settings
+from jax_loader._loader.stats import Totals
+from jax_loader._loader.traced import arrays_in_use, why_untraceable
+from jax_loader._plan.graph import outline, walk
+from jax_loader._plan.layout import Placement, checked_sharding
+from jax_loader._plan.matching import Matcher
+from jax_loader._plan.scope import Runtime, Scope
+from jax_loader._state import table
+from jax_loader._state.cursor import Place
+from jax_loader._state.state import LoaderState, at_place
+
+_WAIT_ON_CLOSE = 5.0
+
+
+class Compiled:
+    """The devices, the traced transform, the fingerprints, and the prefetcher while the loader is open.
+
+    Only loaders refer to it, and its threads do not, so they end when the last loader is dropped. As a pytree's static
+    part, it equals any other whose traced step is the same, so a restore costs no new trace.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.totals = settings, Totals(settings.on_error, settings.max_bad_share)
+        self._prefetcher: Prefetcher | None = None
+        self._prepared, self._lock = False, Lock()
+
+    def opened(self) -> Prefetcher:
+        """Starts the loader if it is not running."""
+        lifetime.refuse_if_forked()
+        if (prefetcher := self._prefetcher) is not None:
+            return prefetcher
+        self.prepare()
+        with self._lock:
+            if self._prefetcher is None:
+                lanes = self.placement.share(self.settings.batch_size)[1]
+                capacities = dict.fromkeys(self.placement.gpus, 1) | {gpu: len(rows) for gpu, rows in lanes}
+                work = HostWork(self.settings, self._x64, self._graph, capacities, self.totals.meter)
+                uses_dali = bool(self._graph and self._graph.computed)
+                self._prefetcher = Prefetcher(Delivery(work, self.placement), self.settings.prefetch, uses_dali)
+                lifetime.watch(self._prefetcher)
+            return self._prefetcher
+
+    def prepare(self) -> None:
+        """Chooses the devices and traces the transform, unless that is done. The other methods call it as needed."""
+        if not self._prepared:
+            with self._lock, jax.ensure_compile_time_eval():
+                if not self._prepared:
+                    self._prepare()
+
+    def _prepare(self) -> None:
+        settings, self._x64 = self.settings, jax.enable_x64.value
+        if (sharding := checked_sharding(settings.sharding)) is not None:
+            settings.check_sharding(sharding)
+        self.placement = Placement(sharding)
+        self.jax_transform = settings.jax_transform and JaxTransform(settings.jax_transform, self.placement)
+        self._graph = traced_transform(settings, on_gpu=bool(self.placement.gpus))
+        self.batching = batching_of(settings, self._graph)
+        self.outlines = tuple(outline(node, name) for name, node in self.batching.nodes.items())
+        self._prepared = True
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.opened().delivery.work.runtime
+
+    def state(self, place: Place, step: int) -> LoaderState:
+        return at_place(self.outlines, place, step, self.batching.length)
+
+    def place_of(self, state: LoaderState, allow_changed: Collection[str] = ()) -> tuple[Place, int]:
+        """The place and the step, once the state is known to fit this graph."""
+        runtime = self.runtime
+        if not isinstance(state, LoaderState):
+            raise TypeError(
+                f"Expected a LoaderState, not a {type(state).__name__}. Get one from loader.init(seed), "
+                "or from a checkpoint with loader.restore(tree)"
+            )
+        if (known := state._known) and known[0] is self.outlines and not allow_changed:
+            return known[1], known[2]
+        with jax_settings():
+            seed, step, saved = table.decode(state._leaves)
+            cursors = Matcher(allow_changed).cursors(Scope(runtime, seed), self.batching.nodes, self.outlines, saved)
+            return self.batching.settled(runtime, Place(seed, cursors)), step
+
+    def batch_at(self, place: Place) -> Delivered:
+        began = time.perf_counter()
+        try:
+            made = self.opened().get(place)
+        except CancelledError:
+            lifetime.end_thread_if_exiting()
+            raise LoaderError("The loader was closed while this step was waiting for its batch") from None
+        self.totals.note_step(began, time.perf_counter())
+        if self.settings.on_error != "raise":
+            try:
+                self.totals.bad_records.note(made.rows, made.bad)
+            finally:
+                made.bad.clear()  # The errors' tracebacks hold this list, and with it all that the batch read.
+        return made
+
+    def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
+        example, buckets = self.opened().delivery.work.example(), self.settings.root.buckets
+        rows, specs = self.settings.batch_size, []
+        for arrays in [buckets.cut(example, width) for width in buckets.widths] if buckets else [example]:
+            shapes = {name: ((rows, *it.shape[1:]), it.dtype) for name, it in arrays.items()}
+            at = {name: self.placement.sharding(name, it.ndim) for name, it in arrays.items()}
+            spec = {name: jax.ShapeDtypeStruct(*shapes[name], sharding=at[name]) for name in arrays}
+            specs.append(self.jax_transform.spec(spec, rows) if self.jax_transform else spec)
+        return specs
+
+    @functools.cached_property
+    @may_transfer
+    def arrays(self) -> dict[tuple[str, str], jax.Array]:
+        """The arrays that a traced step reads, moved to the device once."""
+        found, moved = arrays_in_use(self.settings), {}
+        for (_, name), array in found.items():
+            if id(array) not in moved:
+                self.prepare()
+                with jax.ensure_compile_time_eval():
+                    moved[id(array)] = self.placement.everywhere(to_array(name, array))
+        return {key: moved[id(array)] for key, array in found.items()}
+
+    @functools.cached_property
+    def _trace_key(self) -> Any:
+        if why_untraceable(settings := self.settings):
+            return id(self)
+        self.prepare()
+        code = [settings.jax_transform, *(node.traced_code for node in walk(settings.root))]
+        batching = settings.batch_size, settings.last_batch, settings.on_error
+        return self.outlines, code, batching, self.placement.default, self.placement.by_field
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Compiled) and self._trace_key == other._trace_key)
+
+    def __hash__(self) -> int:
+        return hash(self.settings.batch_size)
+
+    def close(self) -> None:
+        if not lifetime.is_forked():
+            with self._lock:
+                prefetcher, self._prefetcher = self._prefetcher, None
+                if prefetcher:
+                    prefetcher.close(_WAIT_ON_CLOSE)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Not `weakref.finalize`, which would keep for ever a loader whose `map` is a method of its owner.
+        if not is_finalizing() and self._prefetcher and not lifetime.is_forked():
+            self._prefetcher.close()

@@ -1,0 +1,59 @@
+"""Turns host work into batches: this host's rows, by GPU, as sharded `jax.Array`s."""
+
+from concurrent.futures import CancelledError
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_loader._base.errors import RecordError
+from jax_loader._base.jax_settings import jax_settings
+from jax_loader._base.threads import Workers
+from jax_loader._deliver.assembly import Piece, deliver
+from jax_loader._loader.host_work import HostWork, Part
+from jax_loader._plan.layout import Placement
+from jax_loader._state.cursor import Place
+
+
+class Delivered(NamedTuple):
+    batch: dict[str, jax.Array]
+    after: Place
+    rows: int  # Real rows on this host.
+    bad: list[RecordError]
+    size: int  # In bytes.
+
+
+class Delivery:
+    def __init__(self, work: HostWork, placement: Placement) -> None:
+        self.work, self._placement, self._meter = work, placement, work.runtime.meter
+        self._lanes = Workers(max(1, len(placement.gpus)), "jax_loader lane")
+
+    def plan(self, place: Place) -> list[Part]:
+        """This host's rows of the batch at `place`, by pipeline. Without a transform, one read serves every GPU."""
+        with self._meter.timing("plan", self.work.settings.batch_size):
+            plan = self.work.plan(place)
+            held, lanes = self._placement.share(plan.size)
+            if self.work.settings.transform is None:
+                return [self.work.locate(plan, held)]
+            return [self.work.locate(plan, rows, gpu) for gpu, rows in lanes]
+
+    def make(self, parts: list[Part]) -> Delivered:
+        plan, rows = parts[0].plan, sum(len(part.rows) for part in parts)
+        made = self._lanes.map(self.work.make, parts) if parts[1:] else [self.work.make(parts[0])]
+        with jax_settings(self.work.x64, off_mesh=True):
+            pieces = [piece for own in made for piece in own.pieces]
+            pieces = pieces or [Piece(np.arange(0), self.work.example(plan.seed))]
+            if self.work.runtime.workers.closed:
+                raise CancelledError
+            with self._meter.timing("deliver", rows):
+                batch = deliver(pieces, plan.size, self._placement)
+        bad = made[0].bad
+        for own in made[1:]:
+            bad += own.bad
+            own.bad.clear()
+        size = sum(array.nbytes for piece in pieces for array in piece.arrays.values())
+        return Delivered(batch, plan.after, rows, bad, size)
+
+    def close(self, wait: float = 0) -> None:
+        self.work.close(wait)
+        self._lanes.close(wait)

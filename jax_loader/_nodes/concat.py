@@ -1,0 +1,84 @@
+"""`concat`: sources end to end."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted, where_rows
+from jax_loader._base.errors import FieldError
+from jax_loader._plan.graph import common_fields, inputs
+from jax_loader._plan.indexed import Indexed
+from jax_loader._plan.node import Node, Stream, scoped_inputs
+from jax_loader._plan.rows import RowRange, Rows, chain, gather
+from jax_loader._plan.scope import Scope, TraceScope
+from jax_loader._state.cursor import Cursor
+from jax_loader._storage.arrays import bounds_of
+
+
+def concatenated(nodes: Sequence[Node]) -> Node:
+    if not nodes:
+        raise ValueError("concat needs at least one source")
+    children = {str(at): node for at, node in enumerate(nodes)}
+    if endless := [name for name, child in children.items() if child.endless]:
+        raise ValueError(f"concat's source {endless[0]} is endless. Give it a length with .take(n)")
+    if all(child.indexed for child in nodes):
+        return IndexedConcat(children)
+    return Concat({name: child for name, child in children.items() if child.length() != 0})
+
+
+class Concat(Stream):
+    """The child at work is the first that is still in this epoch."""
+
+    kind = "concat"
+
+    def __init__(self, children: Mapping[str, Node]) -> None:
+        self.children = children
+
+    def length(self) -> int | None:
+        lengths = [child.length() for child in inputs(self)]
+        return None if None in lengths else sum(length or 0 for length in lengths)
+
+    def fields(self) -> Mapping[str, Kind] | None:
+        return common_fields(self)
+
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
+        spans, after, left = [], list(cursor.children), count
+        for at, (child, inner) in enumerate(scoped_inputs(self, scope)):
+            if left and after[at].epoch == cursor.epoch:
+                span, after[at] = child.take(inner, after[at], left)
+                spans.append(span)
+                left -= span.size
+        epoch = after[-1].epoch
+        offset = cursor.offset + count - left if epoch == cursor.epoch else 0
+        return chain(spans), Cursor(epoch, offset, b"", tuple(after))
+
+
+class IndexedConcat(Indexed, Concat):
+    traceable = True
+
+    def length(self) -> int:
+        return Concat.length(self) or 0
+
+    def _starts(self) -> Indices:
+        return bounds_of(child.length() or 0 for child in inputs(self))
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        starts, children = self._starts(), scoped_inputs(self, scope)
+
+        def of_child(at: int, own: Indices) -> Rows:
+            child, inner = children[at]
+            return child.locate(inner, epochs[own], offsets[own] - starts[at])
+
+        return gather(np.searchsorted(starts, offsets, side="right") - 1, of_child)
+
+    def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
+        columns: Columns = {}
+        for (name, child), start in zip(self.children.items(), self._starts().tolist(), strict=False):
+            if length := child.length():
+                part = child.trace(scope.child(name), jnp.clip(offsets - start, 0, length - 1), wanted)
+                if columns and part.keys() != columns.keys():
+                    raise FieldError(f"concat's sources have different fields: {list(columns)} and {list(part)}")
+                columns = {key: where_rows(offsets >= start, new, columns.get(key, new)) for key, new in part.items()}
+        return columns

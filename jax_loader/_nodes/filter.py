@@ -1,0 +1,121 @@
+"""`filter`: a new index where records keep their offsets, and a stream where they do not."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_loader._base.checks import function, name_of
+from jax_loader._base.columns import Columns, Indices, Record, to_records
+from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._base.processes import usable_cores
+from jax_loader._base.reporting import progress_bar
+from jax_loader._nodes.shuffle import before_shuffles, unshuffled
+from jax_loader._nodes.subset import Subset
+from jax_loader._plan.graph import node_name, varies, walk
+from jax_loader._plan.indexed import locate_records
+from jax_loader._plan.node import Node, Stream
+from jax_loader._plan.rows import BufferedRows, RowRange, Rows, chain
+from jax_loader._plan.scope import Runtime, Scope
+from jax_loader._plan.user_code import for_each, origin_of, own_copy
+from jax_loader._state.cursor import Cursor, digest
+
+_AT_ONCE = 256
+Test = Callable[[Record], Any]
+
+
+def filtered(node: Node, fn: Test) -> Node:
+    function("filter's fn", fn)
+    if any(step.randomises for step in walk(node)):
+        raise ValueError("filter cannot follow random_map: the records kept would change with the seed. Filter first")
+    tested = unshuffled(node)
+    if node.indexed and not varies(tested):
+        return before_shuffles(node, lambda inner: IndexedFilter(inner, tested, fn))
+    return StreamFilter(node, fn)
+
+
+def _passing(scope: Scope, rows: Rows, fn: Test, node_id: str) -> tuple[Columns, Indices]:
+    columns = rows.read(None)
+    records = to_records(columns, len(rows))
+    with scope.runtime.meter.timing(node_id, len(rows)):
+        what = f"filter({name_of(fn)})"
+        origin = functools.partial(origin_of, rows)
+        verdicts = for_each(scope, len(rows), lambda row: bool(fn(own_copy(records[row]))), what, origin)
+    return columns, np.flatnonzero(verdicts)
+
+
+class IndexedFilter(Subset):
+    kind = "filter"
+
+    def __init__(self, upstream: Node, tested: Node, fn: Test) -> None:
+        self.upstream, self._tested, self._fn = upstream, tested, fn
+
+    @functools.cached_property
+    def offsets(self) -> Indices:
+        total, kept = self.upstream.length() or 0, []
+        with Runtime(usable_cores()) as runtime, progress_bar(self.label(), total) as bar:
+            for start in range(0, total, _AT_ONCE):
+                rows = locate_records(self._tested, Scope(runtime), np.arange(start, min(start + _AT_ONCE, total)))
+                kept.append(start + _passing(Scope(runtime), rows, self._fn, self.kind)[1])
+                bar.update(len(rows))
+        if not sum(map(len, kept)):
+            raise ValueError(
+                f"{self.label()} keeps none of the {total:,} records. It must return True for those to keep"
+            )
+        return np.concatenate(kept)
+
+    def length(self) -> int:
+        return len(self.offsets)
+
+    def label(self) -> str:
+        return f"filter({name_of(self._fn)})"
+
+    def signature(self) -> str:
+        return f"filter(keeping {len(self.offsets)} records, digest {digest(self.offsets):08x})"
+
+    def choose(self, offsets: Any) -> Any:
+        return (jax.numpy.asarray(self.offsets) if isinstance(offsets, jax.Array) else self.offsets)[offsets]
+
+
+class StreamFilter(Stream):
+    """Inside an epoch, its upstream's cursor rests on the next record that passes, so it knows there is one."""
+
+    kind = "filter"
+    reads_to_plan = True
+    upstream: Node
+
+    def __init__(self, upstream: Node, fn: Test) -> None:
+        self.upstream, self._fn, self.endless = upstream, fn, upstream.endless
+
+    def label(self) -> str:
+        return f"filter({name_of(self._fn)})"
+
+    def is_valid(self, cursor: Cursor) -> bool:
+        return not cursor.extra and cursor.children[0].epoch == cursor.epoch
+
+    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
+        return cursor if cursor.children[0].offset else self.start(scope)
+
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
+        inner, spans, left, rejected = cursor.children[0], [], count, 0
+        while inner.epoch == cursor.epoch:
+            span, after = self.upstream.take(scope, inner, max(left + 1, min(2 * rejected + 8, _AT_ONCE)))
+            rows = span.whole()
+            columns, kept = _passing(scope, rows, self._fn, scope.path + node_name(self))
+            if left and kept.size:
+                spans.append(BufferedRows(columns, kept[:left], functools.partial(origin_of, rows)).span())
+            if len(kept) > left:
+                inner = self.upstream.skip(scope, inner, int(kept[left]))
+                return chain(spans), Cursor(cursor.epoch, cursor.offset + count, b"", (inner,))
+            inner, left, rejected = after, left - len(kept), 0 if kept.size else rejected + span.size
+            if rejected > limits.rejected_in_a_row:
+                raise ValueError(
+                    beyond_limit("rejected_in_a_row", f"{self.label()} keeps nothing: its run of rejections", rejected)
+                )
+        if not spans:
+            raise ValueError(
+                f"{self.label()} keeps no record of epoch {cursor.epoch}. It must return True for those to keep"
+            )
+        return chain(spans), Cursor(inner.epoch, children=(inner,))

@@ -1,0 +1,99 @@
+"""`from_arrays`: rows of arrays in memory, mapped from disk, or on a device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned, kind_of
+from jax_loader._base.errors import FieldError
+from jax_loader._base.jax_settings import jax_settings
+from jax_loader._nodes.leaves.leaf import Leaf
+from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._plan.scope import TraceScope
+from jax_loader._state.cursor import Identity, digest
+
+
+class ArrayReader(Reader):
+    kind = "from_arrays"
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
+            raise TypeError(
+                f'from_arrays takes a dict of arrays by name, such as {{"x": x}}, not {type(arrays).__name__}'
+            )
+        if not arrays:
+            raise ValueError("from_arrays needs at least one array")
+        self.arrays = {name: _as_array(name, value) for name, value in arrays.items()}
+        lengths = {name: len(array) for name, array in self.arrays.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"from_arrays needs the same number of rows in every array, not {lengths}")
+        self._length = next(iter(lengths.values()))
+        samples = {name: a.flat[0] if a.dtype == object and a.size else a for name, a in self.arrays.items()}
+        self._kinds = {name: kind_of(sample) for name, sample in samples.items()}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def identity(self) -> Identity:
+        names = sorted(self.arrays)
+        # Leaving out the width lets NumPy's int64 match the int32 that JAX made of it.
+        forms = [f"{self.arrays[name].dtype.kind}{self.arrays[name].shape[1:]}" for name in names]
+        return Identity(self._length, digest(*names), digest(*forms))
+
+    def fields(self) -> Mapping[str, Kind]:
+        return self._kinds
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        return {name: _take(self.arrays[name], indices) for name in wanted or self.arrays}
+
+
+class ArrayLeaf(Leaf):
+    traceable = True
+    reader: ArrayReader
+
+    def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
+        used = {name: array for name, array in self.reader.arrays.items() if wanted is None or name in wanted}
+        return scope.gather(scope.path, used, offsets)
+
+
+def _as_array(name: str, value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"from_arrays: {name!r} has masked values. Choose what they become with .filled(value)")
+    if isinstance(value, list | tuple) and value and isinstance(value[0], bytes):
+        return np.fromiter(value, object)  # NumPy's own bytes type drops trailing zeros.
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError:
+        raise ValueError(
+            f"from_arrays: the rows of {name!r} differ in shape. Use from_sequence and .pad(length)"
+        ) from None
+    if not array.ndim:
+        raise ValueError(f"from_arrays: {name!r} is a single {type(value).__name__}, not an array of rows")
+    return array
+
+
+@jax.jit
+def _take_on_device(array: jax.Array, indices: jax.Array) -> jax.Array:
+    sharding = jax.typeof(array).sharding
+    # On explicit axes, JAX must be told where rows from a sharded array go.
+    whole = sharding.update(spec=jax.sharding.PartitionSpec()) if any(sharding.spec) else None
+    return array.at[indices].get(mode="promise_in_bounds", out_sharding=whole)
+
+
+def _take(array: Any, indices: Indices) -> Any:
+    if not isinstance(array, np.ndarray):
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            raise FieldError(
+                "from_arrays was given a JAX array that is split over hosts, and hosts read without talking. Give "
+                "each the whole array, in NumPy or replicated"
+            )
+        own = array if array.is_fully_addressable else array.addressable_data(0)
+        with jax_settings(off_mesh=True):
+            return _take_on_device(own, indices.astype(np.int32))
+    if array.dtype.kind in "OUT" and array.ndim == 1:
+        return array[indices].tolist()
+    if array.ndim == 1 or not array.flags.c_contiguous or not array.flags.aligned or not array.dtype.isnative:
+        return array[indices]  # `take` would first copy the whole of an irregular array.
+    return array.take(indices, 0, empty_aligned((len(indices), *array.shape[1:]), array.dtype), "clip")

@@ -1,0 +1,140 @@
+"""The node at the start of an indexed chain, which fetches records from a `Reader`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Record, Wanted, interleave, to_columns
+from jax_loader._base.errors import BadRecord, Origin, RecordError, isolate_bad_rows
+from jax_loader._base.retry import retrying
+from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._plan.graph import walk
+from jax_loader._plan.indexed import Indexed
+from jax_loader._plan.node import Node
+from jax_loader._plan.rows import Origins, Rows
+from jax_loader._plan.scope import Scope
+from jax_loader._state.cursor import Identity, digest
+
+# By the id of each reader that a graph uses twice: the records read so far in this step.
+_seen: ContextVar[dict[int, dict[int, Record]] | None] = ContextVar("seen", default=None)
+
+
+class Leaf(Indexed):
+    runs_user_code = False
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.kind = reader, reader.kind
+        self.classes = None if reader.classes is None else tuple(reader.classes)
+        self.data = reader  # Stays the same object under `for_blocks`.
+
+    def length(self) -> int:
+        return len(self.reader)
+
+    def fields(self) -> Mapping[str, Kind] | None:
+        return self.reader.fields()
+
+    def identity(self) -> Identity:
+        if isinstance(found := self.reader.identity(), Identity):
+            return found
+        return Identity(self.length(), sizes=digest(str(found)) if found != "" else 0)
+
+    def label(self) -> str:
+        return f"{self.kind}({f'{self.reader.location!r}, ' if self.reader.location else ''}{self.length():,} records)"
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        return _Located(self, scope, offsets)
+
+    def origin(self, scope: Scope, index: int) -> Origin:
+        return Origin(scope.path[:-1] or self.reader.location or self.kind, index, self.reader.key(index))
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        return self.reader.read(indices, wanted)
+
+    def fetch(self, scope: Scope, indices: Indices, wanted: Wanted) -> Columns:
+        def attempt(rows: slice) -> Columns:
+            return retrying(lambda: self.read(indices[rows], wanted), f"Reading {self.reader.location or self.kind}")
+
+        parts = []
+        for rows, result in isolate_bad_rows(attempt, len(indices), (BadRecord,)):
+            if isinstance(result, Exception):
+                origin = self.origin(scope, int(indices[rows.start]))
+                raise RecordError(origin, str(result)) from (result.__cause__ or result)
+            parts.append((rows, result))
+        return interleave(parts, len(indices))
+
+
+def for_blocks(block: int, node: Node) -> Node:
+    """The node, with its reader told that `shuffle(block=...)` follows."""
+    if isinstance(node, Leaf):
+        node = copy.copy(node)
+        node.reader = node.reader.expect_blocks(block)
+    return node
+
+
+class _Located(Rows):
+    def __init__(self, leaf: Leaf, scope: Scope, indices: Indices) -> None:
+        self._leaf, self._scope, self._indices = leaf, scope, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def pick(self, rows: Indices | slice) -> Rows:
+        return _Located(self._leaf, self._scope, self._indices[rows])
+
+    def origins(self) -> list[Origins]:
+        return [self._leaf.origin(self._scope, index) for index in self._indices.tolist()]
+
+    def lengths(self, field: str) -> Indices | None:
+        known = self._leaf.fields()
+        return self._leaf.reader.lengths(self._indices, field) if known is None or field in known else None
+
+    def read(self, wanted: Wanted) -> Columns:
+        known = None if wanted is None else self._leaf.fields()
+        if known is not None and wanted is not None and not all(name in known for name in wanted):
+            # A sibling in a mix or a concat has the others.
+            present = tuple(name for name in wanted if name in known)
+            return {name: [MISSING] * len(self) for name in wanted} | (self.read(present) if present else {})
+        shared = _seen.get()
+        if shared and (seen := shared.get(id(self._leaf.data))) is not None:
+            return self._read_once(seen, wanted)
+        return self._fetch(self._indices, wanted)
+
+    def _fetch(self, indices: Indices, wanted: Wanted) -> Columns:
+        with self._scope.runtime.meter.timing(self._scope.path + self._leaf.kind, len(indices)):
+            return self._leaf.fetch(self._scope, indices, wanted)
+
+    def _read_once(self, seen: dict[int, dict[str, Any]], wanted: Wanted) -> Columns:
+        known, indices = self._leaf.fields(), self._indices.tolist()
+        names = None if known is None else wanted or tuple(known)
+        lacking: dict[Wanted, list[int]] = {}
+        for index in dict.fromkeys(indices):
+            needed = names and tuple(name for name in names if name not in seen.get(index, ()))
+            if needed or index not in seen:
+                lacking.setdefault(needed, []).append(index)
+        for needed, group in lacking.items():
+            for name, column in self._fetch(np.array(group), needed).items():
+                for index, value in zip(group, column, strict=True):
+                    seen.setdefault(index, {})[name] = value
+        return to_columns([seen.get(index, {}) for index in indices], wanted)
+
+
+def used_twice(nodes: Iterable[Node]) -> list[int]:
+    """The ids of the readers that these graphs reach more than once. Rereading an array costs less than sharing it."""
+    leaves = [step for node in nodes for step in walk(node) if isinstance(step, Leaf) and step.kind != "from_arrays"]
+    return [reader for reader, uses in Counter(id(leaf.data) for leaf in leaves).items() if uses > 1]
+
+
+@contextlib.contextmanager
+def reading_once(readers: Iterable[int]) -> Iterator[None]:
+    token = _seen.set({reader: {} for reader in readers})
+    try:
+        yield
+    finally:
+        _seen.reset(token)

@@ -1,0 +1,92 @@
+"""The protocol that a format implements, ours and users' alike."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted
+from jax_loader._state.cursor import Identity
+from jax_loader._storage.arrays import locate
+from jax_loader._storage.files import FileSet
+
+
+class Reader(abc.ABC):
+    """Random access to the records of one dataset. Subclass it, and pass an instance to `jl.from_reader`.
+
+    Only `__len__` and `read` are required. A reader may be called from several threads at once, and must pickle, so
+    it opens its files as it needs them.
+
+    Attributes:
+        kind: The name of its node, in statistics and in every state's fingerprint.
+        location: The path or URL, for messages. It must hold no credentials.
+        classes: The names that the numbers in the label field stand for, if there are any.
+    """
+
+    kind: str = "from_reader"
+    location: str = ""
+    classes: tuple[str, ...] | None = None
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        """These records, in this order, as a dict with an array or a list of values for each field.
+
+        Arrays must be fresh, or views of memory that never changes. If it raises, the records are read again in parts
+        until the bad one is found. Raise `jl.LoaderError` for a fault that is not a record's own.
+
+        Args:
+            indices: An int64 array of record numbers. They are in range and may repeat, and there is at least one.
+            wanted: The names of the fields in use, or `None` for all. Other fields may be returned too.
+        """
+
+    def identity(self) -> Hashable:
+        """Text or a number that is equal for the same data at any path, such as a version or a file's size.
+
+        A state is refused if this or the length has changed.
+        """
+        return ""
+
+    def fields(self) -> Mapping[str, Kind] | None:
+        """Each field's kind: `"number"`, `"bytes"`, `"text"` or `"object"`. By default, reading a record tells."""
+        return None
+
+    def key(self, index: int) -> str | None:
+        """The record's name in errors and origins, such as its file or line. It should not read the record."""
+        return None
+
+    def lengths(self, indices: Indices, field: str) -> Indices | None:
+        """`len` of this field in each record, if that is known without reading them. `pack` and `pad` plan from it."""
+        return None
+
+    def expect_blocks(self, block: int) -> Reader:
+        """A reader of the same records, for `shuffle(block=...)`: neighbours of a record will be read soon after it."""
+        return self
+
+
+class FileReader(Reader):
+    """The base of our formats, whose records lie end to end: file `i` has those from `bounds[i]` to `bounds[i + 1]`."""
+
+    bounds: Indices
+
+    def __init__(self, files: FileSet) -> None:
+        self.files, self.location = files, files.location
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    def identity(self) -> Identity:
+        return self.files.identity(len(self))
+
+    def place(self, index: int) -> tuple[int, int]:
+        """The record's file, and its number within that file."""
+        number = int(locate(self.bounds, np.array(index)))
+        return number, index - int(self.bounds[number])
+
+    def key(self, index: int) -> str | None:
+        number, row = self.place(index)
+        return f"{self.files.path(number)}, row {row}"

@@ -1,0 +1,218 @@
+"""`pad`: ragged fields to a fixed length, or to one of a few."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.checks import whole_number
+from jax_loader._base.columns import Columns, Indices, Kind, Record, Wanted, empty_aligned, pick, to_columns, to_records
+from jax_loader._base.errors import FieldError, isolate_bad_rows
+from jax_loader._base.threads import Lock
+from jax_loader._nodes.select import check_fields
+from jax_loader._plan.graph import node_name, walk
+from jax_loader._plan.indexed import Indexed, index_length
+from jax_loader._plan.node import Node
+from jax_loader._plan.rows import Origins, Rows
+from jax_loader._plan.scope import Scope
+from jax_loader._plan.stage import Stage, Staged
+from jax_loader._plan.user_code import as_arrays, common_dtype, is_sequence, origin_of, record_error
+
+_WINDOWS_KEPT = 8
+_UNPADDED = ""  # Asks `Rows.lengths` for each row's longest field before padding.
+
+
+class Pad(Stage):
+    kind = "pad"
+
+    def __init__(
+        self,
+        upstream: Node,
+        length: int,
+        value: Any,
+        fields: Sequence[str] | None,
+        truncate: bool,
+        buckets: Sequence[int] | None,
+        group: int | None,
+    ) -> None:
+        self._names = (fields,) if isinstance(fields, str) else None if fields is None else tuple(fields)
+        check_fields(upstream, self._names or (), "pad")
+        self._length, self._value, self._truncate = whole_number("pad's length", length, 1), value, truncate
+        widths = {whole_number("A bucket", bucket, 1, self._length) for bucket in buckets or ()}
+        self.buckets = _LengthBuckets(tuple(sorted({*widths, self._length})), self._names) if widths else None
+        if group is not None:
+            upstream = Grouped(upstream, whole_number("group", group, 1, 2**20), self._names)
+        super().__init__(upstream)
+
+    def signature(self) -> str:
+        return f"pad({self._length})"
+
+    def fields(self) -> Mapping[str, Kind] | None:
+        known = self.upstream.fields()
+        if known is None or self._names is None:
+            return None
+        return {**known, **{f"{name}_length": "number" for name in self._names}}
+
+    def lengths(self, inner: Rows, field: str) -> Indices | None:
+        return _stored_longest(inner, self.upstream, self._names) if field == _UNPADDED else None
+
+    def apply(self, rows: Staged, wanted: Wanted) -> Columns:
+        columns = rows.inner.read(None)
+        with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
+            for name in self._names or _sequence_fields(columns):
+                if f"{name}_length" in columns:
+                    raise FieldError(
+                        f"pad makes the field '{name}_length', which the records already have. Rename theirs"
+                    )
+                if name not in columns:
+                    raise FieldError(f"pad: there is no field {name!r}. The fields are {list(columns)}")
+                columns[name], columns[f"{name}_length"] = self._padded(rows, name, columns[name])
+        return columns if wanted is None else {name: columns[name] for name in wanted if name in columns}
+
+    def _padded(self, rows: Staged, name: str, column: Any) -> tuple[Any, Any]:
+        arrays = as_arrays(rows, name, column)
+        rest = max(arrays, key=lambda array: (array.size > 0, array.ndim)).shape[1:]
+        value = self._value.get(name, 0) if isinstance(self._value, Mapping) else self._value
+        padded = empty_aligned((len(rows), self._length, *rest), _holding(common_dtype(arrays), value, name))
+        padded[...] = value
+        for row, array in enumerate(arrays):
+            if not array.ndim or (array.size and array.shape[1:] != rest):
+                raise FieldError(
+                    f"pad evens out the first axis only, but {name!r} has the shape {array.shape} "
+                    f"in {origin_of(rows, row)}"
+                )
+            if len(array) > self._length and not self._truncate:
+                raise record_error(
+                    origin_of(rows, row),
+                    f"{name!r} has length {len(array)}, past pad({self._length}). Pad to more, or pass truncate=True. "
+                    "To leave a field alone, name the others in fields=",
+                )
+            if array.size:
+                padded[row, : len(array)] = array[: self._length]
+        return padded, np.array([min(len(array), self._length) for array in arrays], np.int32)
+
+
+@dataclass
+class _LengthBuckets:
+    widths: tuple[int, ...]
+    names: tuple[str, ...] | None
+
+    def width(self, planned: Rows | None, made: Callable[[], Iterable[Columns]]) -> int:
+        lengths = None if planned is None else planned.lengths(_UNPADDED)
+        if lengths is None:
+            lengths = np.concatenate([[0], *(own[f"{name}_length"] for own in made() for name in self._padded(own))])
+        return self.widths[min(bisect.bisect_left(self.widths, int(lengths.max())), len(self.widths) - 1)]
+
+    def cut(self, arrays: Columns, width: int) -> Columns:
+        return arrays | {name: arrays[name][:, :width] for name in self._padded(arrays)}
+
+    def _padded(self, arrays: Columns) -> list[str]:
+        return [name for name in self.names or arrays if f"{name}_length" in arrays]
+
+
+def _holding(dtype: np.dtype[Any], value: Any, name: str) -> np.dtype[Any]:
+    if dtype.kind not in "iu":
+        return dtype
+    if not float(value).is_integer():
+        raise FieldError(f"pad's value {value!r} does not fit the integers of {name!r}. Give a dict of values by field")
+    return dtype if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max else np.result_type(dtype, np.int32)
+
+
+def _sequence_fields(columns: Columns) -> list[str]:
+    return [name for name, column in columns.items() if any(is_sequence(value) for value in column)]
+
+
+def _stored_longest(rows: Rows, node: Node, names: tuple[str, ...] | None) -> Indices | None:
+    """The length of each row's longest field, if the index stores the lengths of all."""
+    candidates = names or [name for name, kind in (node.fields() or {}).items() if kind == "number"]
+    found: list[Any] = [rows.lengths(name) for name in candidates]
+    return np.max(found, axis=0) if found and all(lengths is not None for lengths in found) else None
+
+
+class Grouped(Indexed):
+    """Sorts each window of rows by length, so that a batch's rows need about the same bucket."""
+
+    kind = "group"
+    upstream: Node
+
+    def __init__(self, upstream: Node, window: int, names: tuple[str, ...] | None) -> None:
+        if not upstream.indexed:
+            index_length(upstream, "pad(group=...)")
+        self.upstream, self.window, self.names = upstream, window, names
+        # Where only reading can tell the fields, as after a map, reading one costs as much as reading all.
+        self.measured = None if upstream.fields() is None else names
+        self.reorders = any(step.randomises for step in walk(upstream))
+
+    def signature(self) -> str:
+        return f"group({self.window})"
+
+    def length(self) -> int:
+        return self.upstream.length() or 0
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        return _GroupedRows(self, scope, epochs, offsets)
+
+
+class _Window:
+    """One window's order. What had to be read to learn it is kept, so that no record is read or tokenised twice."""
+
+    def __init__(self, node: Grouped, scope: Scope, epoch: int, number: int) -> None:
+        offsets = np.arange(number * node.window, min((number + 1) * node.window, node.length()))
+        rows = node.upstream.locate(scope, np.full_like(offsets, epoch), offsets)
+        records: list[Record | None] = [None] * len(rows)
+        if (lengths := _stored_longest(rows, node.upstream, node.names)) is None:
+            for own, found in isolate_bad_rows(lambda own: rows.pick(own).read(node.measured), len(rows)):
+                if not isinstance(found, Exception):
+                    records[own] = to_records(found, own.stop - own.start)
+            # A bad record counts as empty. It is reported by the step that holds it.
+            lengths = np.array([_longest(record or {}, node.names) for record in records])
+        order = np.argsort(lengths, kind="stable")
+        self.offsets, self.records = offsets[order], pick(records, order)
+
+
+@dataclass
+class _GroupedRows(Rows):
+    """Sorts its windows only when asked for their rows: plans are made far ahead, and must read nothing."""
+
+    node: Grouped
+    scope: Scope
+    epochs: Indices
+    offsets: Indices
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def pick(self, rows: Indices | slice) -> Rows:
+        return _GroupedRows(self.node, self.scope, self.epochs[rows], self.offsets[rows])
+
+    def read(self, wanted: Wanted) -> Columns:
+        rows, records = self._sorted()
+        if None in records:
+            return rows.read(wanted)
+        measured = self.node.measured
+        rest = measured and tuple(name for name in wanted or self.node.fields() or () if name not in measured)
+        return to_columns(records, wanted) | (rows.read(rest) if rest else {})
+
+    def origins(self) -> list[Origins]:
+        return self._sorted()[0].origins()
+
+    def lengths(self, field: str) -> Indices | None:
+        return self._sorted()[0].lengths(field)
+
+    def _sorted(self) -> tuple[Rows, list[Any]]:
+        """The upstream's rows, and their records where those have been read."""
+        node, scope, places = self.node, self.scope, []
+        key = scope.path, node_name(node)
+        window_at, lock = scope.runtime.scratch(key, lambda: (functools.lru_cache(_WINDOWS_KEPT)(_Window), Lock()))
+        with lock:  # Or two prefetching threads would both read a window that they share.
+            for epoch, offset in zip(self.epochs.tolist(), self.offsets.tolist(), strict=True):
+                places.append((window_at(node, scope, epoch, offset // node.window), offset % node.window))
+        offsets = np.array([window.offsets[rank] for window, rank in places])
+        return node.upstream.locate(scope, self.epochs, offsets), [window.records[rank] for window, rank in places]
+
+
+def _longest(record: Record, names: tuple[str, ...] | None) -> int:
+    return max((len(record[name]) for name in names or record if is_sequence(record.get(name))), default=0)

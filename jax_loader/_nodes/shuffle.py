@@ -1,0 +1,79 @@
+"""`shuffle`: a new permutation of an indexed source in each epoch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_loader._base.checks import whole_number
+from jax_loader._base.columns import Columns, Indices, Wanted
+from jax_loader._nodes.leaves.leaf import for_blocks
+from jax_loader._plan.graph import node_name, varies, with_leaves, with_upstream
+from jax_loader._plan.indexed import Indexed, index_length
+from jax_loader._plan.node import Node
+from jax_loader._plan.permutation import MOST_RECORDS, Keys, permute, permute_blocks
+from jax_loader._plan.rows import Rows
+from jax_loader._plan.scope import Scope, TraceScope
+from jax_loader._plan.stage import Stage
+from jax_loader._state.keys import fold, host_key, named_key, seed_number, split_words
+
+
+class Shuffle(Indexed):
+    kind = "shuffle"
+    reorders = True
+    upstream: Node
+
+    def __init__(self, upstream: Node, seed: Any, block: int | None) -> None:
+        if not upstream.indexed:
+            index_length(upstream, "shuffle")
+        self.seed = None if seed is None else seed_number(seed)
+        self.block = None if block is None else whole_number("block", block, 1, MOST_RECORDS)
+        self.upstream = with_leaves(upstream, functools.partial(for_blocks, self.block)) if self.block else upstream
+        self.traceable = block is None
+
+    def signature(self) -> str:
+        given = [f"{name}={value}" for name, value in (("seed", self.seed), ("block", self.block)) if value is not None]
+        return f"shuffle({', '.join(given)})"
+
+    def length(self) -> int:
+        return whole_number("The length of a shuffled source", self.upstream.length(), 0, MOST_RECORDS)
+
+    def purpose(self, path: str) -> str:
+        # With a seed of its own the order ignores the path, so two sources can be shuffled alike.
+        return node_name(self) if self.seed is not None else path + node_name(self)
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        key = host_key(scope.seed if self.seed is None else self.seed, self.purpose(scope.path))
+        first, last = int(epochs.min()), int(epochs.max())
+        if first == last:
+            high, low = fold(key, split_words(first))
+            keys = Keys((np.array([high], np.uint32), np.array([low], np.uint32)), None)
+        elif last - first < len(epochs) // 8:
+            keys = Keys(fold(key, split_words(np.arange(first, last + 1))), epochs - first)
+        else:
+            distinct, of_row = np.unique(epochs, return_inverse=True)
+            keys = Keys(fold(key, split_words(distinct)), of_row)
+        size = self.length()
+        moved = permute(offsets, size, keys) if self.block is None else permute_blocks(offsets, size, self.block, keys)
+        return self.upstream.locate(scope, epochs, moved)
+
+    def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
+        key = named_key(scope.seed if self.seed is None else split_words(self.seed), self.purpose(scope.path))
+        keys = Keys(fold(key, scope.epochs), scope.epoch_of_row)
+        return self.upstream.trace(scope, permute(offsets, self.length(), keys), wanted)
+
+
+def unshuffled(node: Node) -> Node:
+    """The chain without its trailing shuffles."""
+    if isinstance(node, Shuffle):
+        return unshuffled(node.upstream)
+    return with_upstream(node, unshuffled(node.upstream)) if isinstance(node, Stage) and varies(node) else node
+
+
+def before_shuffles(node: Node, narrow: Callable[[Node], Node]) -> Node:
+    """The chain with `narrow` applied ahead of its shuffles, where a record's offset does not change by epoch."""
+    if isinstance(node, Shuffle | Stage) and varies(node):
+        return with_upstream(node, before_shuffles(node.upstream, narrow))
+    return narrow(node)

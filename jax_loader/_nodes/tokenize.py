@@ -1,0 +1,116 @@
+"""`tokenize`: text to `tokens`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_loader._base.checks import name_of, whole_number
+from jax_loader._base.columns import MISSING, Columns, Kind, Wanted
+from jax_loader._base.errors import FieldError
+from jax_loader._base.reporting import warn_once
+from jax_loader._nodes.select import check_fields
+from jax_loader._plan.node import Node
+from jax_loader._plan.stage import Stage, Staged
+from jax_loader._plan.user_code import for_each, origin_of, record_error
+from jax_loader._state.cursor import digest
+
+_PROBE = "The 12 quick Foxes don't jump; naïve café, 日本語.\n"
+
+
+class Tokenize(Stage):
+    kind = "tokenize"
+
+    def __init__(self, upstream: Node, tokenizer: Any, field: str, bos: int | None, eos: int | None) -> None:
+        super().__init__(upstream)
+        check_fields(upstream, [field], "tokenize")
+        # Hugging Face's own objects encode a batch on their own threads. `transformers` wraps one.
+        self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._batched = type(self._tokenizer).__module__.partition(".")[0] == "tokenizers"
+        if not self._batched and not callable(tokenizer):
+            raise TypeError(
+                f"tokenize needs a tokenizers.Tokenizer or a function from text to ids, not {tokenizer!r:.80}"
+            )
+        if self._batched and getattr(self._tokenizer, "padding", None):
+            raise ValueError(
+                "This tokenizer pads, so a row would depend on its batch. Turn that off, and use .pad or .pack"
+            )
+        # A compiled tokenizer does not tell its settings.
+        self._may_truncate = self._batched and bool(getattr(self._tokenizer, "truncation", True))
+        if self._batched and not hasattr(self._tokenizer, "encode_batch"):
+            self._tokenizer = self._tokenizer.compile()  # From tokenizers 1.0 on.
+        self._field = field
+        self._bos = [] if bos is None else [whole_number("bos", bos, 0, 2**31 - 1)]
+        self._eos = [] if eos is None else [whole_number("eos", eos, 0, 2**31 - 1)]
+        self.fields()
+
+    def signature(self) -> str:
+        probed = self._tokenizer.encode_batch([_PROBE], add_special_tokens=False) if self._batched else ()
+        sample = "".join(f", sample {digest(self._framed(encoding)):08x}" for encoding in probed)
+        return f"tokenize({self._field}, bos={self._bos}, eos={self._eos}{sample})"
+
+    def label(self) -> str:
+        return f"tokenize({name_of(self._tokenizer)})"
+
+    def fields(self) -> Mapping[str, Kind] | None:
+        known = self.upstream.fields()
+        return known and self._replaced(known, "number")
+
+    def _replaced(self, columns: Mapping[str, Any], tokens: Any) -> dict[str, Any]:
+        if "tokens" in columns and self._field != "tokens":
+            raise FieldError("tokenize makes the field 'tokens', which the records already have. Rename theirs first")
+        return {"tokens": tokens} | {name: column for name, column in columns.items() if name != self._field}
+
+    def apply(self, rows: Staged, wanted: Wanted) -> Columns:
+        if wanted is not None and "tokens" not in wanted:
+            return rows.inner.read(wanted)
+        columns = rows.inner.read(wanted and tuple(self._field if name == "tokens" else name for name in wanted))
+        with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
+            column = columns.get(self._field, [MISSING] * len(rows))
+            texts = [self._text(rows, row, value) for row, value in enumerate(column)]
+            if self._batched:
+                encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+                if self._may_truncate:
+                    self._warn_of_truncation(rows, texts, encodings)
+                return self._replaced(columns, list(map(self._framed, encodings)))
+            origin = functools.partial(origin_of, rows)
+            encode, label = self._tokenizer, self.label()
+            tokens = for_each(rows.scope, len(rows), lambda row: self._framed(encode(texts[row])), label, origin)
+            return self._replaced(columns, tokens)
+
+    def _text(self, rows: Staged, row: int, value: Any) -> str:
+        try:
+            if isinstance(value, str):
+                value.encode()  # A lone surrogate would fail the whole batch inside the tokenizer.
+                return value
+            if isinstance(value, bytes | memoryview):
+                return str(value, "utf-8")
+            found = "missing" if value is MISSING else "null" if value is None else f"a {type(value).__name__}"
+        except UnicodeError as error:
+            found = f"not valid UTF-8 ({error.reason})"  # type: ignore[attr-defined]
+        raise record_error(origin_of(rows, row), f"tokenize needs text in the field {self._field!r}, which is {found}")
+
+    def _warn_of_truncation(self, rows: Staged, texts: list[str], encodings: Sequence[Any]) -> None:
+        longest = max(map(len, encodings))
+        for row, encoding in enumerate(encodings):
+            if len(encoding) == longest and self._was_cut(texts[row], encoding):
+                return warn_once(
+                    ("truncation", rows.node_id),
+                    f"The tokenizer's stored settings cut {origin_of(rows, row)} to {longest:,} tokens, and may cut "
+                    "others. To keep whole documents, first set tokenizer.truncation = None, or call "
+                    "tokenizer.no_truncation() before tokenizers 1.0. In transformers, that is the .backend_tokenizer",
+                )
+
+    def _was_cut(self, text: str, encoding: Any) -> bool:
+        if hasattr(encoding, "overflowing"):  # Before tokenizers 1.0.
+            return bool(encoding.overflowing)
+        return len(self._tokenizer.encode(text, add_special_tokens=False, truncation=None)) > len(encoding)
+
+    def _framed(self, encoded: Any) -> NDArray[np.int32]:
+        ids = encoded["input_ids"] if isinstance(encoded, Mapping) else getattr(encoded, "ids", encoded)
+        array = np.asarray(list(ids) if isinstance(ids, bytes) else ids)
+        if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or abs(array).max() >= 2**31)):
+            raise FieldError(f"{self.label()} must give a flat list of 32-bit integers, not {encoded!r:.80}")
+        return np.concatenate([self._bos, array, self._eos], dtype=np.int32, casting="unsafe")

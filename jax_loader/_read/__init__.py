@@ -1,1 +1,0 @@
-"""The read layer: fetches the planned records and runs users' Python on them."""

@@ -1,0 +1,119 @@
+"""Paths and labels, which work alike in CSV and JSON Lines."""
+
+import csv
+import json
+import unicodedata
+
+import numpy as np
+import pytest
+
+from jax_loader._base.errors import LoaderError, RecordError
+from jax_loader._formats.manifest.reader import read_manifest
+from tests.formats.tables import records
+
+
+@pytest.fixture(params=["csv", "jsonl"])
+def manifest(request, tmp_path):
+    """Writes columns so that record `i` is on line `i + 2` in either format."""
+
+    def write(name="train", **columns):
+        path = tmp_path / f"{name}.{request.param}"
+        path.parent.mkdir(exist_ok=True)
+        table = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        with path.open("w", newline="", encoding="utf-8") as file:
+            if request.param == "csv":
+                writer = csv.DictWriter(file, list(columns))
+                writer.writeheader()
+                writer.writerows(table)
+            else:
+                file.writelines("\n" + json.dumps(row) for row in table)
+        return path
+
+    return write
+
+
+def test_imagenet_labels_match_the_csv_module(shared):
+    with (shared / "imagenet/labels.csv").open() as file:
+        expected = [
+            {"path": (shared / "imagenet" / row["path"]).read_bytes(), "imagenet_index": int(row["imagenet_index"])}
+            for row in csv.DictReader(file)
+        ]
+    assert records(read_manifest(shared / "imagenet/labels.csv", files=["path"])) == expected
+
+
+def test_paths_as_people_write_them(manifest, tmp_path):
+    (tmp_path / "img").mkdir()
+    for name in ("a.jpg", "007", "[x]*.jpg", unicodedata.normalize("NFD", "é.jpg"), "ü.jpg"):
+        (tmp_path / "img" / name).write_text(unicodedata.normalize("NFC", name))
+    paths = [
+        "img\\a.jpg",
+        "./img/007",
+        "img/[x]*.jpg",
+        str(tmp_path / "img/a.jpg"),
+        None,
+        "img/é.jpg",
+        "img/u\u0308.jpg",
+    ]
+    found = [record["path"] for record in records(read_manifest(manifest(path=paths, n=range(7)), files="path"))]
+    assert found == [b"a.jpg", b"007", b"[x]*.jpg", b"a.jpg", None, "é.jpg".encode(), "ü.jpg".encode()]
+    assert read_manifest(manifest(path=["007"]), files=["path"], root=tmp_path / "img")[0] == {"path": b"007"}
+
+
+def test_each_manifest_has_its_own_folder(manifest, tmp_path):
+    for name in "ab":
+        manifest(f"{name}/metadata", path=["x.jpg"])
+        (tmp_path / name / "x.jpg").write_text(name)
+    assert records(read_manifest(tmp_path, files=["path"])) == [{"path": b"a"}, {"path": b"b"}]
+
+
+def test_a_missing_file_is_named_with_its_line(manifest, tmp_path):
+    path = manifest(path=["a.jpg", "b.jpg"])
+    with pytest.raises(FileNotFoundError, match=r"line 2: .*a\.jpg does not exist, nor does any other.*root="):
+        read_manifest(path, files=["path"])
+    (tmp_path / "a.jpg").write_text("a")
+    source = read_manifest(path, files=["path"])
+    assert source[0] == {"path": b"a"}
+    with pytest.raises(RecordError, match=r"train\.\w+, line 3.*b\.jpg does not exist"):
+        source[1]
+
+
+def test_labels_have_a_mapping_that_can_be_reused(manifest):
+    train = read_manifest(manifest(label=["dog", "café", " dog", "cafe\u0301", None], n=range(5)), label="label")
+    assert train.classes == ["café", "dog"]
+    assert [record["label"] for record in records(train)] == [1, 0, 1, 0, None]
+    assert train[0]["label"].dtype == np.int32
+    assert records(read_manifest(manifest("val", label=["dog"]), classes=train.classes)) == [{"label": 1}]
+    assert records(read_manifest(manifest("val", label=["dog"]))) == [{"label": "dog"}]
+    with pytest.raises(LoaderError, match="line 3: the label 'eel' is not in classes="):
+        read_manifest(manifest("test", label=["dog", "eel"]), classes=train.classes)
+
+
+def test_numbered_classes_sort_by_value(manifest):
+    assert read_manifest(manifest(kind=[10, 9, 100]), label="kind").classes == ["9", "10", "100"]
+
+
+@pytest.mark.parametrize("other", ["Cat", "cat.", "\uff43\uff41\uff54"])
+def test_a_misspelt_label_does_not_become_a_class(manifest, other):
+    path = manifest(label=["cat", other])
+    with pytest.raises(LoaderError, match=r"line 3: .* another spelling of 'cat' \(.*line 2\)"):
+        read_manifest(path, label="label")
+    assert read_manifest(path, classes=["cat", other])[1] == {"label": 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"files": ["image"]}, ValueError, r"files= names the column 'image', but .* has \['path'\]"),
+        ({"classes": ["a"]}, ValueError, "label= names the column 'label'"),
+        ({"text": ["id"]}, ValueError, "text= names the column 'id'"),
+        ({"files": [0]}, TypeError, "files takes the names of columns"),
+        ({"files": ["path"], "label": "path"}, ValueError, "both files and label"),
+        ({"classes": {"a"}}, TypeError, "classes must be a list"),
+        ({"delimiter": "::"}, ValueError, "delimiter must be one character"),
+        ({"decimal": ";"}, ValueError, "decimal must be"),
+        ({"header": 0}, ValueError, "header must be a line number from 1"),
+    ],
+)
+def test_wrong_arguments(manifest, options, error, message):
+    with pytest.raises(error, match=message):
+        read_manifest(manifest(path=["a"]), **options)

@@ -16,6 +16,7 @@ from benchmarks.work import THREADS
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _PACKAGES = ("jax", "nvidia-dali-cuda120", "grain", "torch", "tensorflow", "tensorflow-cpu", "spdl", "cyreal")
+_PACKAGES += ("opencv-python-headless", "albumentations")
 
 
 def tables(result: Result) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +79,17 @@ def from_folder(folder: Path) -> jl.Source:
     return jl.read_images(folder).shuffle()
 
 
+def cached(folder: Path, scratch: Path, **sides: int) -> jl.Source:
+    name = "-".join(f"{side}-{length}" for side, length in sides.items())
+    return jl.read_images(folder).cache(scratch / name, **sides) if sides else jl.read_images(folder)
+
+
+def shuffled(open_source: Callable[[], jl.Source]) -> jl.Source:
+    return open_source().shuffle()
+
+
 def from_cache(folder: Path, scratch: Path) -> jl.Source:
-    return jl.read_images(folder).cache(scratch / "cache", max_side=256).shuffle()
+    return cached(folder, scratch, max_side=256).shuffle()
 
 
 def from_shards(folder: Path, scratch: Path, kind: str, s3: dict[str, Any] | None = None) -> jl.Source:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import accuracy, dali, image_peers, measures, rows, shards, tokens
+from benchmarks import accuracy, dali, image_peers, lanes, measures, recipe_peers, recipes, rows, shards, tokens
 from benchmarks.harness import Contender, NotRun, alone, race
 from benchmarks.results import Figure, Rates, Result, ratio
 from tests import s3
@@ -20,6 +20,7 @@ from tests import s3
 PRESET, OWN_GRAPH, CACHED = "jax_loader, preset", "jax_loader, own DALI graph", "jax_loader, preset, cached at 256"
 FLOATS = "jax_loader, preset, normalised float32"
 BARE_SMALL = "DALI on the cache's small JPEGs"
+_CACHE_SIDES = ("min_side", 256), ("min_side", 160), ("max_side", 256)
 BARE, FLOOR = "Bare DALI", "DALI's cropped decode alone"
 
 
@@ -67,6 +68,91 @@ def photos(at: Setting) -> Result:
         (FLOATS, PRESET, None),
     ]
     return Result([ratio(rates, *target) for target in targets], rates, "images")
+
+
+def _recipe(at: Setting, recipe: str, share_of_plain: float) -> Result:
+    ours, plain = "jax_loader", "jax_loader, crop and flip only"
+    on_threads = partial(recipe_peers.on_threads, at.photos)
+    rates = at.race(
+        {
+            ours: partial(recipes.ours, at.photos, recipe),
+            plain: partial(recipes.ours, at.photos, "crop and flip"),
+            BARE: partial(recipes.bare, at.photos, recipe),
+            "OpenCV, by hand": partial(on_threads, partial(recipe_peers.OpenCv, recipe)),
+            "OpenCV, Albumentations": partial(on_threads, partial(recipe_peers.Albumentations, recipe)),
+            "Grain, Pillow": partial(recipe_peers.in_grain, at.photos, recipe),
+            "PyTorch, Pillow": partial(recipe_peers.in_torch, at.photos, recipe, pillow=True),
+            "PyTorch, tensors": partial(recipe_peers.in_torch, at.photos, recipe, pillow=False),
+            "tf.data": partial(recipe_peers.tf_data, at.photos, recipe),
+        }
+    )
+    targets = (BARE, 2), ("Grain", 2), ("PyTorch", 2), ("OpenCV", 1.2), ("tf.data", None), (plain, share_of_plain)
+    return Result([ratio(rates, ours, *target) for target in targets], rates, "images")
+
+
+def rand_augment(at: Setting) -> Result:
+    return _recipe(at, "RandAugment", 0.75)
+
+
+def trivial_augment(at: Setting) -> Result:
+    return _recipe(at, "TrivialAugment", 0.75)
+
+
+def jitter(at: Setting) -> Result:
+    return _recipe(at, "jitter and erasing", 0.75)
+
+
+def views(at: Setting) -> Result:
+    return _recipe(at, "two views", 0.4)
+
+
+def other_graphs(at: Setting) -> Result:
+    scenes, folder = alone(partial(recipes.write_scenes, at.photos, at.scratch)), partial(shards.from_folder, at.photos)
+    pairs = {
+        "detection": (
+            partial(recipes.our_detection, at.photos, scenes),
+            partial(recipes.bare_detection, at.photos, scenes),
+        ),
+        "segmentation": (
+            partial(recipes.our_segmentation, scenes),
+            partial(recipes.bare_segmentation, at.photos, scenes),
+        ),
+        "own graph": (partial(dali.ours, folder, recipes.own_graph), partial(recipes.bare, at.photos, "crop and flip")),
+    }
+    names = {work: (f"jax_loader, {work}", f"{BARE}, {work}") for work in pairs}
+    rates = at.race({name: run for work in pairs for name, run in zip(names[work], pairs[work], strict=True)})
+    return Result([ratio(rates, *names[work], 1.5) for work in pairs], rates, "images")
+
+
+def large_photos(at: Setting) -> Result:
+    folder, draft = alone(partial(recipes.write_large, at.photos, at.scratch)), "Pillow with `draft`"
+    contenders = {"jax_loader": recipes.our_large, BARE: recipes.bare_large, draft: recipe_peers.pillow_with_draft}
+    rates = at.race({name: partial(run, folder) for name, run in contenders.items()}, close=True)
+    error = alone(partial(recipes.large_error, folder))
+    difference = Figure("Mean difference from a full decode, for the worst photo", error, at_most=2, unit=" in 255")
+    ratios = [ratio(rates, "jax_loader", *target) for target in ((BARE, 3.5), (draft, 1))]
+    return Result([*ratios, difference], rates, "images")
+
+
+def caches(at: Setting) -> Result:
+    settings = {"originals": {}} | {f"`{side}={length}`": {side: length} for side, length in _CACHE_SIDES}
+    sources = {name: partial(shards.cached, at.photos, at.scratch, **sides) for name, sides in settings.items()}
+    rates = at.race({name: partial(dali.preset, partial(shards.shuffled, it)) for name, it in sources.items()})
+    figures = [ratio(rates, name, "originals", None) for name in list(settings)[1:]]
+    with contextlib.suppress(NotRun):
+        scores = alone(partial(accuracy.by_source, at.photos, sources))
+        figures += [Figure(f"Top-1 from {name}", score, unit="%") for name, score in scores.items()]
+    return Result(figures, rates, "images")
+
+
+def eight_lanes(at: Setting) -> Result:
+    each = alone(partial(lanes.microseconds_a_photo, at.photos, at.scratch, at.rounds))
+    batch = [time * lanes.LANES * lanes.ROWS / 1000 for time in each]
+    figures = [
+        Figure.of("Python's time for a photo", each, at_most=7, unit=" µs"),
+        Figure.of("Python's time for a batch", batch, unit=" ms"),
+    ]
+    return Result(figures)
 
 
 def small_photos(at: Setting) -> Result:
@@ -206,5 +292,6 @@ def quality(at: Setting) -> Result:
     return Result(figures)
 
 
-_ALL = photos, small_photos, feeding, formats, arrays, packing, overheads, indexes, quality
+_RECIPES = rand_augment, trivial_augment, jitter, views, other_graphs, large_photos, caches
+_ALL = photos, *_RECIPES, small_photos, feeding, eight_lanes, formats, arrays, packing, overheads, indexes, quality
 SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in _ALL}

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_loader._base.columns import Record
 from jax_loader._cache.caching import Request, cached
+from jax_loader._images.recoding import Sides
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
 from jax_loader._loader.settings import Settings
@@ -151,6 +152,7 @@ class Source:
         self,
         folder: str | os.PathLike[str] | None = None,
         *,
+        min_side: int | None = None,
         max_side: int | None = None,
         images: str | Sequence[str] | None = None,
         version: str | int | None = None,
@@ -164,7 +166,8 @@ class Source:
 
         Args:
             folder: New, empty, or the cache of an earlier call, which is checked against the source and finished.
-            max_side: Shrinks encoded images whose longer side is greater.
+            min_side: Shrinks encoded images until their shorter side is this long. It suits crops best.
+            max_side: Shrinks them until their longer side is this long.
             images: The fields to shrink or decode, where a record has several images.
             version: Change it when you change a `map`.
             memory: In place of a folder: keeps records in this many bytes of memory, with their images decoded.
@@ -173,7 +176,8 @@ class Source:
             shard: `(i, n)` writes only every `n`-th shard from number `i`, and returns this source unchanged.
             shard_records: Records in a shard. By default, as many as make up to 512 MiB.
         """
-        request = Request(folder, max_side, images, version, memory, on_error, rebuild, shard, shard_records)
+        sides = Sides.checked(min_side, max_side)
+        request = Request(folder, sides, images, version, memory, on_error, rebuild, shard, shard_records)
         return Source(cached(self._node, request))
 
     def compiled(

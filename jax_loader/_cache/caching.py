@@ -19,6 +19,7 @@ from jax_loader._cache.reader import Cached, CacheReader
 from jax_loader._cache.values import flatten
 from jax_loader._cache.writing import Writer, claim
 from jax_loader._images.header import format_of
+from jax_loader._images.recoding import Sides
 from jax_loader._plan.graph import classes_of, walk
 from jax_loader._plan.indexed import index_length
 from jax_loader._plan.node import Node
@@ -31,7 +32,7 @@ _MOST_IN_A_SHARD = 1 << 20
 @dataclass(frozen=True)
 class Request:
     folder: str | os.PathLike[str] | None
-    max_side: int | None = None
+    sides: Sides
     images: str | Sequence[str] | None = None
     version: str | int | None = None
     memory: int | None = None
@@ -47,7 +48,7 @@ class Request:
             raise ValueError("cache writes to a local or mounted folder. Upload it afterwards, and use jl.read_cache")
         if self.memory is not None and (self.shard or self.shard_records or self.rebuild or self.on_error != "raise"):
             raise TypeError("shard, shard_records, rebuild and on_error are for a cache in a folder")
-        for name in ("max_side", "memory", "shard_records"):
+        for name in ("memory", "shard_records"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
         if not isinstance(self.version, str | int | None):
@@ -79,8 +80,8 @@ def cached(node: Node, request: Request) -> Node:
 def _in_memory(node: Node, request: Request) -> Node:
     index_length(node, "cache(memory=...)")
     with Runtime(1) as runtime:
-        images = chosen_fields(sample(node, Scope(runtime)), request.images, needed=bool(request.max_side))
-    return InMemory(node, request.memory or 0, images, request.max_side)
+        images = chosen_fields(sample(node, Scope(runtime)), request.images, needed=any(request.sides))
+    return InMemory(node, request.memory or 0, images, request.sides)
 
 
 def _write(node: Node, folder: Path, request: Request) -> None:
@@ -88,27 +89,30 @@ def _write(node: Node, folder: Path, request: Request) -> None:
         index_length(node, "cache(shard=...)")
     with Runtime(1) as runtime:
         samples = sample(node, Scope(runtime))
-    images = chosen_fields(samples, request.images, needed=True) if request.max_side else []
+    images = chosen_fields(samples, request.images, needed=True) if any(request.sides) else []
+    # A recipe names `min_side` only where it is set, since caches from before it must keep their id.
+    sides = {name: side for name, side in request.sides._asdict().items() if side or name == "max_side"}
     classes = classes_of(node)
     wanted = Manifest(
-        recipe_of(node, max_side=request.max_side, images=images, version=request.version, on_error=request.on_error),
+        recipe_of(node, **sides, images=images, version=request.version, on_error=request.on_error),
         [summarise(record) for record in samples],
         stamps_of(node),
         None if classes is None else list(classes),
         node.length() if node.indexed else None,
-        request.shard_records or _records_in_a_shard(samples, images, request.max_side or 0),
+        request.shard_records or _records_in_a_shard(samples, images, request.sides),
     )
     manifest = claim(folder, wanted, request.rebuild)
     with Runtime(usable_cores()) as runtime:
         Writer(node, Scope(runtime), folder, manifest).write(*(request.shard or (0, 1)))
 
 
-def _records_in_a_shard(samples: Sequence[Record | None], images: Sequence[str], max_side: int) -> int:
+def _records_in_a_shard(samples: Sequence[Record | None], images: Sequence[str], sides: Sides) -> int:
     """From the source alone, so that machines which share no disk choose alike."""
+    longer = sides.max_side or (sides.min_side or 0) * 4 // 3
 
     def size(name: str, value: Any) -> int:
         stored = len(flatten(name, value)[2])
-        return min(stored, max_side**2 // 3) if name in images else stored
+        return min(stored, longer**2 // 3) if name in images else stored
 
     total = sum(size(*field) for record in samples if record for field in record.items())
     fitting = _SHARD_BYTES * len(samples) // max(1, total)
@@ -136,5 +140,5 @@ def chosen_fields(samples: Sequence[Record | None], named: str | Sequence[str] |
     if len(found) > 1:
         raise FieldError(f"cache found images in the fields {found}. Name the photos, not masks, with images=")
     if needed and not found:
-        raise FieldError("cache was given max_side, but no field holds encoded images. Leave it out")
+        raise FieldError("cache was given min_side or max_side, but no field holds encoded images. Leave it out")
     return found

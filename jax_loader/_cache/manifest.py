@@ -122,8 +122,8 @@ def stamps_of(node: Node) -> dict[str, str]:
 
 def difference(old: Manifest, new: Manifest) -> str | None:
     """Why the records in a cache are not those that its source gives now."""
-    for part, now in new.recipe.items():
-        if (then := old.recipe.get(part)) != now:
+    for part in {**new.recipe, **old.recipe}:
+        if (then := old.recipe.get(part)) != (now := new.recipe.get(part)):
             subject = _NAMES.get(part, f"{part} was")
             return subject if subject.endswith("changed") else f"{subject} {then!r} then, and {now!r} now"
     if old.classes != new.classes:

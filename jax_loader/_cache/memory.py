@@ -8,7 +8,7 @@ import numpy as np
 from jax_loader._base.columns import Columns, Indices, Kind, Record, Wanted, kind_of, to_columns
 from jax_loader._base.errors import BadRecord
 from jax_loader._base.threads import Lock
-from jax_loader._images.recoding import decoded
+from jax_loader._images.recoding import Sides, decoded
 from jax_loader._nodes.subset import Slice
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import RowRange, Rows
@@ -50,12 +50,13 @@ def _size(value: Any) -> int:
 class InMemory(Stage):
     kind = "cache_in_memory"
 
-    def __init__(self, upstream: Node, budget: int, images: Sequence[str], max_side: int | None) -> None:
+    def __init__(self, upstream: Node, budget: int, images: Sequence[str], sides: Sides) -> None:
         super().__init__(upstream)
-        self._images, self._max_side, self._cache = tuple(images), max_side, _RecordCache(budget)
+        self._images, self._sides, self._cache = tuple(images), sides, _RecordCache(budget)
 
     def signature(self) -> str:
-        return f"{self.kind}(images={list(self._images)}, max_side={self._max_side})"
+        side = "min_side" if self._sides.min_side else "max_side"
+        return f"{self.kind}(images={list(self._images)}, {side}={self._sides.min_side or self._sides.max_side})"
 
     def fields(self) -> Mapping[str, Kind] | None:
         known = self.upstream.fields()
@@ -88,7 +89,7 @@ class InMemory(Stage):
         def decode(row: int) -> Record:
             images = [name for name in self._images if kind_of(records[row].get(name)) == "bytes"]
             try:
-                return records[row] | {name: decoded(records[row][name], self._max_side) for name in images}
+                return records[row] | {name: decoded(records[row][name], self._sides) for name in images}
             except BadRecord as error:
                 raise record_error(origin_of(inner, row), str(error)) from error
 

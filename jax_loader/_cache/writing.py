@@ -18,7 +18,7 @@ from jax_loader._base.reporting import progress_bar, warn
 from jax_loader._cache.manifest import MANIFEST, Manifest, difference, parse_manifest, touched
 from jax_loader._cache.reader import SHARD, read_header
 from jax_loader._cache.shard import ShardWriter, encode_origins, shard_name
-from jax_loader._images.recoding import shrunk
+from jax_loader._images.recoding import Sides, shrunk
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope
@@ -185,10 +185,12 @@ class Writer:
                 raise result
 
     def _with_smaller_images(self, rows: Rows, columns: Columns) -> Columns:
+        sides = Sides(self.manifest.recipe.get("min_side"), self.manifest.recipe["max_side"])
+
         def smaller(entry: tuple[int, Any]) -> Any:
             row, data = entry
             try:
-                return shrunk(data, self.manifest.recipe["max_side"]) if kind_of(data) == "bytes" else data
+                return shrunk(data, sides) if kind_of(data) == "bytes" else data
             except BadRecord as error:
                 # It keeps its place, so that the loader's `on_error` treats it as it would in the source.
                 problem = record_error(origin_of(rows, row), str(error))

@@ -15,7 +15,7 @@ from jax_loader._cli.printing import print_facts, print_json
 from jax_loader._cli.recognition import add_source_arguments, media_of, recognise
 
 _ADVICE = {
-    "transform": "Decoding takes the time. For large photos, `jax-loader cache --max-side` shrinks them once.",
+    "transform": "Decoding takes the time. For large photos, `jax-loader cache --min-side` shrinks them once.",
     "read": "Reading takes the time. Try --block on remote or Parquet data, or write it with `jax-loader cache`.",
     "plan": "The data is not the limit. A larger --batch-size spreads each step's fixed cost.",
 }

@@ -14,6 +14,7 @@ from jax_loader._cli.recognition import add_source_arguments, recognise
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("folder", metavar="FOLDER", help="where to write: new, empty, or an unfinished cache")
+    parser.add_argument("--min-side", type=int, metavar="N", help="shrink images whose shorter side is greater")
     parser.add_argument("--max-side", type=int, metavar="N", help="shrink images whose longer side is greater")
     parser.add_argument("--shrink", metavar="FIELD", action="append", help="the photos' field, if a record has several")
     parser.add_argument("--shard", type=_share, metavar="I/N", help="be machine I of N, counting from 0")
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> int:
     source = recognise(args).open()
     written = source.cache(
         args.folder,
+        min_side=args.min_side,
         max_side=args.max_side,
         images=args.shrink,
         on_error="skip" if args.skip_bad else "raise",

@@ -2,11 +2,12 @@
 
 import contextlib
 import io
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_loader._base.checks import whole_number
 from jax_loader._base.errors import BadRecord
 from jax_loader._images import pillow
 from jax_loader._images.header import checked_format, declared_size, format_of, with_end_marker
@@ -38,24 +39,43 @@ def for_decoder(data: Any) -> Any:
     return with_end_marker(data) if name == "JPEG" else data
 
 
-def shrunk(data: Any, max_side: int) -> Any:
+class Sides(NamedTuple):
+    """How far a cache shrinks images: by the shorter side, by the longer, or not at all."""
+
+    min_side: int | None = None
+    max_side: int | None = None
+
+    @classmethod
+    def checked(cls, min_side: int | None, max_side: int | None) -> "Sides":
+        if min_side is not None and max_side is not None:
+            raise TypeError("cache takes min_side or max_side, not both. For training on crops, use min_side")
+        given = {"min_side": min_side, "max_side": max_side}
+        return cls(*(None if side is None else whole_number(name, side, 1) for name, side in given.items()))
+
+    def scale(self, size: tuple[int, int]) -> float:
+        return min(1, self.min_side / min(size) if self.min_side else self.max_side / max(size) if self.max_side else 1)
+
+
+def shrunk(data: Any, sides: Sides) -> Any:
     """The same bytes if they are small enough. Lossless formats stay lossless."""
     name = checked_format(data)
-    if max(declared_size(data, name)) <= max_side:
+    if sides.scale(declared_size(data, name)) == 1:
         return data
     file = io.BytesIO()
-    _picture(data, name, max_side).save(file, "JPEG" if name in _LOSSY else "PNG", quality=_QUALITY)
+    _picture(data, name, sides).save(file, "JPEG" if name in _LOSSY else "PNG", quality=_QUALITY)
     return file.getvalue()
 
 
-def decoded(data: Any, max_side: int | None) -> NDArray[np.uint8]:
-    return np.asarray(_picture(data, checked_format(data), max_side))
+def decoded(data: Any, sides: Sides) -> NDArray[np.uint8]:
+    return np.asarray(_picture(data, checked_format(data), sides))
 
 
-def _picture(data: Any, name: str, max_side: int | None) -> Any:
+def _picture(data: Any, name: str, sides: Sides) -> Any:
     whole = with_end_marker(data) if name == "JPEG" else data
-    picture = pillow.as_rgb(pillow.upright(whole, name, at_least=max_side and 2 * max_side))
-    if max_side and (scale := max_side / max(picture.size)) < 1:
+    longer = max(size := declared_size(data, name))
+    # A JPEG is decoded reduced, to no less than twice what is kept.
+    picture = pillow.as_rgb(pillow.upright(whole, name, at_least=round(2 * longer * sides.scale(size))))
+    if (scale := sides.scale(picture.size)) < 1:
         width, height = (max(1, round(side * scale)) for side in picture.size)
         picture = picture.resize((width, height), Image.Resampling.BICUBIC)
     return picture

@@ -7,7 +7,7 @@ in the stream draws of its own, however the stream is cut into runs.
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,15 +72,17 @@ def has_argument_inputs(operator: Any) -> bool:
     return operator.spec.NumInput() > operator.spec.NumRegularInput()
 
 
-def key_operators(pipeline: Any, random: Sequence[Any]) -> list[str]:
-    """Gives each operator an input for its state, and returns the names to feed."""
-    names = [f"random state {ordinal}" for ordinal in range(len(random))]
-    for operator, name in zip(random, names, strict=True):
-        with pipeline:
-            node = fn.external_source(name=name, no_copy=True)
+def key_operators(pipeline: Any, random: Sequence[Any], twins: Mapping[int, Any]) -> list[str]:
+    """Gives each operator an input for its state, and returns the names to feed. A twin shares its original's."""
+    originals = [operator for operator in random if id(operator) not in twins]
+    names = {id(operator): f"random state {ordinal}" for ordinal, operator in enumerate(originals)}
+    with pipeline:
+        nodes = {at: fn.external_source(name=name, no_copy=True) for at, name in names.items()}
+    for operator in random:
+        node = nodes[id(twins.get(id(operator), operator))]
         operator.spec.AddArgumentInput("_random_state", node.name)
         operator._inputs = [*operator._inputs, node]
-    return names
+    return list(names.values())
 
 
 def random_state(seed: int, ordinal: int, position: int, count: int) -> NDArray[np.uint32]:
@@ -100,7 +102,7 @@ def check_keying_works() -> None:
         pipeline = dali.Pipeline(batch_size=count, num_threads=1, device_id=None, prefetch_queue_depth=1)
         with pipeline:
             node = fn.random.uniform(range=(0, 1))
-        (name,) = key_operators(pipeline, [node.source])
+        (name,) = key_operators(pipeline, [node.source], {})
         pipeline.set_outputs(node)
         pipeline.feed_input(name, random_state(seed, 0, position, count))
         return pipeline.run()[0].as_array().tolist()

@@ -34,7 +34,7 @@ class TransformStage:
         self._screens = {gpu: ImageScreen(shapes, rows) for gpu, rows in capacities.items() if shapes}
 
     def wanted(self, source: int) -> Wanted:
-        feeds = (*self._graph.feeds, *self._graph.passed.values())
+        feeds = (*self._graph.feeds, *self._graph.passed.values(), *self._graph.host_feeds)
         return tuple(dict.fromkeys(feed.field for feed in feeds if feed.source == source))
 
     def run(
@@ -55,16 +55,22 @@ class TransformStage:
             if not (others := {feed: [other] for feed, data in files.items() if (other := repaired(data))}):
                 raise
             runs = self._run(gpu, fed | others, seed, position, count)
-        return [
-            (rows, self._finished({name: own[name] if name in own else fields[name][rows] for name in graph.names}))
-            for rows, own in runs
-        ]
+        on_host = {feed: _column(columns, feed) for feed in graph.host_feeds}
+        return [(rows, self._fields(rows, outputs, fields, on_host)) for rows, outputs in runs]
 
-    def _finished(self, fields: dict[str, Any]) -> dict[str, Any]:
-        if self._graph.finish:
-            fields = self._graph.finish(fields, self._workers)
-        ready = np.ndarray | jax.Array
-        arrays = {name: it if isinstance(it, ready) else dense_output(name, it) for name, it in fields.items()}
+    def _fields(self, rows: slice, outputs: Columns, others: Columns, on_host: Mapping[Feed, Any]) -> dict[str, Any]:
+        """Those of one run, from its `outputs`, and from whole columns that DALI never saw."""
+
+        def value(leaf: Any) -> Any:
+            return on_host[leaf][rows] if isinstance(leaf, Feed) else outputs[leaf] if isinstance(leaf, str) else leaf
+
+        def field(name: str) -> Any:
+            if finish := self._graph.finishes.get(name):
+                inputs = jax.tree.map(value, finish.inputs, is_leaf=lambda node: isinstance(node, Feed))
+                return finish.make(self._workers, *inputs)
+            return dense_output(name, outputs[name]) if name in outputs else others[name][rows]
+
+        arrays = {name: field(name) for name in self._graph.names}
         return arrays | {name: arrays[name].astype(dtype) for name, dtype in self._graph.casts.items()}
 
     def _run(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import dataclasses
 import functools
 import re
 import warnings
@@ -11,18 +10,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
 from jax_loader._base.columns import Kind, kind_of
 from jax_loader._base.errors import FieldError
-from jax_loader._base.threads import Workers
 from jax_loader._transform import keying
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.purity import asks_for_a_window, check_pure, decoders_of, keep_off_hardware
 
 Transform: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
-# Replaces some of DALI's outputs, which may be ragged, with arrays.
-Finish: TypeAlias = Callable[[dict[str, Any], Workers], dict[str, Any]]
 
 
 class Feed(NamedTuple):
@@ -37,6 +34,16 @@ class Feed(NamedTuple):
         return f"source {self.source} field {self.field}" + (f" prepared {id(self.prepare)}" if self.prepare else "")
 
 
+class Finish(NamedTuple):
+    """A field that the loader's threads make on the host: `make(workers, *inputs)` for each run.
+
+    `inputs` is a pytree. In it, a computed node becomes DALI's output, which may be ragged, and a field its column.
+    """
+
+    make: Callable[..., np.ndarray]
+    inputs: Any
+
+
 class Preset:
     """A ready-made transform. Its attributes tell `show` how to draw what it makes."""
 
@@ -47,17 +54,18 @@ class Preset:
         """The mean and the standard deviation of its pixels."""
         return None
 
-    def on_cpu(self) -> tuple[Transform, Finish] | None:
-        """Its faster form on a CPU: DALI does the first part, and the loader's threads the rest."""
+    def on_cpu(self) -> Transform | None:
+        """Its faster form on a CPU: it has no `if` for DALI to convert, and some of its fields are a `Finish`."""
         return None
 
 
 @dataclass(frozen=True)
 class Graph:
-    names: tuple[str, ...]  # The batch's fields, in the transform's order. Each is in one of the next three.
+    names: tuple[str, ...]  # The batch's fields, in the transform's order. Each is in one of the next four.
     computed: dict[str, Any]  # DALI nodes.
     passed: dict[str, Feed]  # These never enter DALI.
     constants: dict[str, Any]
+    finishes: dict[str, Finish]  # In their inputs, a computed node has given way to its name, and a field to its feed.
     casts: dict[str, Any]  # Computed fields that are delivered in a dtype which DALI lacks.
     feeds: tuple[Feed, ...]  # What `computed` needs.
     images: frozenset[Feed]  # The feeds that reach an image decoder.
@@ -68,7 +76,14 @@ class Graph:
     side_effects: tuple[Any, ...]
     co_sources: tuple[Any, ...]
     pipeline: Any  # Never run. Its operators hold only weak references to it.
-    finish: Finish | None = None
+
+    @property
+    def host_feeds(self) -> list[Feed]:
+        return [leaf for it in self.finishes.values() for leaf in leaves_of(it.inputs) if isinstance(leaf, Feed)]
+
+
+def leaves_of(inputs: Any) -> list[Any]:
+    return jax.tree.leaves(inputs, lambda node: isinstance(node, Feed))
 
 
 class _Fields(dict[str, Any]):
@@ -82,6 +97,8 @@ class _Trace:
         self.sources: list[Any] = []
         self.inputs: dict[int, tuple[Feed, Kind, Any]] = {}  # By the id of the operator that feeds it.
         self.casts: dict[str, Any] = {}  # By the node's name.
+        self.finishes: dict[str, Finish] = {}  # Likewise.
+        self.twins: dict[int, Any] = {}  # By an operator's id, the one whose draws it repeats.
 
     def node(self, feed: Feed, kind: Kind) -> Any:
         node = fn.external_source(name=feed.name, no_copy=True)
@@ -128,6 +145,19 @@ def delivered_as(node: Any, dtype: Any) -> Any:
     return node
 
 
+def finished_as(node: Any, finish: Finish) -> Any:
+    """Lets the host make the same values faster, should the transform return `node` on a CPU."""
+    if (active := _active.get()) and not active.on_gpu:
+        active.finishes[node.name] = finish
+    return node
+
+
+def drawing_like(node: Any, original: Any) -> None:
+    """Gives the random operator of `node` the key of another, and leaves the keys of later ones as they were."""
+    if active := _active.get():
+        active.twins[id(node.source)] = original.source
+
+
 def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str, Any]:
     if (active := _active.get()) is None:
         raise RuntimeError(
@@ -143,14 +173,15 @@ def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str
 
 
 # DALI rewrites every function that a transform calls, to find its `if`s. These have none of that kind.
-for _plain in (decoder_device, field_kind, prepared, delivered_as, co_source):
+for _plain in (decoder_device, field_kind, prepared, delivered_as, finished_as, co_source):
     vars(_plain)["autograph_info__"] = None
 
 
 def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool, hardware_decoding: bool = False) -> Graph:
     keying.check_keying_works()
     active, results = _Trace(on_gpu), []
-    transform, finish = (isinstance(transform, Preset) and not on_gpu and transform.on_cpu()) or (transform, None)
+    fast = transform.on_cpu() if isinstance(transform, Preset) and not on_gpu else None
+    transform = fast or transform
 
     def inputs() -> _Fields:
         return active.add(None, fields)
@@ -165,7 +196,7 @@ def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool, har
         with warnings.catch_warnings(record=True) as caught:
             # DALI's conversion of `if` raises this from Python 3.13 on, and gives up if it is made an error.
             warnings.filterwarnings("ignore", ".*___pyct_anno", DeprecationWarning)
-            make = dali.pipeline_def(define, enable_conditionals=True, batch_size=1, num_threads=1, device_id=None)
+            make = dali.pipeline_def(define, enable_conditionals=not fast, batch_size=1, num_threads=1, device_id=None)
             pipeline = make()
     except Exception as error:
         # DALI swaps an error whose type it does not know for one of its own, which no `except` of the user's expects.
@@ -178,15 +209,28 @@ def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool, har
         # DALI's own RandAugment calls aliases that DALI has deprecated, and overrides every filter to say so.
         if not re.search(r"fn\.experimental\.(filter|equalize)` is now deprecated", str(warning.message)):
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-    return dataclasses.replace(_graph(pipeline, active, results[0], hardware_decoding), finish=finish)
+    return _graph(pipeline, active, results[0], hardware_decoding)
 
 
 def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool) -> Graph:
     if not isinstance(outputs, Mapping) or not outputs or not all(isinstance(name, str) for name in outputs):
         raise TypeError(f'A transform must return a dict of fields, such as {{"image": image}}, not {outputs!r:.100}')
-    computed, passed, constants = {}, {}, {}
+    computed, passed, constants, finishes = {}, {}, {}, {}
+
+    def reference(leaf: Any) -> Any:
+        if not isinstance(leaf, dali.data_node.DataNode):
+            return leaf
+        if id(leaf.source) in active.inputs:
+            return active.inputs[id(leaf.source)][0]
+        computed[key := f"\0{leaf.name}"] = leaf  # No field is named so.
+        return key
+
     for name, value in outputs.items():
-        if isinstance(value, dali.types.ScalarConstant):
+        if isinstance(value, dali.data_node.DataNode):
+            value = active.finishes.get(value.name, value)
+        if isinstance(value, Finish):
+            finishes[name] = Finish(value.make, jax.tree.map(reference, value.inputs))
+        elif isinstance(value, dali.types.ScalarConstant):
             constants[name] = np.asarray(value.value, dali.types.to_numpy_type(value.dtype))
         elif not isinstance(value, dali.data_node.DataNode):
             if kind_of(value) != "number":
@@ -213,6 +257,7 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool)
         computed=computed,
         passed=passed,
         constants=constants,
+        finishes=finishes,
         casts={name: active.casts[node.name] for name, node in computed.items() if node.name in active.casts},
         feeds=tuple(active.inputs[id(operator)][0] for operator in operators if id(operator) in active.inputs),
         images=_encoded_feeds(decoders, active),
@@ -220,7 +265,7 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool)
         screenable=all(
             id(keying.inputs_of(op)[0].source) in active.inputs and not asks_for_a_window(op) for op in decoders
         ),
-        random_states=tuple(keying.key_operators(pipeline, random)),
+        random_states=tuple(keying.key_operators(pipeline, random, active.twins)),
         operators=tuple(operators),
         side_effects=tuple(side_effects),
         co_sources=tuple(active.sources[1:]),

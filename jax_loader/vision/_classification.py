@@ -1,20 +1,20 @@
 """Presets that give one image for each record, or several views of it."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jax_loader._base.checks import whole_number
-from jax_loader._base.threads import Workers
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, with_others
-from jax_loader._transform.tracing import Finish, Transform
+from jax_loader._transform.tracing import Transform, drawing_like
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
+from jax_loader.vision._host import Photos, Renderer, View, from_start, runs_on_host
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output, height_and_width
-from jax_loader.vision._resample import is_built, resampled
-
-_DRAW = "jax_loader: flip or window"
 
 
 def train(
@@ -82,20 +82,24 @@ class Train(ImagePreset):
     augment: tuple[Step, ...]
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        drawn = self._before_resize(fields)
-        flip = drawn.pop(_DRAW)
-        image = augmented(self.output.resized(drawn[self.field]), self.augment, self.output)
-        return {**drawn, self.field: self.output.finished(image, flip)}
+        image, flip = self.crop.of(field_of(fields, self.field)), self.crop.flips()
+        image = augmented(self.output.resized(image), self.augment, self.output)
+        return with_others(fields, {self.field: self.output.finished(image, flip)})
 
-    def _before_resize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        return with_others(fields, {self.field: self.crop.of(field_of(fields, self.field)), _DRAW: self.crop.flips()})
+    def on_cpu(self) -> Transform | None:
+        return self._on_host if runs_on_host(self.augment) else None
 
-    def on_cpu(self) -> tuple[Transform, Finish] | None:
-        return (self._before_resize, self._finish) if not self.augment and is_built() else None
-
-    def _finish(self, fields: dict[str, Any], workers: Workers) -> dict[str, Any]:
-        fields[self.field] = resampled(self.output, fields[self.field], workers, flips=fields.pop(_DRAW))
-        return fields
+    def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        # DALI decodes only the window, so a photo must be twice as large before reducing all of it is quicker.
+        photos = Photos(field_of(fields, self.field), [2 * side for side in self.crop.needs(self.output.size)])
+        if photos.large is None:
+            window, cut = self.crop.window((image := decoded(photos.node)).shape()), "here"
+        else:
+            image, window, cut = self.crop.of(photos.node), self.crop.window(photos.large_shape), "in DALI"
+            drawing_like(window[0], image)
+        renderer = Renderer(self.output, from_start, self.augment, cut)
+        view = View(window, self.crop.flips(), renderer.draws())
+        return with_others(fields, {self.field: renderer.finish(image, view, photos.large)})
 
 
 @dataclass(frozen=True)
@@ -105,22 +109,18 @@ class Eval(ImagePreset):
     cover: tuple[int, int]
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        drawn = self._before_resize(fields)
-        window = drawn.pop(_DRAW)
-        image = self.output.resized(drawn[self.field], roi_start=window[:2], roi_end=window[2:])
-        return {**drawn, self.field: self.output.finished(image)}
-
-    def _before_resize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         image = decoded(field_of(fields, self.field))
         window = centre_window(image.shape()[:2], self.cover, self.output.size)
-        return with_others(fields, {self.field: image, _DRAW: window})
+        image = self.output.resized(image, roi_start=window[:2], roi_end=window[2:])
+        return with_others(fields, {self.field: self.output.finished(image)})
 
-    def on_cpu(self) -> tuple[Transform, Finish] | None:
-        return (self._before_resize, self._finish) if is_built() else None
+    def on_cpu(self) -> Transform | None:
+        return self._on_host if runs_on_host(()) else None
 
-    def _finish(self, fields: dict[str, Any], workers: Workers) -> dict[str, Any]:
-        fields[self.field] = resampled(self.output, fields[self.field], workers, windows=fields.pop(_DRAW))
-        return fields
+    def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        photos = Photos(field_of(fields, self.field), self.cover)
+        renderer = Renderer(self.output, functools.partial(centre_corners, self.cover, self.output.size))
+        return with_others(fields, {self.field: renderer.finish(decoded(photos.node), View(), photos.large)})
 
 
 def checked_cover(resize: Size | None, output: Output) -> tuple[int, int]:
@@ -141,6 +141,15 @@ def centre_window(shape: Any, cover: tuple[int, int], size: tuple[int, int]) -> 
     spare = resized - kept
     start = (spare + (spare // 2 & 1)) // 2  # Halves round to even, as in Python.
     return fn.cat(start * shape / resized, (start + kept) * shape / resized)
+
+
+def centre_corners(cover: tuple[int, int], size: tuple[int, int], sides: np.ndarray) -> np.ndarray:
+    """`centre_window` on the host, for each height and width."""
+    resized = np.maximum(cover, np.array(cover[::-1]) * sides // sides[:, ::-1])
+    start = np.rint((resized - size) / 2)
+    return np.hstack([start * sides, (start + size) * sides]).astype(np.float32) / np.tile(resized, 2).astype(
+        np.float32
+    )
 
 
 def views(
@@ -180,3 +189,15 @@ class Views(ImagePreset):
     def _view(self, image: Any) -> Any:
         view = augmented(self.output.resized(self.crop.of_decoded(image)), self.augment, self.output)
         return fn.flip(view, horizontal=self.crop.flips())
+
+    def on_cpu(self) -> Transform | None:
+        return self._on_host if runs_on_host(self.augment) else None
+
+    def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        photos = Photos(field_of(fields, self.field), self.crop.needs(self.output.size))
+        image, renderer = decoded(photos.node), Renderer(self.output, from_start, self.augment, "here")
+        shape, each = photos.shape(image), []
+        for _ in range(self.count):
+            window, draws = self.crop.window(shape), renderer.draws()
+            each.append(View(window, self.crop.flips(), draws))
+        return with_others(fields, {self.field: renderer.finish(image, each, photos.large)})

@@ -14,6 +14,7 @@ from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, number_in, with_others
 from jax_loader._transform.tracing import Transform, prepared
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
+from jax_loader.vision._host import Photos, Renderer, View, from_start, runs_on_host, whole
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
 
@@ -87,15 +88,53 @@ class Detection(ImagePreset):
         return self.names[1:]
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        image_name, boxes_name, labels_name = self.names
-        image = decoded(field_of(fields, image_name), upright=self.upright)
-        boxes = prepared(field_of(fields, boxes_name, "boxes"), self._checked_boxes, "number")
-        labels = prepared(field_of(fields, labels_name, "labels"), _checked_labels, "number")
+        image = decoded(field_of(fields, self.names[0]), upright=self.upright)
+        window, boxes, labels = self._cropped_boxes(fields)
+        if window:
+            start, extent = (fn.stack(part[1], part[0]) for part in window)
+            image = augmented(self.output.of_window(image, start, extent), self.augment, self.output)
+        else:
+            image = self.output.resized(image)
+        flip = self.crop and self.crop.flips()
+        return self._fields(fields, self.output.finished(image, flip), boxes, labels, flip)
+
+    def on_cpu(self) -> Transform | None:
+        return self._on_host if runs_on_host(self.augment) else None
+
+    def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        needed = self.crop.needs(self.output.size) if self.crop else self.output.size
+        photos = Photos(field_of(fields, self.names[0]), needed, upright=self.upright)
+        window, boxes, labels = self._cropped_boxes(fields)
+        renderer = Renderer(self.output, _corners if window else whole, self.augment)
+        draws, flip = renderer.draws(), self.crop and self.crop.flips()
+        image = renderer.finish(decoded(photos.node, upright=self.upright), View(window, flip, draws), photos.large)
+        return self._fields(fields, image, boxes, labels, flip)
+
+    def _cropped_boxes(self, fields: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any, Any]:
+        """The window, if there is one, as a start and an extent in fractions of the width and the height."""
+        boxes = prepared(field_of(fields, self.names[1], "boxes"), self._checked_boxes, "number")
+        labels = prepared(field_of(fields, self.names[2], "labels"), _checked_labels, "number")
         labels = fn.reshape(labels, shape=boxes.shape(dtype=dali.types.INT32)[:1])  # Fails if they differ.
         if self.crop is None:
-            image = self.output.finished(self.output.resized(image))
-        else:
-            image, boxes, labels = self._moved(self.crop, image, boxes, labels)
+            return (), boxes, labels
+        start, extent, boxes, labels = fn.random_bbox_crop(
+            boxes,
+            labels,
+            bbox_layout="xyXY",
+            scaling=[share**0.5 for share in self.crop.scale],
+            aspect_ratio=self.crop.ratio,
+            thresholds=[0.0, 0.0, 0.0],  # It draws one of these, or no crop.
+            allow_no_crop=True,
+            bbox_prune_threshold=self.min_visible,
+            total_num_attempts=200,
+            quiet=True,
+        )
+        return (start, extent), boxes, labels
+
+    def _fields(self, fields: Mapping[str, Any], image: Any, boxes: Any, labels: Any, flip: Any) -> dict[str, Any]:
+        image_name, boxes_name, labels_name = self.names
+        if flip is not None:
+            boxes = fn.bb_flip(boxes, horizontal=flip, ltrb=True)
         made = {
             image_name: image,
             boxes_name: fn.pad(boxes, shape=(self.max_boxes, 4), axes=(0, 1)),
@@ -103,23 +142,6 @@ class Detection(ImagePreset):
             boxes_name + "_length": boxes.shape(dtype=dali.types.INT32)[0],
         }
         return with_others(fields, made)
-
-    def _moved(self, crop: RandomCrop, image: Any, boxes: Any, labels: Any) -> tuple[Any, Any, Any]:
-        start, extent, boxes, labels = fn.random_bbox_crop(
-            boxes,
-            labels,
-            bbox_layout="xyXY",
-            scaling=[share**0.5 for share in crop.scale],
-            aspect_ratio=crop.ratio,
-            thresholds=[0.0, 0.0, 0.0],  # It draws one of these, or no crop.
-            allow_no_crop=True,
-            bbox_prune_threshold=self.min_visible,
-            total_num_attempts=200,
-            quiet=True,
-        )
-        image = self.output.of_window(image, fn.stack(start[1], start[0]), fn.stack(extent[1], extent[0]))
-        image, flip = augmented(image, self.augment, self.output), crop.flips()
-        return self.output.finished(image, flip), fn.bb_flip(boxes, horizontal=flip, ltrb=True), labels
 
     def _checked_boxes(self, name: str, column: Column) -> Column:
         check_present(name, values := list(column))
@@ -139,6 +161,10 @@ class Detection(ImagePreset):
                 )
             checked.append(boxes.clip(0, 1))
         return checked
+
+
+def _corners(sides: np.ndarray, start: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    return from_start(sides, start[:, ::-1] * sides, extent[:, ::-1] * sides)
 
 
 def _checked_labels(name: str, column: Column) -> Column:

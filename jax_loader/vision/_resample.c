@@ -17,7 +17,7 @@ enum { STRIP = 32, CHANNELS = 3, COLUMN = STRIP * CHANNELS, WEIGHT_BITS = 14, ON
 /* `_resample.py` declares these two structures too. */
 typedef struct {
     const uint8_t *pixels;
-    int64_t height, width, mirror;
+    int64_t height, width, stride, mirror;
     double top, left, bottom, right;
 } Image;
 
@@ -200,7 +200,7 @@ static void fill(const Image *image, const Target *target, const Taps *down, con
 #ifdef __x86_64__
     if (has_avx2 && !target->plain) blend = blend_avx2, turn = turn_avx2;
 #endif
-    int64_t left = across->first, stride = image->width * CHANNELS, length = target->width * CHANNELS;
+    int64_t left = across->first, stride = image->stride, length = target->width * CHANNELS;
     int64_t used = columns_used(across, target->width) * CHANNELS;
     uint8_t *upright = scratch, *turned = scratch + room;
     for (int64_t top = 0; top < target->height; top += STRIP) {

@@ -1,4 +1,8 @@
-"""Runs `_resample.c` on host threads. On a CPU, DALI's own resize takes as long as its decoder."""
+"""Calls `_resample.c`. On a CPU, DALI's own resize takes as long as its decoder.
+
+A *job* tells the kernel where an image's pixels lie, and which window of it to resize. The kernel trusts its jobs, so
+they are made and checked here.
+"""
 
 import ctypes
 import functools
@@ -8,16 +12,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_loader._base.columns import empty_aligned
-from jax_loader._base.errors import BadRecord
+from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.reporting import warn
-from jax_loader._base.threads import Workers
 from jax_loader.vision._output import Output
 from jax_loader.vision._resample_files import library_path
 
-_IMAGE = np.dtype([("pixels", np.uint64), ("sides", np.int64, 2), ("mirror", np.int64), ("window", np.float64, 4)])
+_JOB = np.dtype([("pixels", "u8"), ("sides", "i8", 2), ("stride", "i8"), ("mirror", "i8"), ("window", "f8", 4)])
 _PLAIN = False  # Tests set it, to run the code for CPUs without AVX2.
-_PIXELS_PER_TASK = 1 << 19  # Of output. It is about a millisecond's work.
+_NO_PIXELS = "the part of the image to resize has no pixels"
 
 
 class _Target(ctypes.Structure):
@@ -39,54 +41,70 @@ def is_built() -> bool:
     return True
 
 
-def resampled(output: Output, images: Any, workers: Workers, *, flips: Any = None, windows: Any = None) -> np.ndarray:
-    """One batch from DALI's ragged uint8 `images`. `windows` holds the top, left, bottom and right to keep of each."""
-    jobs = _jobs(images, flips, windows)
-    batch = empty_aligned((len(jobs), *output.size, 3), jnp.dtype(output.dtype))
-    table = _table(output)
-    target = _Target(*output.size, output.interpolation == "bicubic", _PLAIN, batch.itemsize, table.ctypes.data)
-    rows = max(1, _PIXELS_PER_TASK // (output.size[0] * output.size[1]))
-
-    def work(first: int) -> None:
-        # Through this closure, a thread keeps every buffer alive even if its caller is interrupted.
-        _ = images, table
-        own = jobs[first : first + rows]
-        if not _kernel()(own.ctypes.data, len(own), ctypes.addressof(target), batch[first:].ctypes.data):
-            raise MemoryError("There is no memory left to resize an image")
-
-    workers.map(work, range(0, len(jobs), rows))
-    return batch
-
-
-def _jobs(images: Any, flips: Any, windows: Any) -> np.ndarray:
-    """The kernel trusts these, so they are checked here."""
+def jobs_of(images: Any) -> np.ndarray:
+    """For the whole of each of DALI's ragged images, with a row for each and a column for each frame."""
     shapes = np.array(images.shape())
-    assert images.dtype.name == "UINT8" and shapes.shape[1] == 3 and (shapes[:, 2] == 3).all()
-    jobs = np.zeros(len(shapes), _IMAGE)
-    jobs["pixels"] = [image.data_ptr() for image in images]
-    jobs["sides"] = sides = shapes[:, :2]
-    jobs["mirror"] = 0 if flips is None else flips.as_array()
-    window = jobs["window"]
-    if windows is None:
-        window[:, 2:] = sides
-    else:
-        window[:] = windows.as_array().clip(0, np.tile(sides, 2))
-    if not (window[:, :2] < window[:, 2:]).all():
-        raise BadRecord("the part of the image to resize has no pixels")
+    if images.dtype.name != "UINT8" or shapes.shape[1] not in (3, 4) or (shapes[:, -1] != 3).any():
+        found = f"{images.dtype.name.lower()} of shape {tuple(shapes[(shapes[:, -1] != 3).argmax()].tolist())}"
+        raise FieldError(f"An image to resize must be uint8 RGB, of shape (height, width, 3), not {found}")
+    sides = shapes[:, None, -3:-1]
+    if not sides.all():
+        raise BadRecord(_NO_PIXELS)
+    frames = np.arange(shapes[:, 0].min() if shapes.shape[1] == 4 else 1)
+    jobs = np.zeros((len(shapes), len(frames)), _JOB)
+    jobs["pixels"] = np.array([[image.data_ptr()] for image in images]) + frames * 3 * sides.prod(2)
+    jobs["sides"], jobs["stride"], jobs["window"][..., 2:] = sides, 3 * sides[..., 1], sides
     return jobs
+
+
+def within(jobs: np.ndarray, corners: np.ndarray) -> np.ndarray:
+    """The jobs for these tops, lefts, bottoms and rights. Pixels around a window count towards its edge."""
+    jobs = jobs.copy()
+    jobs["window"] = window = np.clip(corners, 0, np.tile(jobs["sides"], 2))
+    if not (window[..., :2] < window[..., 2:]).all():
+        raise BadRecord(_NO_PIXELS)
+    return jobs
+
+
+def cropped(jobs: np.ndarray, corners: np.ndarray) -> np.ndarray:
+    """As `within`, for windows of whole pixels that are cut out first."""
+    jobs = within(jobs, corners)
+    start, stop = np.split(jobs["window"].astype(np.int64), 2, -1)
+    jobs["pixels"] += (start[..., 0] * jobs["stride"] + 3 * start[..., 1]).astype(np.uint64)
+    jobs["sides"], jobs["window"][..., :2], jobs["window"][..., 2:] = stop - start, 0, stop - start
+    return jobs
+
+
+def resample(jobs: np.ndarray, output: Output, out: np.ndarray) -> None:
+    """Fills `out`, with normalised values unless it is uint8. It releases the GIL."""
+    assert jobs.flags.c_contiguous and out.flags.c_contiguous and out.shape == (*jobs.shape, *output.size, 3)
+    table = _table(output)
+    target = _Target(*output.size, output.interpolation == "bicubic", _PLAIN, out.itemsize, table.ctypes.data)
+    if not _kernel()(jobs.ctypes.data, jobs.size, ctypes.addressof(target), out.ctypes.data):
+        raise MemoryError("There is no memory left to resize an image")
 
 
 @functools.cache
 def _kernel() -> Callable[..., int]:
-    kernel = ctypes.CDLL(str(library_path())).resample  # Its calls release the GIL.
+    kernel = ctypes.CDLL(str(library_path())).resample
     kernel.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p
     return kernel
+
+
+def _means_and_scales(output: Output) -> tuple[np.ndarray, np.ndarray]:
+    mean, std = ((255 * np.array(values)).astype(np.float32) for values in (output.mean, output.std))
+    return mean, 1 / std
+
+
+@functools.lru_cache(maxsize=16)
+def levels(output: Output) -> np.ndarray:
+    """What each of the 256 levels becomes in each channel. Floats of 16 bits are given as their bits."""
+    (mean, scale), raw = _means_and_scales(output), np.arange(256, dtype=np.float32)[:, None].repeat(3, 1)
+    values = (raw if output.dtype == "uint8" else (raw - mean) * scale).astype(jnp.dtype(output.dtype))
+    return values.view(np.uint16) if values.itemsize == 2 else values
 
 
 @functools.lru_cache(maxsize=16)
 def _table(output: Output) -> np.ndarray:
     """How to normalise, in the form that the kernel's `Target` describes."""
-    mean, std = ((255 * np.array(values)).astype(np.float32) for values in (output.mean, output.std))
-    if output.dtype in ("float32", "uint8"):
-        return np.tile([mean, 1 / std], output.size[1])
-    return ((np.arange(256, dtype=np.float32) - mean[:, None]) * (1 / std[:, None])).astype(jnp.dtype(output.dtype))
+    return np.tile(_means_and_scales(output), output.size[1]) if output.dtype == "float32" else levels(output).T.copy()

@@ -15,6 +15,7 @@ from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, on_device, with_others
 from jax_loader._transform.tracing import Transform, prepared
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
+from jax_loader.vision._host import Photos, Renderer, View, from_start, runs_on_host, whole
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
 
@@ -58,20 +59,38 @@ class Segmentation(ImagePreset):
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         image = decoded(field_of(fields, self.field))
+        view, where = self._drawn(image.shape())
+        image = self.output.finished(
+            augmented(self.output.resized(image, **where), self.augment, self.output), view.flip
+        )
+        return with_others(fields, {self.field: image, self.mask: self._moved_mask(fields, where, view.flip)})
+
+    def on_cpu(self) -> Transform | None:
+        return self._on_host if runs_on_host(self.augment) else None
+
+    def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        needed = self.crop.needs(self.output.size) if self.crop else self.output.size
+        photos = Photos(field_of(fields, self.field), needed)
+        view, where = self._drawn(photos.shape(image := decoded(photos.node)))
+        renderer = Renderer(self.output, from_start if self.crop else whole, self.augment)
+        image = renderer.finish(image, view._replace(augment=renderer.draws()), photos.large)
+        return with_others(fields, {self.field: image, self.mask: self._moved_mask(fields, where, view.flip)})
+
+    def _drawn(self, shape: Any) -> tuple[View, dict[str, Any]]:
+        """The window and the flip, and the window again as the arguments of DALI's resize."""
+        if self.crop is None:
+            return View(), {}
+        (start, extent), sides = self.crop.window(shape), fn.cast(shape[:2], dtype=dali.types.FLOAT)
+        where = {"roi_start": start / sides, "roi_end": (start + extent) / sides, "roi_relative": True}
+        return View((start, extent), self.crop.flips()), where
+
+    def _moved_mask(self, fields: Mapping[str, Any], where: dict[str, Any], flip: Any) -> Any:
         mask = prepared(field_of(fields, self.mask, "mask"), _class_numbers, "number")
         mask = on_device(fn.reshape(mask, layout="HWC"))
-        where, flip = {}, None
-        if self.crop is not None:
-            sides = image.shape(dtype=dali.types.FLOAT)[:2]
-            start, extent = self.crop.window(image.shape())
-            where = {"roi_start": start / sides, "roi_end": (start + extent) / sides, "roi_relative": True}
-            flip = self.crop.flips()
-        image = augmented(self.output.resized(image, **where), self.augment, self.output)
         mask = fn.resize(mask, size=self.output.size, interp_type=dali.types.INTERP_NN, antialias=False, **where)
         if flip is not None:
             mask = fn.flip(mask, horizontal=flip)
-        mask = fn.cast(fn.squeeze(mask, axes=2), dtype=dali.types.INT32)
-        return with_others(fields, {self.field: self.output.finished(image, flip), self.mask: mask})
+        return fn.cast(fn.squeeze(mask, axes=2), dtype=dali.types.INT32)
 
 
 def _class_numbers(name: str, column: Column) -> Column:

@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, with_others
 from jax_loader._transform.tracing import Transform, decoder_device, field_kind, prepared
-from jax_loader.vision._classification import centre_window, checked_cover
+from jax_loader.vision._classification import centre_corners, centre_window, checked_cover
+from jax_loader.vision._host import Renderer, View, from_start, runs_on_host
 from jax_loader.vision._input import RandomCrop, checked_crop
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
 
@@ -60,6 +61,12 @@ class Video(ImagePreset):
     crop: RandomCrop | None
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return self._clips(self._framed, fields)
+
+    def on_cpu(self) -> Transform | None:
+        return functools.partial(self._clips, self._framed_on_host) if runs_on_host(()) else None
+
+    def _clips(self, framed: Callable[[Any], Any], fields: Mapping[str, Any]) -> dict[str, Any]:
         encoded = field_of(fields, self.field)
         if field_kind(encoded) != "bytes":
             raise FieldError(f"jl.vision.video needs the bytes of a video file in the field {self.field!r}")
@@ -76,7 +83,7 @@ class Video(ImagePreset):
             pad_mode="edge",
         )
         real = dali.math.min((total - 1) // self.stride + 1, self.frames)
-        return with_others(fields, {self.field: self._framed(clip), self.field + "_length": real})
+        return with_others(fields, {self.field: framed(clip), self.field + "_length": real})
 
     def _framed(self, clip: Any) -> Any:
         if self.crop is None:
@@ -87,6 +94,13 @@ class Video(ImagePreset):
             start, end = (fn.cast(corner, dtype=dali.types.FLOAT) for corner in (start, start + extent))
             flip = self.crop.flips()
         return self.output.finished(self.output.resized(clip, roi_start=start, roi_end=end), flip, layout="FHWC")
+
+    def _framed_on_host(self, clip: Any) -> Any:
+        if self.crop is None:
+            centre = functools.partial(centre_corners, checked_cover(None, self.output), self.output.size)
+            return Renderer(self.output, centre).finish(clip, View())
+        view = View(self.crop.window(clip.shape()[1:]), self.crop.flips())
+        return Renderer(self.output, from_start).finish(clip, view)
 
 
 def _count_frames(device: str, name: str, column: Column) -> Column:

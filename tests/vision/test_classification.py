@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import jax_loader as jl
-from jax_loader.vision import _classification
+from jax_loader.vision import _host
 from tests.support import assert_same, encoded, first_batch, run, write_photos
 
 
@@ -18,7 +18,7 @@ def photos(tmp_path_factory):
 @pytest.fixture(params=["host", "dali"])
 def path(request, monkeypatch):
     if request.param == "dali":
-        monkeypatch.setattr(_classification, "is_built", lambda: False)
+        monkeypatch.setattr(_host, "is_built", lambda: False)
 
 
 def as_torchvision_does(data, size, resize, method):

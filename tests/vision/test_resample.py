@@ -9,6 +9,7 @@ import jax_loader as jl
 from jax_loader._base.errors import BadRecord
 from jax_loader._base.threads import Workers
 from jax_loader.vision import _resample
+from jax_loader.vision._host import Renderer, View, whole
 from jax_loader.vision._output import checked_output
 from tests.support import first_batch
 
@@ -20,9 +21,10 @@ def resample(images, size, interpolation="bilinear", dtype="uint8", flips=None, 
 
     ragged = TensorListCPU([TensorCPU(image) for image in images], contiguous=False)
     assert [image.data_ptr() for image in ragged] == [image.ctypes.data for image in images]
-    given = {"flips": flips, "windows": windows}
-    given = {name: TensorListCPU(np.array(value)) for name, value in given.items() if value is not None}
-    return _resample.resampled(checked_output(size, dtype, 0.5, 0.25, interpolation), ragged, Workers(1, ""), **given)
+    given = [TensorListCPU(np.array(windows))] if windows else []
+    renderer = Renderer(checked_output(size, dtype, 0.5, 0.25, interpolation), (lambda _, own: own) if given else whole)
+    make, inputs = renderer.finish(ragged, View(given, flips and TensorListCPU(np.array(flips))))
+    return make(Workers(1, ""), *inputs)
 
 
 def cases(count):

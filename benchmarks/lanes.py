@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import threading
 import time
@@ -13,20 +14,27 @@ import jax
 
 from benchmarks import shards
 from jax_loader._transform.runner import Runner
+from jax_loader._transform.tracing import Graph, trace
 
 LANES, ROWS = 8, 256
+_STEPS = 10  # In a round.
 
 
 def _python_seconds() -> float:
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) for thread in threading.enumerate())
 
 
-def _tiny_window(fields: dict[str, Any]) -> dict[str, Any]:
-    """A real decoder, so that every file is screened, with little to do, as if a GPU had the work."""
+def _undecoded(fields: dict[str, Any]) -> dict[str, Any]:
     from nvidia.dali import fn
 
-    window = fn.decoders.image_random_crop(fields["image"], device="cpu", random_area=(0.001, 0.002))
-    return {"image": window.shape(), "flip": fn.random.coin_flip(), "label": fields["label"]}
+    draws = {"crop": fn.random.uniform(), "flip": fn.random.coin_flip()}
+    return {"image": fields["image"].shape(), **draws, "label": fields["label"]}
+
+
+def _screening(*arguments: Any, **options: Any) -> Graph:
+    """The photos are screened as for a decoder. Decoding them is the GPUs' work, and is left out."""
+    graph = trace(*arguments, **options)
+    return dataclasses.replace(graph, images=frozenset(graph.feeds))
 
 
 def microseconds_a_photo(photos: Path, scratch: Path, rounds: int) -> list[float]:
@@ -39,7 +47,10 @@ def microseconds_a_photo(photos: Path, scratch: Path, rounds: int) -> list[float
         mock.patch(
             "jax_loader._transform.stage.Runner", lambda graph, rows, threads, _: Runner(graph, rows, threads, None)
         ),
-        source.compiled(LANES * ROWS, transform=_tiny_window, sharding=sharding, prefetch=0) as loader,
+        mock.patch("jax_loader._loader.host_work.trace", _screening),
+        source.compiled(LANES * ROWS, transform=_undecoded, sharding=sharding, prefetch=0) as loader,
     ):
-        marks = [_python_seconds() for _ in loader.iterate(loader.init(), rounds + 2)][1:]
-    return [1e6 * (after - before) / (LANES * ROWS) for before, after in itertools.pairwise(marks)]
+        # One lane at a time, so that no thread is slowed by waiting for a core or the GIL.
+        loader._compiled.opened().delivery._lanes.count = 1
+        marks = [_python_seconds() for _ in loader.iterate(loader.init(), _STEPS * (rounds + 2))][_STEPS::_STEPS]
+    return [1e6 * (after - before) / (_STEPS * LANES * ROWS) for before, after in itertools.pairwise(marks)]

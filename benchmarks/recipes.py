@@ -76,7 +76,7 @@ def write_scenes(photos: Path, scratch: Path) -> Path:
     for number, file in enumerate(listing(photos)[0]):
         with Image.open(file) as photo:
             coarse = photo.convert("L").reduce(16).resize(photo.size, Image.Resampling.BICUBIC)
-        coarse.point(lambda level: level // 32).save(folder / f"{number}.png")
+        coarse.point(lambda level: level // 32).save(folder / f"{number}.png", icc_profile=None)
         rows.append(f'"{file}",{number}.png')
         name = str(Path(file).relative_to(photos))
         images.append({"id": number, "file_name": name, "width": coarse.width, "height": coarse.height})

@@ -15,6 +15,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 _RESAMPLER = "from jax_loader.vision._resample import is_built; assert is_built()"
+_AUGMENTING = """
+import numpy as np
+import jax_loader as jl
+
+source = jl.from_arrays({"image": np.zeros((5, 8, 8, 3), np.uint8)})
+loader = source.compiled(4, transform=jl.vision.train(4, augment=["rand_augment", "blur"]))
+assert loader.step(loader.init())[0]["image"].shape == (4, 4, 4, 3)
+"""
 _WITHOUT_DALI = """
 import numpy as np
 import jax_loader as jl
@@ -58,6 +66,7 @@ def check(python: str, url: str, folder: Path) -> None:
     run("uv", "venv", "--python", python, "venv", cwd=folder)
     run("uv", "pip", "install", "--python", programs / "python", f"jax-loader[demo] @ {url}", cwd=folder)
     run(programs / "python", "-c", _RESAMPLER, cwd=folder)
+    run(programs / "python", "-c", _AUGMENTING, cwd=folder)
     first, second = (run(programs / "jax-loader", "demo", "--steps", steps, cwd=folder) for steps in (10, 40))
     require("Resumed" not in first and "Resumed at step 10" in second, f"The demo did not resume:\n{second}")
     accuracy = float(second.partition("accuracy: ")[2].partition("%")[0])

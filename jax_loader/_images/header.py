@@ -2,7 +2,7 @@
 
 import re
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_loader._base.errors import BadRecord, not_a
 from jax_loader._base.limits import beyond_limit, limits
@@ -70,9 +70,16 @@ def is_whole_jpeg(data: Any) -> bool:
     return bool(data[-2:] == _END and data[:2] == b"\xff\xd8")
 
 
-def jpeg_header(data: Any) -> tuple[int, int, int, int]:
-    """The width, the height, where the first scan starts, and the bits in a sample."""
-    at, width, height, bits = 2, 0, 0, 0
+class JpegHeader(NamedTuple):
+    width: int
+    height: int
+    scan: int  # Where the first one starts.
+    bits: int  # In a sample.
+    frame: int  # Where its header starts.
+
+
+def jpeg_header(data: Any) -> JpegHeader:
+    at, width, height, bits, frame = 2, 0, 0, 0, 0
     try:
         while True:
             marker = data[at + 1]
@@ -81,9 +88,9 @@ def jpeg_header(data: Any) -> tuple[int, int, int, int]:
                 at = found.start() if found else len(data)
                 continue
             if marker == _SCAN:
-                return width, height, at, bits
+                return JpegHeader(width, height, at, bits, frame)
             if marker in _FRAMES:
-                bits |= data[at + 4]
+                bits, frame = bits | data[at + 4], at
                 height = max(height, data[at + 5] << 8 | data[at + 6])
                 width = max(width, data[at + 7] << 8 | data[at + 8])
             at += 2 + (data[at + 2] << 8 | data[at + 3])
@@ -96,7 +103,7 @@ def with_end_marker(data: Any) -> Any:
 
     DALI decodes only as far as a crop reaches, so it would take a truncated file in one epoch and not in the next.
     """
-    if _FIND_END(data, jpeg_header(data)[2]):
+    if _FIND_END(data, jpeg_header(data).scan):
         return data
     # A decoder ignores what follows a whole picture, and paints it into one that was cut short.
     first, second = (pillow.as_bitmap(bytes(data) + _filler(byte) + _END, "JPEG") for byte in (b"\x00", b"\xaa"))

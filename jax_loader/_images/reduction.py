@@ -13,6 +13,7 @@ from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header, wi
 MARGIN = 1.4
 _FEWEST_PIXELS = 1 << 20  # Below this, entropy decoding takes most of the time, and reducing does not spare it.
 FEWEST_BYTES = 16 << 10  # No smaller file holds that many pixels of a photograph.
+_BLOCKS_BELOW = 32  # Rows. Colour is interpolated between neighbouring blocks.
 _ORIENTATION = 0x0112
 # By EXIF's number: whether to transpose, and then which axes to reverse.
 _TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
@@ -23,28 +24,35 @@ class LargeJpeg(NamedTuple):
     sides: tuple[int, int]  # The height and the width, once it is turned.
     orientation: int
 
-    def decoded(self, shrinkage: float) -> tuple[np.ndarray, int, np.ndarray]:
-        """RGB pixels for a result that is `shrinkage` times smaller, the reduction, and where the photo starts in them.
-
-        The last row and column may stand for less than a whole block, and turning the photo can bring them first.
-        """
-        reduction = max(factor for factor in (1, 2, 4, 8) if factor == 1 or factor * MARGIN <= shrinkage)
-        with pillow.as_bad_record("JPEG"):
-            picture = pillow.opened(self.data if is_whole_jpeg(self.data) else with_end_marker(self.data), "JPEG")
-            picture.draft(None, tuple(side // reduction for side in picture.size))
-            pixels = np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))
+    def decoded(self, corners: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, int, np.ndarray]:
+        """Enough RGB pixels to resize these windows to `size`, their reduction, and the windows' corners in them."""
+        shrinkage = (corners[:, 2:] - corners[:, :2]) / size
+        reduction = max(factor for factor in (1, 2, 4, 8) if factor == 1 or factor * MARGIN <= shrinkage.min())
         transposed, reversed_axes = _TURNS.get(self.orientation, (0, []))
+        down = corners[:, transposed::2]  # Along the rows as they are stored.
+        last = (self.sides[transposed] - down if transposed in reversed_axes else down).max()
+        with pillow.as_bad_record("JPEG"):
+            picture = pillow.opened(self._first_rows(int(last + 2 * shrinkage.max()) + _BLOCKS_BELOW), "JPEG")
+            picture.draft(None, tuple(max(1, side // reduction) for side in picture.size))
+            pixels = np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))
         pixels = np.flip(pixels.swapaxes(0, 1) if transposed else pixels, tuple(reversed_axes))
+        # The stored image ends in a partial block, or early, and turning it can bring that end first.
         start = np.zeros(2)
         start[reversed_axes] = (pixels.shape[:2] - np.array(self.sides) / reduction)[reversed_axes]
-        return np.ascontiguousarray(pixels), reduction, start
+        return np.ascontiguousarray(pixels), reduction, corners / reduction + np.tile(start, 2)
+
+    def _first_rows(self, count: int) -> bytes:
+        """The file with a header that declares fewer rows, so that the decoder stops there."""
+        data = self.data if is_whole_jpeg(self.data) else with_end_marker(self.data)
+        header = jpeg_header(data)
+        return b"".join([data[: header.frame + 5], min(count, header.height).to_bytes(2), data[header.frame + 7 :]])
 
 
 def as_large_jpeg(data: Any, least: tuple[float, float], upright: bool) -> LargeJpeg | None:
     """The file, if it is an ordinary JPEG of at least this height and width. The decoder will judge any other."""
     if data[:2] != b"\xff\xd8":
         return None
-    width, height, scan, bits = jpeg_header(data)
+    width, height, scan, bits, _ = jpeg_header(data)
     if width * height < _FEWEST_PIXELS or min(width, height) < min(least) or bits != 8:
         return None
     check_size(width, height)

@@ -33,9 +33,10 @@ class Delivery:
         with self._meter.timing("plan", self.work.settings.batch_size):
             plan = self.work.plan(place)
             held, lanes = self._placement.share(plan.size)
-            if self.work.settings.transform is None:
-                return [self.work.locate(plan, held)]
-            return [self.work.locate(plan, rows, gpu) for gpu, rows in lanes]
+            whole = self.work.locate(plan, held, lanes[0][0] if lanes else None)
+            if self.work.settings.transform is None or len(lanes) == 1:
+                return [whole]
+            return [whole.share(rows, gpu) for gpu, rows in lanes]
 
     def make(self, parts: list[Part]) -> Delivered:
         plan, rows = parts[0].plan, sum(len(part.rows) for part in parts)

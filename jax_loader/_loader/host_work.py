@@ -47,6 +47,11 @@ class Part(NamedTuple):
     sources: Sequence[Rows]  # The root's rows, then each co-source's.
     gpu: Any = None
 
+    def share(self, rows: Indices, gpu: Any) -> Part:
+        """Those of these rows of the batch that it has, for one GPU."""
+        own = np.flatnonzero(np.isin(self.rows, rows, kind="table"))
+        return Part(self.plan, self.rows[own], [source.pick(own) for source in self.sources if len(own)], gpu)
+
     def cut(self, rows: slice) -> Part:
         return Part(self.plan, self.rows[rows], [source.pick(rows) for source in self.sources], self.gpu)
 

@@ -12,12 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, suspecting
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header
+from jax_loader._images.many_headers import plain_jpeg_pixels
 from jax_loader._images.recoding import for_decoder
 from jax_loader._transform.dali import fn
 from jax_loader._transform.runner import Runner
+from jax_loader._transform.tensors import as_tensors
 from jax_loader._transform.tracing import Graph, trace
 
 _BUFFERS = {memoryview, bytes, bytearray}
@@ -45,39 +48,43 @@ class ImageScreen:
         self._passed = b"none yet", 0
 
     def screened(self, column: Any) -> tuple[list[Any], bool]:
-        """The files to decode, and whether they are safe in a large run. Raises `BadRecord` if one is bad."""
+        """The tensors to decode, and whether they are safe in a large run. Raises `BadRecord` if one is bad."""
         if (files := _as_buffers(column)) is None:
             return list(column), False  # It gets its error when it is fed.
+        tensors, rows = as_tensors(files), np.arange(len(files))
         header = self._passed[0] if self._passed[1] <= limits.image_pixels else b"none"
-        size, unseen = len(header), []
-        for row, data in enumerate(files):
-            if not is_whole_jpeg(data):
+        if any(bytes(data[: len(header)]) == header for data in files[:4]):
+            seen = [bytes(data[: len(header)]) == header and is_whole_jpeg(data) for data in files]
+            if not len(rows := rows[np.logical_not(seen)]):
+                return tensors, True
+        addresses = np.array([tensor.data_ptr() for tensor in tensors])
+        plain = plain_jpeg_pixels(addresses[rows], np.fromiter(map(len, files), np.int64)[rows])
+        for row in rows[plain == 0].tolist():
+            if not is_whole_jpeg(files[row]):
                 with suspecting(row):
-                    files[row] = for_decoder(data)
-                unseen.append(row)
-            elif bytes(data[:size]) != header:
-                unseen.append(row)
-        return files, not unseen or self._check_headers(files, unseen)
+                    files[row] = for_decoder(files[row])
+                (tensors[row],) = as_tensors([files[row]])
+        return tensors, self._check_headers(files, tensors, rows, plain)
 
-    def _check_headers(self, files: list[Any], rows: list[int]) -> bool:
+    def _check_headers(self, files: list[Any], tensors: list[Any], rows: Indices, plain: Indices) -> bool:
+        """`plain` has the number of pixels that each of these rows declares, or 0 if it needs a closer look."""
         try:
-            (shapes,) = self._runner.run({self._input: [files[row] for row in rows]}, 0, 0, len(rows))
+            (output,) = self._runner.run({self._input: [tensors[row] for row in rows.tolist()]}, 0, 0, len(rows))
         except BadRecord as error:
             raise BadRecord("the image's header is damaged. Copy or download it again") from error
-        safe, row = True, 0
-        try:
-            for row, (height, width, _) in zip(rows, shapes.as_array().tolist(), strict=True):
+        sides, safe = output.as_array()[:, :2], True
+        doubtful = (plain == 0) | (plain != sides.prod(1)) | (plain > limits.image_pixels)
+        doubtful[0] = True  # So that its header is remembered.
+        for row, (height, width) in zip(rows[doubtful].tolist(), sides[doubtful].tolist(), strict=True):
+            with suspecting(row):
                 check_size(width, height)
                 safe &= self._has_known_samples(files[row], width * height)
-        except BadRecord as error:
-            error.row = row
-            raise
         return safe
 
     def _has_known_samples(self, data: Any, pixels: int) -> bool:
         if data[:2] != b"\xff\xd8":
             return bool(data[8:12] == b"WEBP" or (data[12:16] == b"IHDR" and data[24] in (1, 2, 4, 8, 16)))
-        width, height, scan, bits = jpeg_header(data)
+        width, height, scan, bits, _ = jpeg_header(data)
         check_size(width, height)
         if (known := bits == 8 and width * height == pixels) and scan < _LONGEST_SHARED_HEADER:
             self._passed = bytes(data[: scan + 2]), pixels

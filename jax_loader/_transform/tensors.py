@@ -21,7 +21,7 @@ def for_dali(name: str, column: Column) -> Any:
     if not isinstance(column, list):
         array = np.asarray(column)
         return _cast(name, numbers(name, array), _fed_as(array.dtype))
-    if set(map(type, column)) <= {bytes, memoryview, bytearray}:
+    if set(map(type, column)) <= {bytes, memoryview, bytearray, dali.tensors.TensorCPU}:
         return column
     check_present(name, column)
     arrays = [numbers(name, value) for value in column]
@@ -57,7 +57,9 @@ def form_of(data: Any) -> tuple[Any, int]:
 def as_tensors(data: Any) -> Any:
     """Spares DALI's Python from inspecting every sample."""
     tensors = dali.tensors
-    return list(map(tensors.TensorCPU, data)) if isinstance(data, list) else tensors.TensorListCPU(data)
+    if not isinstance(data, list):
+        return tensors.TensorListCPU(data)
+    return data if isinstance(data[0], tensors.TensorCPU) else list(map(tensors.TensorCPU, data))
 
 
 def dense_output(name: str, output: Any) -> Any:

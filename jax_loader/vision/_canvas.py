@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.checks import LazyModule
+from jax_loader.vision._output import Output
+from jax_loader.vision._resample import levels, normalise
 
 cv2 = LazyModule("cv2")
 _LEVELS = np.arange(256, dtype=np.float32)[:, None]
@@ -37,12 +39,15 @@ class Canvas:
             self._pixels, self._table = cv2.LUT(self._pixels, self._table[None]), None
         return self._pixels
 
-    def store(self, values: np.ndarray, out: np.ndarray) -> None:
-        """Writes each pixel as its entry in `values`, which has a row for each level and a column for each channel."""
-        cv2.LUT(self._pixels, (values if self._table is None else values[self._table, _CHANNELS])[None], dst=out)
+    def store(self, output: Output, out: np.ndarray) -> None:
+        if self._table is None:
+            normalise(self._pixels, output, out)
+        else:
+            values = levels(output)[self._table, _CHANNELS]
+            cv2.LUT(self._pixels, values[None], dst=out.view(values.dtype))
 
-    def _tone(self, levels: np.ndarray) -> None:
-        table = np.broadcast_to(np.rint(levels).clip(0, 255).astype(np.uint8), (256, 3))
+    def _tone(self, tones: np.ndarray) -> None:
+        table = np.broadcast_to(np.rint(tones).clip(0, 255).astype(np.uint8), (256, 3))
         self._table = np.ascontiguousarray(table if self._table is None else table[self._table, _CHANNELS])
 
     def identity(self, _: Any) -> None:

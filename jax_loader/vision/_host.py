@@ -21,7 +21,7 @@ from jax_loader._transform.tracing import Finish, field_kind, prepared
 from jax_loader.vision._augment import NAMED, Step
 from jax_loader.vision._canvas import Canvas, cv2
 from jax_loader.vision._output import Output
-from jax_loader.vision._resample import cropped, is_built, jobs_of, levels, resample, within
+from jax_loader.vision._resample import cropped, is_built, jobs_of, resample, within
 
 _PIXELS_PER_TASK = 1 << 19  # Of output. It is about a millisecond's work.
 _ENCODED = bytes, memoryview, bytearray
@@ -158,20 +158,18 @@ class Renderer:
 
     def _reduced(self, photo: LargeJpeg, jobs: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """One decode, as fine as the smallest view needs, and the jobs for it."""
-        pixels, reduction, start = photo.decoded(((corners[:, 2:] - corners[:, :2]) / self._output.size).min())
+        pixels, _, corners = photo.decoded(corners, self._output.size)
         jobs = jobs.copy()
         jobs["pixels"], jobs["sides"], jobs["stride"] = pixels.ctypes.data, pixels.shape[:2], 3 * pixels.shape[1]
-        return pixels, within(jobs, corners / reduction + np.tile(start, 2))
+        return pixels, within(jobs, corners)
 
     def _augmented(self, jobs: np.ndarray, draws: list[Any], first: int, out: np.ndarray) -> None:
         resample(jobs, self._output, resized := np.empty(out.shape, np.uint8))
-        values = levels(self._output)
-        out = out.view(values.dtype)
         for (row, view), mirrored in np.ndenumerate(jobs["mirror"]):
             canvas = Canvas(resized[row, view], bool(mirrored))
             for step, own in zip(self._steps, draws[view], strict=True):
                 step.on_host(canvas, *[draw[first + row] for draw in own])
-            canvas.store(values, out[row, view])
+            canvas.store(self._output, out[row, view])
 
 
 def _by_row(count: int, value: Any) -> np.ndarray:

@@ -238,3 +238,12 @@ int resample(const Image *images, int64_t count, const Target *target, uint8_t *
     }
     return 1;
 }
+
+
+
+/* The last step of `resample` alone, for one image that has the target's size. */
+void normalise(const uint8_t *pixels, const Target *target, uint8_t *out) {
+    int64_t length = target->width * CHANNELS;
+    for (int64_t at = 0; at < target->height * length; at += length)
+        store(pixels + at, length, target->item_size, target->table, out + at * target->item_size);
+}

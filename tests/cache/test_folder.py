@@ -205,3 +205,19 @@ def test_a_damaged_value_or_header_is_an_error_of_ours(tmp_path):
         archive.writestr("header.json", "[]")
     with pytest.raises(jl.LoaderError, match="damaged header"):
         jl.read_cache(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_min_side_bounds_the_shorter_side_and_enlarges_nothing(tmp_path, kind):
+    shapes = [(400, 1000), (901, 300), (30, 500), (40, 40)]
+    source = jl.from_sequence([{"image": encoded(np.full((*shape, 3), 99, np.uint8), kind)} for shape in shapes])
+    expected = [(40, 100), (120, 40), (30, 500), (40, 40)]
+    stored = source.cache(tmp_path / "cache", min_side=40)
+    assert [Image.open(io.BytesIO(record["image"])).size[::-1] for record in stored] == expected
+    assert stored[2]["image"] == source[2]["image"]
+    assert [record["image"].shape[:2] for record in source.cache(memory=2**20, min_side=40)] == expected
+    for other in {"min_side": 41}, {"max_side": 40}, {}:
+        with pytest.raises(jl.LoaderError, match="stale"):
+            source.cache(tmp_path / "cache", **other)
+    with pytest.raises(TypeError, match="not both"):
+        source.cache(tmp_path / "both", min_side=4, max_side=8)

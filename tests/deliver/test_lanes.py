@@ -44,6 +44,7 @@ def stand_in(monkeypatch):
 
     treat_as_gpus(monkeypatch, cpus())
     monkeypatch.setattr("jax_loader._transform.stage.Runner", OnCpu)
+    monkeypatch.setattr("jax_loader._transform.stage.dense_output", lambda name, output: output)
     return made
 
 

@@ -67,7 +67,7 @@ def test_a_sound_that_declares_days_of_samples_is_refused():
 def test_one_bad_jpeg_costs_few_pipelines(damage, builds, monkeypatch):
     """Without a frame header it fails the screening. Without a quantisation table, the decoder names its row."""
     built, build = [], Runner._build
-    monkeypatch.setattr(Runner, "_build", lambda self: built.append(list(self._graph.computed)) or build(self))
+    monkeypatch.setattr(Runner, "_build", lambda self: built.append(self._graph.names) or build(self))
     jpeg = encoded(PICTURE, "JPEG")
     source = jl.from_sequence([{"image": jpeg.replace(damage, b"\xff\xe5") if at == 99 else jpeg} for at in range(256)])
     valid = first_batch(source, jl.vision.train(8), on_error="mask", prefetch=0)["valid"]

@@ -1,6 +1,7 @@
 """WebDataset: tar shards whose members share a key."""
 
 import array
+import contextlib
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -94,6 +95,9 @@ def _column(field: str, members: Sequence[Any], lacking: Any) -> Column:
         members = [MISSING if lacks else member for member, lacks in zip(members, lacking.tolist(), strict=True)]
     if decoder is None:
         return members
+    if decoder is integer:
+        with contextlib.suppress(ValueError, TypeError, OverflowError):  # Plain digits need no Python for each.
+            return np.array(list(map(int, members)), np.int64)
     try:
         values = [member if member is MISSING else decoder(member) for member in members]
     except ValueError as error:

@@ -184,9 +184,8 @@ def in_torch(folder: Path, recipe: str, *, pillow: bool) -> Iterator[int]:
 
 
 def tf_data(folder: Path, recipe: str) -> Iterator[int]:
-    if recipe == "TrivialAugment":
-        raise NotRun("it lacks this policy")
-    import keras
+    if recipe.endswith("Augment"):
+        raise NotRun("`tf.image` lacks this policy")
     import tensorflow as tf
 
     tf.config.set_visible_devices([], "GPU")
@@ -234,7 +233,5 @@ def tf_data(folder: Path, recipe: str) -> Iterator[int]:
     files = listing(folder)[0]
     records = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)).repeat()
     batches = records.map(load, tf.data.AUTOTUNE, deterministic=False).batch(BATCH)
-    if recipe == "RandAugment":  # Keras draws one pair of operations for a whole batch, which is less work.
-        batches = batches.map(keras.layers.RandAugment(num_ops=2, factor=0.3), tf.data.AUTOTUNE)
     mean, scale = 255 * np.float32(MEAN), 1 / (255 * np.float32(STD))
     return delivered(batches.map(lambda it: (it - mean) * scale).prefetch(2).as_numpy_iterator(), BATCH)

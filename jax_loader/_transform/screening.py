@@ -20,10 +20,9 @@ from jax_loader._images.many_headers import plain_jpeg_pixels
 from jax_loader._images.recoding import for_decoder
 from jax_loader._transform.dali import fn
 from jax_loader._transform.runner import Runner
-from jax_loader._transform.tensors import as_tensors
+from jax_loader._transform.tensors import BUFFERS, as_tensors
 from jax_loader._transform.tracing import Graph, trace
 
-_BUFFERS = {memoryview, bytes, bytearray}
 _LONGEST_SHARED_HEADER = 2048
 _SPEECH_RATE = 16000
 
@@ -114,9 +113,9 @@ def check_sounds(column: Any) -> None:
 def _as_buffers(column: Any) -> list[Any] | None:
     """Files may also come as arrays, as they do from DALI's own readers."""
     files = list(column)
-    if not set(map(type, files)) <= _BUFFERS:
+    if not set(map(type, files)) <= BUFFERS:
         files = [np.ascontiguousarray(file).data if _is_flat_bytes(file) else file for file in files]
-    return files if set(map(type, files)) <= _BUFFERS else None
+    return files if set(map(type, files)) <= BUFFERS else None
 
 
 def _is_flat_bytes(value: Any) -> bool:

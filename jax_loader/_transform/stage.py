@@ -14,7 +14,7 @@ from jax_loader._images.recoding import repaired
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.screening import ImageScreen, check_sounds, shapes_graph
 from jax_loader._transform.tensors import dense_output, for_dali
-from jax_loader._transform.tracing import Feed, Graph
+from jax_loader._transform.tracing import Feed, Graph, is_feed
 
 _PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder. screening.py says what may happen beyond.
 _MOST_THREADS_FOR_A_GPU = 16  # A `mixed` decoder reserves 16 MiB on the GPU for each, and as much pinned memory.
@@ -66,7 +66,7 @@ class TransformStage:
 
         def field(name: str) -> Any:
             if finish := self._graph.finishes.get(name):
-                inputs = jax.tree.map(value, finish.inputs, is_leaf=lambda node: isinstance(node, Feed))
+                inputs = jax.tree.map(value, finish.inputs, is_leaf=is_feed)
                 return finish.make(self._workers, *inputs)
             return dense_output(name, outputs[name]) if name in outputs else others[name][rows]
 

@@ -15,13 +15,15 @@ from jax_loader._base.errors import FieldError
 from jax_loader._plan.user_code import common_dtype
 from jax_loader._transform.dali import dali
 
+BUFFERS = {bytes, memoryview, bytearray}  # The types of an encoded file.
+
 
 def for_dali(name: str, column: Column) -> Any:
     """One dense array, or a list of buffers with one dtype and rank. Nothing is fed until every input has passed."""
     if not isinstance(column, list):
         array = np.asarray(column)
         return _cast(name, numbers(name, array), _fed_as(array.dtype))
-    if set(map(type, column)) <= {bytes, memoryview, bytearray, dali.tensors.TensorCPU}:
+    if set(map(type, column)) <= {*BUFFERS, dali.tensors.TensorCPU}:
         return column
     check_present(name, column)
     arrays = [numbers(name, value) for value in column]

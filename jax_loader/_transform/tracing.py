@@ -77,13 +77,14 @@ class Graph:
     co_sources: tuple[Any, ...]
     pipeline: Any  # Never run. Its operators hold only weak references to it.
 
-    @property
+    @functools.cached_property
     def host_feeds(self) -> list[Feed]:
-        return [leaf for it in self.finishes.values() for leaf in leaves_of(it.inputs) if isinstance(leaf, Feed)]
+        """What `finishes` need."""
+        return list(filter(is_feed, jax.tree.leaves([it.inputs for it in self.finishes.values()], is_feed)))
 
 
-def leaves_of(inputs: Any) -> list[Any]:
-    return jax.tree.leaves(inputs, lambda node: isinstance(node, Feed))
+def is_feed(value: Any) -> bool:
+    return isinstance(value, Feed)
 
 
 class _Fields(dict[str, Any]):

@@ -17,6 +17,7 @@ from jax_loader._base.threads import Workers
 from jax_loader._images import pillow
 from jax_loader._images.reduction import FEWEST_BYTES, MARGIN, LargeJpeg, as_large_jpeg
 from jax_loader._transform.dali import dali
+from jax_loader._transform.tensors import BUFFERS
 from jax_loader._transform.tracing import Finish, field_kind, prepared
 from jax_loader.vision._augment import NAMED, Step
 from jax_loader.vision._canvas import Canvas, cv2
@@ -24,7 +25,6 @@ from jax_loader.vision._output import Output
 from jax_loader.vision._resample import cropped, is_built, jobs_of, resample, within
 
 _PIXELS_PER_TASK = 1 << 19  # Of output. It is about a millisecond's work.
-_ENCODED = bytes, memoryview, bytearray
 
 
 def runs_on_host(steps: Sequence[Step]) -> bool:
@@ -63,7 +63,7 @@ class _LargeJpegs(NamedTuple):
     def found(self, name: str, column: Column) -> list[LargeJpeg | None]:
         found: list[LargeJpeg | None] = [None] * len(column)
         for row, data in enumerate(column):
-            if type(data) in _ENCODED and len(data) >= FEWEST_BYTES:
+            if type(data) in BUFFERS and len(data) >= FEWEST_BYTES:
                 with suspecting(row):
                     found[row] = as_large_jpeg(data, self.least, self.upright)
         return found

@@ -1,4 +1,4 @@
-"""Runs jax_loader beside its peers, prints the tables, and writes them to docs/benchmarks.md.
+"""Runs jax_loader beside its peers, prints the tables, and writes them to the docs.
 
 A peer that is not installed is listed as not run. The exit status is 1 if a target is missed.
 """
@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.harness import NotRun
-from benchmarks.suites import SUITES, Setting
+from benchmarks.harness import NotRun, Setting
+from benchmarks.suites import SUITES
 
 _SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -35,8 +35,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="jax-loader-benchmarks-") as scratch:
         os.environ |= {"JAX_LOADER_CACHE": f"{scratch}/indexes", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         setting = Setting(args.photos.resolve(), args.small_photos.resolve(), Path(scratch), args.rounds, args.seconds)
-        sections = {"machine": report.machine(args.rounds, args.seconds)}
-        print(sections["machine"])
+        sections, machine = {}, report.machine(args.rounds, args.seconds)
+        print(machine)
         for name in args.only:
             print(f"\n## {name}\n", flush=True)
             try:
@@ -50,7 +50,7 @@ def main() -> int:
                     report.PAGE.with_suffix(".svg").write_text(report.chart(result.rates), encoding="utf-8")
             print(sections[name], flush=True)
     for name, text in () if args.no_write else sections.items():
-        report.write(name, text)
+        report.write(name, text, machine)
     return int(missed)
 
 

@@ -8,7 +8,9 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeAlias
 
 # Called once to set up. Each item of the iterator is the number of records in one batch that it has just made.
@@ -108,3 +110,16 @@ def _rate(batches: Iterator[int], seconds: float) -> float:
     while (elapsed := time.perf_counter() - began) < seconds:
         records += next(batches)
     return records / elapsed
+
+
+@dataclass(frozen=True)
+class Setting:
+    photos: Path
+    small_photos: Path
+    scratch: Path
+    rounds: int
+    seconds: float
+
+    def race(self, contenders: Mapping[str, Contender], *, close: bool = False) -> dict[str, list[float] | str]:
+        """A `close` race, with ratios near their targets, gets three times the rounds."""
+        return race(contenders, self.rounds * (3 if close else 1), self.seconds)

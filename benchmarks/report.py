@@ -80,9 +80,11 @@ def chart(rates: Rates) -> str:
     return "\n".join([*head, *parts, "</svg>\n"])
 
 
-def write(name: str, text: str) -> None:
-    """Replaces what lies between `<!-- name -->` and `<!-- end -->`."""
-    before, start, rest = PAGE.read_text(encoding="utf-8").partition(f"<!-- {name} -->\n")
-    if not start:
-        raise ValueError(f"{PAGE} has no place marked <!-- {name} -->")
-    PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}", encoding="utf-8")
+def write(name: str, text: str, machine: str) -> None:
+    """Fills the places marked `<!-- name -->` and `<!-- machine -->` in the page that has the first."""
+    pages = [page for page in PAGE.parent.rglob("*.md") if f"<!-- {name} -->" in page.read_text(encoding="utf-8")]
+    if not pages:
+        raise ValueError(f"No page of the docs has a place marked <!-- {name} -->")
+    for mark, new in (name, text), ("machine", machine):
+        before, start, rest = pages[0].read_text(encoding="utf-8").partition(f"<!-- {mark} -->\n")
+        pages[0].write_text(f"{before}{start}{new}\n{rest[rest.index('<!-- end -->') :]}", encoding="utf-8")

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import accuracy, dali, image_peers, lanes, measures, recipe_peers, recipes, rows, shards, tokens
-from benchmarks.harness import Contender, NotRun, alone, race
-from benchmarks.results import Figure, Rates, Result, ratio
+from benchmarks.harness import Contender, NotRun, Setting, alone
+from benchmarks.results import Figure, Result, ratio
 from tests import s3
 
 PRESET, OWN_GRAPH, CACHED = "jax_loader, preset", "jax_loader, own DALI graph", "jax_loader, preset, cached at 256"
@@ -22,19 +20,6 @@ FLOATS = "jax_loader, preset, normalised float32"
 BARE_SMALL = "DALI on the cache's small JPEGs"
 _CACHE_SIDES = ("min_side", 256), ("min_side", 160), ("max_side", 256)
 BARE, FLOOR = "Bare DALI", "DALI's cropped decode alone"
-
-
-@dataclass(frozen=True)
-class Setting:
-    photos: Path
-    small_photos: Path
-    scratch: Path
-    rounds: int
-    seconds: float
-
-    def race(self, contenders: Mapping[str, Contender], *, close: bool = False) -> Rates:
-        """A `close` race, with ratios near their targets, gets three times the rounds."""
-        return race(contenders, self.rounds * (3 if close else 1), self.seconds)
 
 
 def photos(at: Setting) -> Result:

@@ -11,6 +11,9 @@ import loky
 
 from jax_loader._base.limits import Limits, limits
 
+# For a worker's environment. Several share the cores, so each keeps BLAS to one thread.
+CPU_ONLY = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+
 
 def usable_cores() -> int:
     """The smaller of the CPU affinity and the container's quota."""
@@ -19,8 +22,13 @@ def usable_cores() -> int:
 
 def process_pool(count: int) -> Any:
     """Its processes have this one's limits, use no accelerator, and end when this one does."""
-    environment = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
-    return loky.ProcessPoolExecutor(count, initializer=_set_up, initargs=(os.getpid(), limits), env=environment)
+    return loky.ProcessPoolExecutor(count, initializer=_set_up, initargs=(os.getpid(), limits), env=CPU_ONLY)
+
+
+def adopt_limits(theirs: Limits) -> None:
+    """Gives this process the limits of the one that it works for."""
+    for field in dataclasses.fields(theirs):
+        setattr(limits, field.name, getattr(theirs, field.name))
 
 
 def _set_up(parent: int, theirs: Limits) -> None:
@@ -29,7 +37,6 @@ def _set_up(parent: int, theirs: Limits) -> None:
             time.sleep(0.2)
         os._exit(1)
 
-    for name, value in dataclasses.asdict(theirs).items():
-        setattr(limits, name, value)
+    adopt_limits(theirs)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle.
     threading.Thread(target=watch, daemon=True).start()

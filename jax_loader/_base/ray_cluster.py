@@ -1,0 +1,79 @@
+"""Joins the user's Ray cluster, or starts one that talks to nothing beyond this machine.
+
+All use of Ray's private API is in `offline`.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from jax_loader._base.checks import require
+from jax_loader._base.limits import Limits, limits
+from jax_loader._base.processes import CPU_ONLY, adopt_limits, usable_cores
+from jax_loader._base.threads import Lock
+
+T = TypeVar("T")
+R = TypeVar("R")
+LOOPBACK = "127.0.0.1"
+_starting = Lock()
+
+
+def import_ray() -> Any:
+    return require("ray", extra="ray", purpose="Running on Ray")
+
+
+def connected_ray() -> Any:
+    """The `ray` module. Unless `ray.init` has been called, a local cluster starts, and ends with this process."""
+    ray = import_ray()
+    with _starting:
+        if not ray.is_initialized():
+            with offline() as node:
+                quiet = {"logging_level": logging.WARNING}
+                ray.init("local", num_cpus=usable_cores(), _node_ip_address=LOOPBACK, **quiet, **node)
+    return ray
+
+
+@contextlib.contextmanager
+def offline() -> Iterator[dict[str, Any]]:
+    """Yields arguments for the Ray nodes that start in the block, which then contact no outside address."""
+    from unittest import mock
+
+    from ray._private import accelerators, node, ray_constants
+
+    # Where clusters are enabled, Ray swaps a loopback address for the one from which it can reach 8.8.8.8.
+    environment = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Even with the dashboard and usage reports off, this server asks three clouds' metadata services where it is.
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        # Ray probes for any accelerator whose count is not given, and asks Google's metadata service about a TPU.
+        counts = dict.fromkeys(accelerators.get_all_accelerator_resource_names() - {"GPU"}, 0)
+        yield {"include_dashboard": False, "num_gpus": 0, "resources": counts}
+
+
+def ray_map(fn: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map(fn, items)` as Ray tasks, which have this process's limits and use no accelerator.
+
+    `fn` is sent once. Ray retries the task of a lost worker. Closing the iterator cancels the tasks that are left.
+    """
+    ray = connected_ray()
+    task, shared = ray.remote(runtime_env={"env_vars": CPU_ONLY})(_call), ray.put((fn, limits))
+    pending = [task.remote(shared, item) for item in items][::-1]
+    try:
+        while pending:
+            yield ray.get(pending.pop())
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from error
+    finally:
+        for reference in pending:
+            ray.cancel(reference)
+
+
+def _call(shared: tuple[Callable[[T], R], Limits], item: T) -> R:
+    fn, theirs = shared
+    adopt_limits(theirs)
+    return fn(item)

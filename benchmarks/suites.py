@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks import accuracy, dali, image_peers, lanes, measures, recipe_peers, recipes, rows, shards, tokens
 from benchmarks.harness import Contender, NotRun, Setting, alone
+from benchmarks.records import SUITES as RECORDS
 from benchmarks.results import Figure, Result, ratio
 from tests import s3
 
@@ -280,3 +281,6 @@ def quality(at: Setting) -> Result:
 _RECIPES = rand_augment, trivial_augment, jitter, views, other_graphs, large_photos, caches
 _ALL = photos, *_RECIPES, small_photos, feeding, eight_lanes, formats, arrays, packing, overheads, indexes, quality
 SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in _ALL}
+
+
+SUITES |= RECORDS

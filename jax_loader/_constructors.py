@@ -12,7 +12,7 @@ from jax_loader._nodes.leaves.iterable import IterableSource
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.leaves.sequence import SequenceLeaf, UserLeaf
 from jax_loader._nodes.leaves.stepping import StepSource
-from jax_loader._nodes.mix import Mix
+from jax_loader._nodes.mix.node import Mix
 from jax_loader._nodes.zip import zipped
 from jax_loader._plan.node import Node
 from jax_loader._source import Source

@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
 
 import jax
 import numpy as np
 
+from jax_loader._base.checks import field_names
 from jax_loader._base.columns import Record
 from jax_loader._cache.caching import Request, cached
 from jax_loader._images.recoding import Sides
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
 from jax_loader._loader.settings import Settings
+from jax_loader._nodes.explode import Explode
 from jax_loader._nodes.filter import filtered
+from jax_loader._nodes.group import Group
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.map import Map, RandomMap
 from jax_loader._nodes.pack import Pack
 from jax_loader._nodes.pad import Pad
+from jax_loader._nodes.passes import Version, checked_version
+from jax_loader._nodes.sample import sampled
 from jax_loader._nodes.select import Rename, Select
 from jax_loader._nodes.shuffle import Shuffle
-from jax_loader._nodes.subset import sliced, split
+from jax_loader._nodes.split import split
+from jax_loader._nodes.subset import subset
 from jax_loader._nodes.take import taken
 from jax_loader._nodes.tokenize import Tokenize
+from jax_loader._nodes.window import Window
 from jax_loader._plan import graph as drawing
 from jax_loader._plan.graph import classes_of
 from jax_loader._plan.layout import checked_sharding
@@ -37,10 +44,12 @@ from jax_loader._views.summaries import source_html
 
 
 class Source:
-    """An immutable description of a stream of records. A record is a flat dict of arrays, numbers, `bytes` and `str`.
+    """An immutable description of a stream of records. A record is a dict of arrays, numbers, `bytes` and `str`.
 
-    Where it has an index, `len(source)`, `source[i]` and `source[a:b]` work. Calling it inside a `transform` gives a
-    dict of that step's rows from it: a co-source, which cycles by itself.
+    In a field's name, `/` separates the levels of nested dicts, and `"obs"` stands for every field under it.
+
+    Where it has an index, `len(source)`, `source[i]`, `source[a:b]` and `source[indices or mask]` work. Calling it
+    inside a `transform` gives a dict of that step's rows from it: a co-source, which cycles by itself.
     """
 
     autograph_info__ = None  # Keeps DALI from rewriting `__call__`, and all the code that it reaches.
@@ -58,17 +67,89 @@ class Source:
 
         Args:
             seed: Used instead of the loader's seed. Sources of one length with the same `seed` get the same order.
-            block: Shuffles runs of this many records, then the rows of every 8 runs, so that reads stay local.
+            block: Shuffles runs of this many records, then the rows of every 8 runs, so that reads stay local. For
+                chunked arrays it defaults to the rows in a chunk, and 1 gives a global shuffle.
         """
         return Source(Shuffle(self._node, seed, block))
 
-    def split(self, shares: Mapping[str, float], *, seed: int | jax.Array = 0) -> dict[str, Source]:
+    def split(
+        self,
+        shares: Mapping[str, float],
+        *,
+        seed: int | jax.Array = 0,
+        stable: bool = False,
+        by: str | None = None,
+        stratify: str | None = None,
+        version: Version = None,
+    ) -> dict[str, Source]:
         """Random parts by name, such as `{"train": 0.9, "val": 0.1}`, the same for the same `seed` and records.
 
-        If the data gains or loses even one record, all are dealt again, and most held-out records will have been
-        training records. For data that grows, keep each part in a folder of its own.
+        Unless it is `stable` or `by` a field, one more or one fewer record deals all of them again, and most held-out
+        records will have been training records.
+
+        Args:
+            shares: They add up to 1.
+            seed: Chooses the members.
+            stable: A record's side is a hash of its name, so it stays as the data grows. Shares are approximate.
+            by: A record's side is a hash of this field's value, so a group stays together too.
+            stratify: The records with each value of this field are divided in the given shares.
+            version: As for `filter`.
         """
-        return {name: Source(node) for name, node in split(self._node, shares, seed).items()}
+        parts = split(self._node, shares, seed, stable, by, stratify, checked_version(version))
+        return {name: Source(node) for name, node in parts.items()}
+
+    def sample(self, weights: Any = None, *, balance: str | None = None, version: Version = None) -> Source:
+        """Endless draws with replacement. Each depends only on the seed and its place.
+
+        Args:
+            weights: One for each record. They need not add up to 1.
+            balance: In place of weights: every value of this field is equally likely.
+            version: As for `filter`.
+        """
+        return Source(sampled(self._node, weights, balance, checked_version(version)))
+
+    def explode(self, *fields: str, version: Version = None) -> Source:
+        """One row for each element along these fields' first axis. Others repeat, and `parent` is the record's number.
+
+        After a `map` that returns lists, this is one-to-many. `version` is as for `filter`.
+        """
+        return Source(Explode(self._node, fields, checked_version(version)))
+
+    def window(
+        self,
+        offsets: int | Iterable[int] | Mapping[str, Any],
+        *,
+        stride: int = 1,
+        by: str | None = None,
+        edge: Literal["drop", "repeat"] = "drop",
+        version: Version = None,
+    ) -> Source:
+        """Each row gathers its neighbours, along a new first axis.
+
+        Args:
+            offsets: A length or offsets for all fields, or a dict such as `{"image": [-1, 0], "action": range(16)}`.
+                Fields that a dict leaves out come from the row itself.
+            stride: Records from one row to the next.
+            by: No window crosses a change in this field.
+            edge: `"drop"` leaves out rows that lack a neighbour. `"repeat"` repeats the end record for them, and adds
+                `<field>_valid`.
+            version: As for `filter`.
+        """
+        return Source(Window(self._node, offsets, stride, by, edge, checked_version(version)))
+
+    def group(
+        self, field: str, size: int, *, remainder: Literal["drop", "repeat"] = "drop", version: Version = None
+    ) -> Source:
+        """After `shuffle`: each run of `size` rows shares its value of `field`.
+
+        Args:
+            field: Such as an aspect bucket, a task or an identity.
+            size: Rows in a run.
+            remainder: A value's records that do not fill a run, which are others in each epoch, are left out by
+                `"drop"`. `"repeat"` fills their run with some of the rest.
+            version: As for `filter`.
+        """
+        return Source(Group(self._node, field, size, remainder, checked_version(version)))
 
     def map(self, fn: Callable[[Record], Mapping[str, Any]]) -> Source:
         """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure."""
@@ -78,9 +159,15 @@ class Source:
         """`fn(record, rng)`, where `rng` depends only on the seed and the record's place in the stream."""
         return Source(RandomMap(self._node, fn))
 
-    def filter(self, fn: Callable[[Record], Any]) -> Source:
-        """The records for which `fn` is true. On an indexed source, one pass at first use builds a new index."""
-        return Source(filtered(self._node, fn))
+    def filter(self, fn: Callable[[Record], Any], *, version: Version = None) -> Source:
+        """The records for which `fn` is true. On an indexed source, one pass at first use builds a new index.
+
+        Args:
+            fn: It must be pure.
+            version: Stores the pass, so that restarts and other hosts skip it. Change it when you change what your
+                functions do.
+        """
+        return Source(filtered(self._node, fn, checked_version(version)))
 
     def select(self, *names: str) -> Source:
         """Keeps these fields. The others are not read."""
@@ -185,14 +272,16 @@ class Source:
         batch_size: int,
         *,
         transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
-        jax_transform: Callable[[dict[str, jax.Array], jax.Array], Mapping[str, jax.Array]] | None = None,
-        sharding: jax.sharding.Sharding | Mapping[str, jax.sharding.Sharding] | None = None,
+        jax_transform: Callable[[dict[str, Any], jax.Array], Mapping[str, Any]] | None = None,
+        sharding: jax.sharding.Sharding | Mapping[str, Any] | None = None,
         last_batch: Literal["fill", "pad", "drop", "partial"] = "fill",
         on_error: Literal["raise", "mask", "replace"] = "raise",
         max_bad_share: float = 0.5,
         threads: int | None = None,
         prefetch: int = 2,
         hardware_decoding: bool = False,
+        host: str | Sequence[str] = (),
+        nested: bool = False,
     ) -> Loader:
         """A loader of this source.
 
@@ -210,6 +299,9 @@ class Source:
             prefetch: Batches made ahead of the newest state.
             hardware_decoding: Lets a GPU's JPEG hardware decode a share of each batch. It is faster, but a row's pixels
                 then depend on its place in the batch, by rounding.
+            host: Fields that arrive unchanged, as NumPy arrays of this host's rows: text, bytes, 64-bit integers,
+                dates, ragged rows. `"origin"` adds each row's `Origin`.
+            nested: Makes nested dicts of batches, `spec` and `jax_transform`'s input: `batch["obs"]["image"]`.
         """
         settings = Settings(
             self._node,
@@ -223,6 +315,8 @@ class Source:
             threads,
             prefetch,
             hardware_decoding,
+            field_names("host", host),
+            bool(nested),
         )
         return Loader(settings)
 
@@ -238,10 +332,10 @@ class Source:
     @overload
     def __getitem__(self, index: int) -> Record: ...
     @overload
-    def __getitem__(self, index: slice) -> Source: ...
-    def __getitem__(self, index: int | slice) -> Record | Source:
-        if isinstance(index, slice):
-            return Source(sliced(self._node, index))
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray | jax.Array) -> Source: ...
+    def __getitem__(self, index: Any) -> Record | Source:
+        if isinstance(index, slice) or (not isinstance(index, tuple) and np.ndim(index) > 0):
+            return Source(subset(self._node, index))
         return record_at(self._node, operator.index(index))
 
     def __iter__(self) -> Iterator[Record]:

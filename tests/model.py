@@ -232,3 +232,88 @@ def batches(model, seed, size, policy):
         end = len(values) - len(values) % size if policy == "drop" else len(values)
         for start in range(0, end, size):
             yield values[start : start + size], *((number, start + size) if start + size < end else (number + 1, 0))
+
+
+def at_indices(inner, rng):
+    indices = [rng.randrange(-inner.length, inner.length) for _ in range(rng.randint(1, 12))]
+
+    def epoch(*at):
+        return iter(np.array(list(inner.epoch(*at)))[indices].tolist())
+
+    return inner.then("indices", inner.source[indices], epoch, indices, length=len(indices))
+
+
+def exploded(inner):
+    def parts(x):
+        return [x + 7 * at for at in range(1 + x % 3)]
+
+    def epoch(*at):
+        return (part + parent for parent, x in enumerate(inner.epoch(*at)) for part in parts(x))
+
+    source = inner.source.map(lambda r: {"all": {"x": parts(int(r["x"]))}}).explode("all")
+    source = source.map(lambda r: {"x": r["all"]["x"] + r["parent"]})
+    return inner.then("explode", source, epoch, length=len(list(epoch(0, "", 0))))
+
+
+def windowed(inner, rng):
+    """Runs are of equal `x // 4`."""
+    offsets, stride = rng.sample(range(-2, 3), rng.randint(1, 3)), rng.randint(1, 3)
+
+    def epoch(*at):
+        for _, run in itertools.groupby(inner.epoch(*at), lambda x: x // 4):
+            run = list(run)
+            rows = range(len(run)) if edge == "repeat" else range(-min(0, *offsets), len(run) - max(0, *offsets))
+            for row in rows[::stride]:
+                asked = np.array(offsets) + row
+                valid = (asked >= 0) & (asked < len(run))
+                yield int(np.take(run, asked, mode="clip") @ (weights * valid + 1)) % 100_003
+
+    weights, edge = np.arange(1, len(offsets) + 1), rng.choice(["drop", "repeat"])
+    edge = edge if list(epoch(0, "", 0)) else "repeat"
+    source = inner.source.map(lambda r: {"x": r["x"], "run": r["x"] // 4})
+    source = source.window({"x": offsets}, stride=stride, by="run", edge=edge)
+    source = source.map(lambda r: {"x": r["x"] @ (weights * r.get("x_valid", True) + 1) % 100_003})
+    return inner.then("window", source, epoch, (offsets, stride, edge), length=len(list(epoch(0, "", 0))))
+
+
+def grouped(inner, size):
+    """Shuffled runs of equal `x % 2`, with the remainders repeated."""
+
+    def epoch(seed, path, number):
+        values, key, runs = (
+            list(inner.epoch(seed, path, number)),
+            key_for(seed, path + inner.name("shuffle"), number),
+            [],
+        )
+        for side, value in enumerate(sorted({x % 2 for x in values})):
+            own = [x for x in values if x % 2 == value]
+            own = [own[at] for at in order(len(own), threefry(threefry(key, (1, 0)), (0, side)))]
+            runs += np.resize(own, (-(-len(own) // size), size)).tolist()
+        return (x for at in order(len(runs), key) for x in runs[at])
+
+    source = inner.source.map(lambda r: {"x": r["x"], "side": r["x"] % 2}).shuffle()
+    source = source.group("side", size, remainder="repeat").select("x")
+    return inner.then("group", source, epoch, size, length=len(list(epoch(0, "", 0))), shuffled=True)
+
+
+def sampled(inner, rng):
+    weights = [Fraction(rng.choice([0, 1, 2, 5])) for _ in range(inner.length - 1)] + [Fraction(3)]
+    own = [weight * len(weights) / sum(weights) for weight in weights]
+    alias, heavy = list(range(len(own))), [at for at, share in enumerate(own) if share >= 1]
+    for slot in [at for at, share in enumerate(own) if share < 1]:
+        while own[slot] < 1 and alias[slot] == slot:
+            alias[slot] = heavy[0]
+            own[heavy[0]] -= 1 - own[slot]
+            if own[heavy[0]] < 1:
+                slot = heavy.pop(0)
+
+    def epoch(seed, path, number):
+        values, (high, low) = list(inner.epoch(seed, path, 0)), key_for(seed, path + inner.name("sample"))
+        bits = np.random.Philox(key=high * WORD + low)
+        while True:
+            slot, coin, _, _ = (word >> 1 for word in bits.random_raw(4).tolist())
+            slot %= len(own)
+            yield values[slot if Fraction(coin, 2**63) < own[slot] else alias[slot]]
+
+    source = inner.source.sample([float(weight) for weight in weights])
+    return inner.then("sample", source, epoch, weights, length=None, indexed=False, endless=True, shuffled=True)

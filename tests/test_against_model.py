@@ -11,6 +11,7 @@ from tests import model
 
 pytestmark = pytest.mark.filterwarnings("ignore:from_iterable.* has one live iterator")
 STEPS = 9
+RECORD_STEPS = (lambda inner, _: model.exploded(inner)), (lambda inner, rng: model.grouped(inner, rng.randint(1, 3)))
 
 
 def random_graph(rng, depth):
@@ -22,6 +23,8 @@ def random_graph(rng, depth):
         return model.leaf(kind, rng.choice([1, 2, 5, 8, 13]), start) if kind else model.uneven(start)
     inner = random_graph(rng, depth - 1)
     step = rng.choice(["shuffle", "shuffle", "map", "random_map", "filter", "slice", "take", "concat", "zip", "mix"])
+    if inner.indexed and not inner.shuffled and not inner.random and rng.random() < 0.6:
+        return rng.choice([model.at_indices, model.windowed, model.windowed, model.sampled, *RECORD_STEPS])(inner, rng)
     if step == "shuffle" and inner.indexed:
         return model.shuffle(inner)
     if step == "slice" and inner.indexed and not inner.shuffled:
@@ -30,7 +33,7 @@ def random_graph(rng, depth):
     if (
         step == "filter"
         and not inner.random
-        and not (inner.indexed and "shuffle" in inner.chain)
+        and not (inner.indexed and {"shuffle", "group"} & set(inner.chain))
         and never_empties(inner)
     ):
         return model.filtered(inner)

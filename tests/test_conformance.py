@@ -39,6 +39,11 @@ SOURCES = {
     "filtered mix": lambda: (
         jl.mix({"a": numbers(5).shuffle(), "b": numbers(3, 50)}).filter(lambda r: r["x"] % 2).take(9)
     ),
+    "indices": lambda: numbers(9)[[3, 3, -1, 0, 5]].shuffle(),
+    "sample": lambda: numbers(5).random_map(lambda r, rng: {"x": r["x"] + rng.random()}).sample([1, 0, 3, 2, 1]),
+    "explode": lambda: documents().explode("tokens").shuffle(),
+    "window": lambda: documents().explode("tokens").window({"tokens": [-1, 1]}, by="parent", edge="repeat").shuffle(),
+    "group": lambda: numbers(15).map(lambda r: {"a": {"x": r["x"], "k": r["x"] % 3}}).shuffle().group("a/k", 2),
     "pad": lambda: documents().shuffle().pad(8),
     "groups": lambda: documents().shuffle().pad(8, group=4),
     "long groups": lambda: numbers(1000).map(lambda r: {"x": [1] * (r["x"] % 5)}).shuffle().pad(4, group=8),

@@ -3,8 +3,11 @@
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int = 2**62) -> int:
@@ -25,6 +28,14 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def field_names(name: str, value: Any) -> tuple[str, ...]:
+    """From one name, or several."""
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not all(isinstance(item, str) for item in names):
+        raise TypeError(f"{name} takes field names as strings, not {value!r}")
+    return names
 
 
 def function(name: str, value: Any) -> Any:
@@ -59,3 +70,14 @@ class LazyModule:
         if name.startswith("__"):  # Tools that inspect a module's globals ask for these.
             raise AttributeError(name)
         return getattr(self._loaded(), name)
+
+
+def record_numbers(name: str, value: Any, length: int, *, from_end: bool = False) -> NDArray[np.int64]:
+    """A new array of indices into `length` records. With `from_end`, negative ones count back, as in NumPy."""
+    array = np.asarray(value)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must be a flat array or list of integers, not {array.dtype} of shape {array.shape}")
+    if (outside := np.flatnonzero((array < -length * from_end) | (array >= length))).size:
+        at = outside[0]
+        raise IndexError(f"{name}[{at}] is {array[at]}, and the source has the records 0 to {length - 1:,}")
+    return array.astype(np.int64) % max(length, 1)

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_loader._base.nesting import are_related, flatten, unflatten
+
 Indices: TypeAlias = NDArray[np.int64]
 Record: TypeAlias = dict[str, Any]
 # An array whose first axis is the rows, or a list with a value for each row: a number, an array, `str`, `bytes`,
@@ -28,6 +30,10 @@ class _Missing(enum.Enum):
 MISSING = _Missing.MISSING  # Stands for a field that this record lacks.
 
 
+def is_present(value: Any) -> bool:
+    return value is not None and value is not MISSING
+
+
 def kind_of(value: Any) -> Kind:
     """What one value is. Arrays and lists of numbers count as numbers."""
     if isinstance(value, bytes | bytearray | memoryview):
@@ -41,6 +47,11 @@ def kind_of(value: Any) -> Kind:
     if isinstance(value, int | float | complex):
         return "number"
     return "number" if hasattr(value, "__array_interface__") or hasattr(value, "__array__") else "object"
+
+
+def is_files(value: Any) -> bool:
+    """Whether it is a list of encoded files, such as a window of images."""
+    return isinstance(value, list) and bool(value) and kind_of(value[0]) == "bytes"
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
@@ -59,8 +70,43 @@ def to_records(columns: Columns, count: int) -> list[Record]:
 
 
 def to_columns(records: Sequence[Mapping[str, Any]], wanted: Wanted = None) -> Columns:
-    names = dict.fromkeys(name for record in records for name in record) if wanted is None else wanted
-    return {name: [record.get(name, MISSING) for record in records] for name in names}
+    names = dict.fromkeys(name for record in records for name in record)
+    if wanted is not None:
+        tops = {name.partition("/")[0] for name in wanted}
+        names = {name: None for name in names if str(name).partition("/")[0] in tops}
+    return named({name: [record.get(name, MISSING) for record in records] for name in names}, wanted, len(records))
+
+
+def flat_columns(columns: Columns) -> Columns:
+    """With a column for each field inside a column of dicts."""
+    flat: Columns = {}
+    for name, column in columns.items():
+        if type(column) is list and isinstance(next(filter(is_present, column), None), Mapping):
+            flat |= to_columns([flatten({name: value}) if is_present(value) else {} for value in column])
+        else:
+            flat[name] = column
+    return flat
+
+
+def named(columns: Columns, wanted: Wanted, count: int) -> Columns:
+    """A column for each wanted name, which may lie inside a column of dicts, or stand for a dict of several fields."""
+    if wanted is None or tuple(columns) == wanted:
+        return columns
+    by_top: dict[str, list[str]] = {}
+    for name in columns:
+        by_top.setdefault(str(name).partition("/")[0], []).append(name)
+
+    def column(name: str) -> Column:
+        related = [other for other in by_top.get(name.partition("/")[0], ()) if are_related(name, other)]
+        if related == [name]:
+            return columns[name]
+        flat = flat_columns({other: columns[other] for other in related})
+        inside = {other[len(name) + 1 :]: flat[other] for other in flat if other.startswith(name + "/")}
+        if name in flat or not inside:
+            return flat.get(name, [MISSING] * count)
+        return [unflatten(record) or MISSING for record in to_records(inside, count)]
+
+    return {name: column(name) for name in wanted}
 
 
 def pick(column: Column, rows: Indices | slice) -> Column:

@@ -1,21 +1,34 @@
 """Columns as the dense arrays that JAX holds, with nothing wrapped or dropped in silence."""
 
+import contextlib
+import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_loader._base.columns import MISSING, Column, empty_aligned, is_numeric, kind_of
+from jax_loader._base.columns import MISSING, Column, Columns, empty_aligned, flat_columns, is_numeric, kind_of
 from jax_loader._base.errors import BadRecord, FieldError
+from jax_loader._base.nesting import under_any
 from jax_loader._base.reporting import warn_once
 
 _FLOAT32_EXACT = 2**24  # Every integer up to this is a float32.
 _FIXES = {
-    "bytes": "holds encoded bytes. Decode it in a transform, such as jl.vision.eval(224), or leave it out with .select",
-    "text": "holds text. Turn it into numbers with .tokenize or .map, or leave it out with .select",
-    "object": "holds {} values, not numbers. Flatten it with .map, or leave it out with .select",
+    "bytes": "holds encoded bytes. Decode it in a transform, such as jl.vision.eval(224)",
+    "text": "holds text. Turn it into numbers with .tokenize or .map",
+    "object": "holds {} values, not numbers. Convert them with .map",
 }
+_SCALARS = int, float, complex, np.number, np.bool_, np.datetime64
+
+
+def _or_on_host(name: str) -> str:
+    return f", keep it as it is with compiled(host=[{name!r}]), or leave it out with .select"
+
+
+def _not_numbers(name: str, kind: str, found: Any) -> FieldError:
+    return FieldError(f"The field {name!r} {_FIXES[kind].format(found)}{_or_on_host(name)}")
 
 
 def check_present(name: str, column: list[Any]) -> None:
@@ -29,7 +42,7 @@ def check_present(name: str, column: list[Any]) -> None:
 def ragged(name: str, first: tuple[int, ...], second: tuple[int, ...]) -> FieldError:
     return FieldError(
         f"The field {name!r} has rows of different shapes, {first} and {second}. "
-        "Give them one shape with .pad(length), .pack(length), or a resize or crop in the transform"
+        f"Give them one shape with .pad(length), .pack(length), or a resize or crop in the transform{_or_on_host(name)}"
     )
 
 
@@ -44,7 +57,7 @@ def to_array(name: str, column: Column) -> Any:
         return column
     dtype = _held_as(column.dtype, jax.enable_x64.value)
     if dtype is None:
-        raise FieldError(f"The field {name!r} " + _FIXES[kind_of(column)].format(column.dtype))
+        raise _not_numbers(name, kind_of(column), column.dtype)
     if dtype == column.dtype:
         return column
     if dtype.kind not in "iu":
@@ -53,6 +66,34 @@ def to_array(name: str, column: Column) -> Any:
     if (wrapped := narrow != column).any():
         raise _too_wide(name, column[wrapped][0])
     return narrow
+
+
+def to_batch(columns: Columns, host: Sequence[str] = ()) -> Columns:
+    """Flat fields, as arrays for JAX but for those that `host` names."""
+    columns = flat_columns(columns)
+    kept = under_any(columns, host)
+    for name in host:
+        inside = [columns[field] for field in under_any(kept, [name])]
+        sparse = all(type(column) is list for column in inside)
+        if not inside or (sparse and any(all(it is MISSING for it in row) for row in zip(*inside, strict=True))):
+            check_present(name, [MISSING])
+    return {name: to_host(column) if name in kept else to_array(name, column) for name, column in columns.items()}
+
+
+def to_host(column: Column) -> np.ndarray:
+    """The values unchanged. Those that are not single numbers of one type make an array of objects."""
+    if not isinstance(column, list):
+        return np.asarray(column)
+    if len(set(map(type, column))) == 1 and isinstance(column[0], _SCALARS):
+        with contextlib.suppress(OverflowError):
+            return np.array(column, np.int64 if type(column[0]) is int else None)
+    return np.fromiter(map(_owned, column), object, len(column))
+
+
+def _owned(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_owned, value))
+    return None if value is MISSING else bytes(value) if type(value) is memoryview else copy.copy(value)
 
 
 def narrowed_floats(name: str, wide: Any, dtype: np.dtype[Any]) -> Any:
@@ -80,7 +121,7 @@ def _held_as(dtype: np.dtype[Any], x64: bool) -> np.dtype[Any] | None:
 def _too_wide(name: str, value: Any) -> FieldError:
     return FieldError(
         f"The field {name!r} holds {value}, which JAX would wrap to 32 bits. "
-        "Split or renumber it with .map, leave it out with .select, or enable jax_enable_x64"
+        f"Split or renumber it with .map, enable jax_enable_x64{_or_on_host(name)}"
     )
 
 
@@ -115,4 +156,4 @@ def numbers(name: str, value: Any) -> Any:
         if array.dtype.hasobject and all(type(item) is int for item in array.flat):
             raise _too_wide(name, max(array.flat, key=abs))
         kind = "object"
-    raise FieldError(f"The field {name!r} " + _FIXES[kind].format(type(value).__name__))
+    raise _not_numbers(name, kind, type(value).__name__)

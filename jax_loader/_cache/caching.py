@@ -16,7 +16,7 @@ from jax_loader._base.processes import usable_cores
 from jax_loader._cache.manifest import Manifest, recipe_of, sample, stamps_of, summarise
 from jax_loader._cache.memory import InMemory
 from jax_loader._cache.reader import Cached, CacheReader
-from jax_loader._cache.values import flatten
+from jax_loader._cache.values import to_bytes
 from jax_loader._cache.writing import Writer, claim
 from jax_loader._images.header import format_of
 from jax_loader._images.recoding import Sides
@@ -111,7 +111,7 @@ def _records_in_a_shard(samples: Sequence[Record | None], images: Sequence[str],
     longer = sides.max_side or (sides.min_side or 0) * 4 // 3
 
     def size(name: str, value: Any) -> int:
-        stored = len(flatten(name, value)[2])
+        stored = len(to_bytes(name, value)[2])
         return min(stored, longer**2 // 3) if name in images else stored
 
     total = sum(size(*field) for record in samples if record for field in record.items())

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_loader._base.columns import Record, to_records
 from jax_loader._base.errors import LoaderError, RecordError
-from jax_loader._cache.values import flatten
+from jax_loader._cache.values import to_bytes
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._plan.graph import outline, walk
@@ -103,7 +103,7 @@ def summarise(record: Record | None) -> dict[str, list[Any]] | None:
         return None
     summaries = {}
     for field, value in record.items():
-        form, shape, data = flatten(field, value)
+        form, shape, data = to_bytes(field, value)
         if "float" in form.dtype:
             numbers = np.frombuffer(data, form.dtype).astype(np.float64)
             finite = np.isfinite(numbers)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from jax_loader._base.columns import MISSING, Column, Columns
 from jax_loader._base.errors import LoaderError, Origin
-from jax_loader._cache.values import Form, flatten, is_flat
+from jax_loader._cache.values import Form, is_flat, to_bytes
 from jax_loader._plan.rows import Origins
 from jax_loader._storage.cache_folder import atomic_write
 
@@ -55,11 +55,11 @@ class _Spool:
 
     def add(self, column: Column) -> None:
         if not isinstance(column, list) and is_flat(dense := np.asarray(column)):
-            form, shape, data = flatten(self.field, dense)
+            form, shape, data = to_bytes(self.field, dense)
             forms, shapes = [form._replace(rank=form.rank - 1)], np.array([shape[1:]], np.int64)
             self.file.write(data)
         else:
-            forms, ragged, parts = zip(*(flatten(self.field, value) for value in column), strict=True)  # type: ignore[assignment]
+            forms, ragged, parts = zip(*(to_bytes(self.field, value) for value in column), strict=True)  # type: ignore[assignment]
             rank = max(map(len, ragged))
             shapes = np.array([shape + (1,) * (rank - len(shape)) for shape in ragged], np.int64)
             self.file.writelines(parts)

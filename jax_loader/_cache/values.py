@@ -34,10 +34,10 @@ def is_flat(array: np.ndarray) -> bool:
     return is_numeric(array.dtype) or array.dtype.kind in "mM"
 
 
-def flatten(field: str, value: Any) -> tuple[Form, tuple[int, ...], Data]:
+def to_bytes(field: str, value: Any) -> tuple[Form, tuple[int, ...], Data]:
     """The value's form, shape and bytes."""
     if type(value) is np.ndarray and is_flat(value):
-        return _flatten_array(value)
+        return _array_bytes(value)
     if value is None or value is MISSING:
         return NULL if value is None else ABSENT, (0,), b""
     if isinstance(value, bytes | bytearray | memoryview):
@@ -45,7 +45,7 @@ def flatten(field: str, value: Any) -> tuple[Form, tuple[int, ...], Data]:
     elif isinstance(value, str):
         form, data = TEXT, value.encode("utf-8", "surrogatepass")
     elif (array := _as_array(value)) is not None:
-        return _flatten_array(array)
+        return _array_bytes(array)
     else:
         form, data = JSON, json.dumps(_tagged(field, value)).encode()
     return form, (len(data),), data
@@ -61,7 +61,7 @@ def rebuild(form: Form, shape: list[int], data: Data) -> Any:
     return data if form.type == "bytes" else None if form.type == "null" else MISSING
 
 
-def _flatten_array(array: np.ndarray) -> tuple[Form, tuple[int, ...], Data]:
+def _array_bytes(array: np.ndarray) -> tuple[Form, tuple[int, ...], Data]:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     key = array.dtype, array.ndim
@@ -91,7 +91,7 @@ def _tagged(field: str, value: Any) -> Any:
     if isinstance(value, bytes | bytearray | memoryview):
         return {"bytes": base64.b64encode(value).decode()}
     if (array := _as_array(value)) is not None:
-        form, shape, data = _flatten_array(array)
+        form, shape, data = _array_bytes(array)
         return {"array": _tagged(field, data), "dtype": form.dtype, "shape": shape}
     if isinstance(value, np.ndarray):
         return _tagged(field, value.tolist())

@@ -43,6 +43,17 @@ def deliver(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[st
     }
 
 
+def on_host(pieces: Sequence[Piece], name: str, held: Indices) -> np.ndarray:
+    """One field of the rows that this host holds, in NumPy. Padding is zero, or `None` among objects."""
+    parts = [(held.searchsorted(rows), np.asarray(arrays[name])) for rows, arrays in pieces if name in arrays]
+    forms = {(array.dtype, array.shape[1:]) for _, array in parts}
+    dtype, shape = forms.pop() if len(forms) == 1 else (np.dtype(object), ())
+    joined = (np.empty if dtype.hasobject else np.zeros)((len(held), *shape), dtype)
+    for rows, array in parts:
+        joined[rows] = np.fromiter(array, object, len(array)) if forms else array
+    return joined
+
+
 def _field(name: str, parts: list[tuple[Indices, Any]], size: int, placement: Placement) -> jax.Array:
     shape = (size, *parts[0][1].shape[1:])
     for _, array in parts:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jax_loader._base.checks import record_numbers
 from jax_loader._base.conversion import to_array
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.jax_settings import jax_settings, may_transfer
@@ -21,7 +22,9 @@ from jax_loader._loader.prefetch import Prefetcher
 from jax_loader._loader.settings import Settings
 from jax_loader._loader.stats import Totals
 from jax_loader._loader.traced import arrays_in_use, why_untraceable
+from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import outline, walk
+from jax_loader._plan.indexed import fixed_length
 from jax_loader._plan.layout import Placement, checked_sharding
 from jax_loader._plan.matching import Matcher
 from jax_loader._plan.scope import Runtime, Scope
@@ -72,7 +75,9 @@ class Compiled:
         if (sharding := checked_sharding(settings.sharding)) is not None:
             settings.check_sharding(sharding)
         self.placement = Placement(sharding)
-        self.jax_transform = settings.jax_transform and JaxTransform(settings.jax_transform, self.placement)
+        self.jax_transform = settings.jax_transform and JaxTransform(
+            settings.jax_transform, self.placement, settings.nested
+        )
         self._graph = traced_transform(settings, on_gpu=bool(self.placement.gpus))
         self.batching = batching_of(settings, self._graph)
         self.outlines = tuple(outline(node, name) for name, node in self.batching.nodes.items())
@@ -85,7 +90,7 @@ class Compiled:
     def state(self, place: Place, step: int) -> LoaderState:
         return at_place(self.outlines, place, step, self.batching.length)
 
-    def place_of(self, state: LoaderState, allow_changed: Collection[str] = ()) -> tuple[Place, int]:
+    def place_of(self, state: LoaderState, allow_changed: Collection[str] | bool = ()) -> tuple[Place, int]:
         """The place and the step, once the state is known to fit this graph."""
         runtime = self.runtime
         if not isinstance(state, LoaderState):
@@ -99,6 +104,18 @@ class Compiled:
             seed, step, saved = table.decode(state._leaves)
             cursors = Matcher(allow_changed).cursors(Scope(runtime, seed), self.batching.nodes, self.outlines, saved)
             return self.batching.settled(runtime, Place(seed, cursors)), step
+
+    def choosing(self, place: Place, indices: Any) -> Place:
+        """The place, with these records instead of the planned ones."""
+        settings = self.settings
+        records = record_numbers("indices", indices, fixed_length(unshuffled(settings.root), "step(indices=...)"))
+        fewest = 1 if settings.last_batch in ("pad", "partial") else settings.batch_size
+        if not fewest <= len(records) <= settings.batch_size:
+            raise ValueError(
+                f"indices has {len(records):,} entries, and a global batch {settings.batch_size:,} rows. Every host "
+                'passes those of the whole batch. For fewer, use last_batch="pad"'
+            )
+        return place._replace(chosen=records.tobytes())
 
     def batch_at(self, place: Place) -> Delivered:
         began = time.perf_counter()
@@ -117,6 +134,7 @@ class Compiled:
 
     def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
         example, buckets = self.opened().delivery.work.example(), self.settings.root.buckets
+        example = self.settings.split_host(example)[0]
         rows, specs = self.settings.batch_size, []
         for arrays in [buckets.cut(example, width) for width in buckets.widths] if buckets else [example]:
             shapes = {name: ((rows, *it.shape[1:]), it.dtype) for name, it in arrays.items()}
@@ -143,7 +161,7 @@ class Compiled:
             return id(self)
         self.prepare()
         code = [settings.jax_transform, *(node.traced_code for node in walk(settings.root))]
-        batching = settings.batch_size, settings.last_batch, settings.on_error
+        batching = settings.batch_size, settings.last_batch, settings.on_error, settings.nested
         return self.outlines, code, batching, self.placement.default, self.placement.by_field
 
     def __eq__(self, other: object) -> bool:

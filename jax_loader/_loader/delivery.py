@@ -1,22 +1,21 @@
 """Turns host work into batches: this host's rows, by GPU, as sharded `jax.Array`s."""
 
 from concurrent.futures import CancelledError
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jax_loader._base.errors import RecordError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.threads import Workers
-from jax_loader._deliver.assembly import Piece, deliver
+from jax_loader._deliver.assembly import Piece, deliver, on_host
 from jax_loader._loader.host_work import HostWork, Part
 from jax_loader._plan.layout import Placement
 from jax_loader._state.cursor import Place
 
 
 class Delivered(NamedTuple):
-    batch: dict[str, jax.Array]
+    batch: dict[str, Any]
     after: Place
     rows: int  # Real rows on this host.
     bad: list[RecordError]
@@ -47,13 +46,21 @@ class Delivery:
             if self.work.runtime.workers.closed:
                 raise CancelledError
             with self._meter.timing("deliver", rows):
-                batch = deliver(pieces, plan.size, self._placement)
+                batch = self._assembled(pieces, plan.size)
         bad = made[0].bad
         for own in made[1:]:
             bad += own.bad
             own.bad.clear()
         size = sum(array.nbytes for piece in pieces for array in piece.arrays.values())
         return Delivered(batch, plan.after, rows, bad, size)
+
+    def _assembled(self, pieces: list[Piece], size: int) -> dict[str, Any]:
+        if not self.work.settings.host:
+            return deliver(pieces, size, self._placement)
+        split = [(rows, *self.work.settings.split_host(arrays)) for rows, arrays in pieces]
+        batch = deliver([Piece(rows, arrays) for rows, arrays, _ in split], size, self._placement)
+        held, names = self._placement.share(size)[0], dict.fromkeys(name for *_, kept in split for name in kept)
+        return batch | {name: on_host(pieces, name, held) for name in names}
 
     def close(self, wait: float = 0) -> None:
         self.work.close(wait)

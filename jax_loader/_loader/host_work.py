@@ -16,15 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_loader._base.columns import Columns, Indices
-from jax_loader._base.conversion import to_array
+from jax_loader._base.conversion import to_batch, to_host
 from jax_loader._base.errors import BadRecord, FieldError, LoaderError, RecordError, SetupError, isolate_bad_rows
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.meter import Meter
+from jax_loader._base.nesting import are_related, under_any
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.reporting import remembering_warnings
 from jax_loader._deliver.assembly import Piece
 from jax_loader._loader import pickling
-from jax_loader._loader.settings import Settings
+from jax_loader._loader.settings import ORIGIN_TAKEN, Settings
 from jax_loader._nodes.leaves.leaf import reading_once, used_twice
 from jax_loader._plan.batches import Batching, BatchPlan
 from jax_loader._plan.probe import fields_of, first_good_row
@@ -64,8 +65,14 @@ class Made(NamedTuple):
 def traced_transform(settings: Settings, *, on_gpu: bool) -> Graph | None:
     if settings.transform is None:
         return None
-    fields = fields_of(settings.root)
-    return trace(settings.transform, fields, on_gpu=on_gpu, hardware_decoding=settings.hardware_decoding)
+    root, options = settings.root, {"hardware_decoding": settings.hardware_decoding, "nested": settings.nested}
+    graph = trace(settings.transform, fields := fields_of(root), on_gpu=on_gpu, source=root, **options)
+    given = [name for name in settings.host_fields if any(are_related(name, field) for field in fields)]
+    if unknown := [name for name in settings.host_fields if name not in given and not under_any(graph.names, [name])]:
+        raise FieldError(
+            f"host: there is no field {unknown[0]!r}. The fields are {list(dict.fromkeys([*fields, *graph.names]))}"
+        )
+    return graph.passing(given)
 
 
 def batching_of(settings: Settings, graph: Graph | None) -> Batching:
@@ -97,7 +104,7 @@ class HostWork:
         self.runtime = Runtime(settings.threads or usable_cores(), meter)
         graph, capacities = graph or traced_transform(settings, on_gpu=False), capacities or {None: settings.batch_size}
         self._batching, self._first_gpu = batching_of(settings, graph), next(iter(capacities))
-        self._stage = TransformStage(graph, capacities, self.runtime.workers) if graph else None
+        self._stage = TransformStage(graph, capacities, self.runtime.workers, settings.host_fields) if graph else None
         self._shared_readers = used_twice(self._batching.nodes.values())
         self._example: Columns | None = None
 
@@ -190,8 +197,9 @@ class HostWork:
         if self.runtime.workers.closed:
             raise CancelledError
         if self._stage is None:
-            arrays = {name: to_array(name, column) for name, column in part.sources[0].read(None).items()}
-            pieces = [Piece(part.rows, arrays)]
+            columns, fields = part.sources[0].read(None), self.settings.host_fields
+            host = [name for name in self.settings.host if name in fields or name in columns]
+            pieces = [Piece(part.rows, to_batch(columns, host))]
         else:
             wanted = map(self._stage.wanted, range(len(part.sources)))
             columns = [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
@@ -199,6 +207,10 @@ class HostWork:
                 position = int(part.plan.positions(part.rows[:1])[0])
                 runs = self._stage.run(part.gpu, columns, part.plan.seed, position, len(part.rows))
             pieces = [Piece(part.rows[rows], arrays) for rows, arrays in runs]
+        for rows, arrays in pieces if "origin" in self.settings.host else ():
+            if "origin" in arrays:
+                raise FieldError(ORIGIN_TAKEN)
+            arrays["origin"] = to_host(part.sources[0].pick(part.rows.searchsorted(rows)).origins())
         for rows, arrays in pieces if self.settings.marks_rows else ():
             if "valid" in arrays:
                 raise FieldError(_VALID_TAKEN)

@@ -61,18 +61,19 @@ def scan_batches(fn: ScanFn, carry: Any, batches: Iterable[Batch]) -> tuple[Any,
     return carry, outputs[0]
 
 
-def scan_nothing(fn: ScanFn, carry: Any, spec: dict[str, jax.ShapeDtypeStruct]) -> tuple[Any, Any]:
-    return jax.lax.scan(fn, carry, {name: jnp.zeros((0, *field.shape), field.dtype) for name, field in spec.items()})
+def scan_nothing(fn: ScanFn, carry: Any, spec: Batch) -> tuple[Any, Any]:
+    return jax.lax.scan(fn, carry, jax.tree.map(lambda field: jnp.zeros((0, *field.shape), field.dtype), spec))
 
 
 def _groups(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
     group: list[Batch] = []
     for batch in batches:
-        if group and any(batch[name].shape != field.shape for name, field in group[0].items()):
+        fields = jax.tree.leaves(batch)
+        if group and [field.shape for field in fields] != [field.shape for field in jax.tree.leaves(group[0])]:
             yield group
             group = []
         group.append(batch)
-        size = sum(field.nbytes for field in batch.values())
+        size = sum(field.nbytes for field in fields)
         if len(group) >= min(_MOST_BATCHES, limits.prefetch_bytes // (4 * size or 1)):
             yield group
             group = []

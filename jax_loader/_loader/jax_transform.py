@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jax_loader._base.nesting import flatten, under_any, unflatten
 from jax_loader._plan.layout import Placement
 from jax_loader._state.keys import Words, fold, jax_key, named_key, split_words
 
-Batch = dict[str, jax.Array]
+Batch = dict[str, Any]  # Of `jax.Array`, but for nested dicts and fields that stay on the host.
 
 
 def batch_key(seed: Words, epoch: Words, offset: Words) -> Words:
@@ -21,8 +22,8 @@ def batch_key(seed: Words, epoch: Words, offset: Words) -> Words:
 class JaxTransform:
     """Runs on the caller's thread: on several hosts it is a collective, whose order must be the same everywhere."""
 
-    def __init__(self, fn: Callable[[Batch, jax.Array], Batch], placement: Placement) -> None:
-        self._fn, self._placement = fn, placement
+    def __init__(self, fn: Callable[[Batch, jax.Array], Batch], placement: Placement, nested: bool) -> None:
+        self._fn, self._placement, self._nested = fn, placement, nested
         self._jitted = jax.jit(self.traced)
         mesh = getattr(placement.default, "mesh", None)
         self._explicit = mesh if mesh is not None and AxisType.Explicit in mesh.axis_types else None
@@ -45,17 +46,17 @@ class JaxTransform:
             return jax.sharding.auto_axes(self._checked, out_sharding=specs)(batch, key)
 
     def _checked(self, batch: Batch, key: Any) -> Batch:
-        result = self._fn(dict(batch), jax_key((key[0], key[1])))
+        result = self._fn(unflatten(batch) if self._nested else dict(batch), jax_key((key[0], key[1])))
         if not isinstance(result, Mapping):
             raise TypeError(f"jax_transform must return a dict of fields, not a {type(result).__name__}")
-        return {name: jax.numpy.asarray(value) for name, value in result.items()}
+        return {name: jax.numpy.asarray(value) for name, value in flatten(result).items()}
 
     def _shardings(self, fields: Mapping[str, Any], rows: int) -> dict[str, Any]:
         return {name: self._sharding(name, field.shape, rows) for name, field in fields.items()}
 
     def _sharding(self, name: str, shape: tuple[int, ...], rows: int) -> Any:
         sharding = self._placement.sharding(name, len(shape))
-        has_rows = shape[:1] == (rows,) or name in self._placement.by_field
+        has_rows = shape[:1] == (rows,) or bool(under_any([name], self._placement.by_field))
         replicated = not has_rows and isinstance(sharding, NamedSharding)
         return sharding.update(spec=PartitionSpec()) if replicated else sharding
 

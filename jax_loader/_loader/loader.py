@@ -11,6 +11,7 @@ from jax.extend.core import find_top_trace
 from jax_loader._base.checks import whole_number
 from jax_loader._base.errors import Origin
 from jax_loader._base.jax_settings import may_transfer
+from jax_loader._base.nesting import flatten, under_any
 from jax_loader._loader import pickling
 from jax_loader._loader.compiled import Compiled
 from jax_loader._loader.hosts import check_hosts
@@ -46,22 +47,38 @@ class Loader:
             return self._compiled.state(self._compiled.batching.start(runtime, seed_number(seed)), 0)
 
     @may_transfer
-    def step(self, state: LoaderState) -> tuple[Batch, LoaderState]:
-        """The batch at `state`, as a dict of `jax.Array`, and the next state. Always the same for one state."""
-        compiled = self._compiled
+    def step(self, state: LoaderState, indices: Any = None) -> tuple[Batch, LoaderState]:
+        """The batch at `state`, as a dict of `jax.Array`, and the next state. Always the same for one state.
+
+        Args:
+            state: Which batch.
+            indices: Records of an indexed source, numbered as before any shuffle, to take the planned ones' places.
+                Every host passes those of the whole batch. Randomness is still keyed by the place.
+        """
+        compiled, settings = self._compiled, self._compiled.settings
         if self._arrays is not None or _is_traced(state):
-            refuse_untraceable(compiled.settings)
+            refuse_untraceable(settings)
             like, arrays = self.init(), self._arrays or compiled.arrays
-            return traced_step(compiled.settings, compiled.placement, compiled.jax_transform, arrays, state, like)
+            batch, after = traced_step(
+                settings, compiled.placement, compiled.jax_transform, arrays, state, like, indices
+            )
+            return settings.shaped(batch), after
         place, step = compiled.place_of(state)
-        made = compiled.batch_at(place)
+        made = compiled.batch_at(place if indices is None else compiled.choosing(place, indices))
         batch = made.batch
         if compiled.jax_transform:
-            batch = compiled.jax_transform(batch, place.seed, *place.cursors[0][:2])
+            batch, kept = settings.split_host(batch)
+            batch = compiled.jax_transform(batch, place.seed, *place.cursors[0][:2]) | kept
         for name in compiled.placement.by_field:
-            if name not in batch and name not in made.batch:
+            if name not in batch and not under_any([*batch, *made.batch], [name]):
                 raise ValueError(f"sharding names the field {name!r}, but a batch has {list(batch)}")
-        return batch, compiled.state(made.after, step + 1)
+        return settings.shaped(batch), compiled.state(made.after, step + 1)
+
+    @may_transfer
+    def prepare(self, state: LoaderState, indices: Any) -> None:
+        """Starts making the batch of `step(state, indices)` in the background. The newest `prefetch + 1` are kept."""
+        compiled = self._compiled
+        compiled.opened().prepare(compiled.choosing(compiled.place_of(state)[0], indices))
 
     def epoch(self, state: LoaderState, *, progress: bool = False) -> Iterator[tuple[Batch, LoaderState]]:
         """`(batch, state)` pairs, up to the batch that holds this epoch's last row."""
@@ -87,6 +104,8 @@ class Loader:
             The last carry, the state after `steps` batches, and the outputs stacked along a new first axis.
         """
         steps = whole_number("steps", steps)
+        if self._compiled.settings.host:
+            raise ValueError("scan runs in JAX, which cannot hold the fields in host=. Use loader.iterate")
         if self._arrays is not None or _is_traced(state):
 
             def body(both: tuple[Any, LoaderState], _: None) -> tuple[tuple[Any, LoaderState], Any]:
@@ -129,13 +148,14 @@ class Loader:
         return self._compiled.state(place, step)
 
     @may_transfer
-    def restore(self, tree: Any, *, allow_changed: Collection[str] = ()) -> LoaderState:
+    def restore(self, tree: Any, *, allow_changed: Collection[str] | bool = ()) -> LoaderState:
         """A checked state from whatever Orbax or Flax gave back, with or without a target.
 
         Args:
             tree: A `LoaderState`, or the dict that it becomes without a target.
             allow_changed: Children of a `mix`, by name or path, that may be new, gone or different. If so, they start
-                afresh, and the others carry on.
+                afresh, and the others carry on. With `True`, any source may have changed: `step` is kept, and each
+                one that has begins a fresh epoch.
 
         Raises:
             StateMismatchError: The state is damaged, or from other data or another graph.
@@ -148,8 +168,8 @@ class Loader:
     def origins(self, state: LoaderState) -> list[Origin | list[Origin] | None]:
         """The record that was planned for each row of the global batch at `state`.
 
-        Where `on_error="replace"` delivered a substitute, this still names the bad record, not the substitute.
-        Indexed sources read nothing for it, unless `pad(group=...)` must measure its rows.
+        Where `on_error="replace"` delivered a substitute, this still names the bad record; `host="origin"` names
+        the substitute. Indexed sources read nothing for it, unless `pad(group=...)` must measure its rows.
 
         A packed or zipped row gives a list, and padding gives `None`.
         """
@@ -178,15 +198,15 @@ class Loader:
         return length and (length // size if settings.last_batch == "drop" else -(-length // size))
 
     @property
-    def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """A whole batch's shapes, dtypes and shardings. The first use reads one record to learn them."""
+    def spec(self) -> Batch:
+        """A whole batch's shapes, dtypes and shardings, less the fields in `host`. The first use reads one record."""
         return self.specs[-1]
 
     @property
     @may_transfer
-    def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
+    def specs(self) -> list[Batch]:
         """One `spec` for each length bucket of `pad(buckets=...)`, shortest first. Without buckets, just one."""
-        return self._compiled.specs()
+        return list(map(self._compiled.settings.shaped, self._compiled.specs()))
 
     def stats(self) -> Stats:
         """Records, time and waiting by node id on this host, and which stage is the bottleneck."""
@@ -206,7 +226,9 @@ class Loader:
             rows: How many rows to draw, or their numbers. On several hosts, only this host's can be drawn.
         """
         settings = self._compiled.settings
-        return draw_batch(state, self.step(state)[0], self.origins(state), rows, settings.root, settings.transform)
+        batch, origins = flatten(self.step(state)[0]), self.origins(state)
+        held = self._compiled.placement.share(len(origins))[0]
+        return draw_batch(state, batch, held, origins, rows, settings.root, settings.transform)
 
     def close(self) -> None:
         """Frees threads, pipelines and prefetched batches, as dropping the loader does. Later use reopens it."""
@@ -225,7 +247,7 @@ class Loader:
         settings = self._compiled.settings
         names = ("batch_size", "last_batch", "on_error", "transform", "jax_transform", "sharding")
         given = {name: getattr(settings, name) for name in names} | {"steps_per_epoch": self.steps_per_epoch}
-        return loader_html(settings.root, given, lambda: self.spec)
+        return loader_html(settings.root, given, lambda: flatten(self.spec))
 
     def __repr__(self) -> str:
         settings = self._compiled.settings

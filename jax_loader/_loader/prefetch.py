@@ -36,6 +36,7 @@ class Prefetcher:
         self._workers = Workers(depth + 1, "jax_loader prefetch")
         self._lock = Lock()
         self._queue: deque[_Job] = deque()
+        self._prepared: dict[Place, _Job] = {}  # Jobs that the user asked for, oldest first.
         self._newest: _Job | None = None  # The next speculative job follows this one.
         self._allowed = 0  # Speculative jobs at once: none after a miss, and at most `depth`.
         self._cheap_streak = 0  # Rises with each cheap batch. Above 2, the caller makes batches itself.
@@ -49,9 +50,19 @@ class Prefetcher:
         self._returned_at = perf_counter()
         return made
 
+    def prepare(self, place: Place) -> None:
+        """Starts a batch that could not be guessed."""
+        with self._lock:
+            if place not in self._prepared:
+                self._submit(job := _Job(place))
+                self._prepared[place] = job
+            while len(self._prepared) > self._depth + 1:
+                self._prepared.pop(next(iter(self._prepared))).cancelled = True
+
     def _get(self, place: Place) -> Delivered:
         with self._lock:
-            job = self._claim(place)
+            job = self._prepared.pop(place, None) if place.chosen else None
+            job = job or self._claim(place)
             direct = job is None and not self._always_threaded and (self._cheap_streak > 2 or not self._depth)
             if job is None and not direct:
                 # Speculation waits for this batch: they would only slow it down.
@@ -109,7 +120,7 @@ class Prefetcher:
                 raise CancelledError
             if not job.cancelled:
                 planned = self.delivery.plan(job.place)
-                job.after = planned[0].plan.after
+                job.after = None if job.place.chosen else planned[0].plan.after
                 if not self._workers.closed:
                     with self._lock:
                         self._speculate()
@@ -135,7 +146,7 @@ class Prefetcher:
         deadline = perf_counter() + wait
         self.delivery.close()
         self._workers.close()
-        self._queue, self._newest = deque(), None
+        self._queue, self._prepared, self._newest = deque(), {}, None
         if wait:
             self._workers.close(wait)
             self.delivery.close(max(0, deadline - perf_counter()))

@@ -5,10 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_loader._base.checks import function, one_of, whole_number
+from jax_loader._base.columns import Columns
+from jax_loader._base.errors import FieldError
+from jax_loader._base.nesting import under_any, unflatten
+from jax_loader._nodes.select import check_fields
 from jax_loader._plan.batches import POLICIES, Batching
 from jax_loader._plan.graph import has_substitutes, walk
 from jax_loader._plan.layout import check_divides
 from jax_loader._plan.node import Node
+
+ORIGIN_TAKEN = "host='origin' asks for each row's Origin, but the records have a field of that name. Rename theirs"
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Settings:
     threads: int | None
     prefetch: int
     hardware_decoding: bool
+    host: tuple[str, ...] = ()
+    nested: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))
@@ -41,6 +49,7 @@ class Settings:
             raise ValueError(
                 'on_error="replace" draws a substitute from an index, and this source is a stream. Use "mask"'
             )
+        self._check_host()
         bucketed = [node for node in walk(self.root) if node.buckets]
         if bucketed and (bucketed != [self.root] or self.transform):
             raise ValueError(
@@ -49,6 +58,26 @@ class Settings:
         Batching(self.root, (), self.batch_size, self.last_batch)
         if self.sharding is not None:
             self.check_sharding(self.sharding)
+
+    def _check_host(self) -> None:
+        if not self.transform:
+            check_fields(self.root, self.host_fields, "host")
+        if "origin" in self.host and "origin" in (self.root.fields() or ()):
+            raise FieldError(ORIGIN_TAKEN)
+
+    @property
+    def host_fields(self) -> tuple[str, ...]:
+        """Those of `host` that the loader does not make itself."""
+        return tuple(name for name in self.host if name != "origin" and not (name == "valid" and self.marks_rows))
+
+    def split_host(self, fields: Columns) -> tuple[Columns, Columns]:
+        """The fields that go to devices, and those that stay on the host."""
+        kept = {name: fields[name] for name in under_any(fields, self.host)}
+        return {name: value for name, value in fields.items() if name not in kept}, kept
+
+    def shaped(self, fields: Columns) -> Columns:
+        """Flat fields as the user asked for them."""
+        return unflatten(fields) if self.nested else fields
 
     def check_sharding(self, sharding: Any) -> None:
         check_divides(sharding, self.batch_size, "A batch")

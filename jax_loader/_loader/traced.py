@@ -12,9 +12,11 @@ from jax_loader._base.columns import Columns, where_rows
 from jax_loader._base.errors import LoaderError, StateMismatchError
 from jax_loader._loader.jax_transform import Batch, JaxTransform, batch_key
 from jax_loader._loader.settings import Settings
+from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import walk
+from jax_loader._plan.indexed import fixed_length
 from jax_loader._plan.layout import Placement
-from jax_loader._plan.node import Stream, cursor_owner
+from jax_loader._plan.node import Node, Stream, cursor_owner
 from jax_loader._plan.scope import TracedCursor, TraceScope
 from jax_loader._state import table
 from jax_loader._state.keys import Words, add_words
@@ -24,6 +26,8 @@ from jax_loader._state.state import LoaderState, from_leaves
 def why_untraceable(settings: Settings) -> str | None:
     if settings.transform is not None:
         return "its DALI transform runs outside JAX"
+    if settings.host:
+        return "the fields in host= are not JAX arrays"
     for node in walk(settings.root):
         if not node.traceable or (node.length() or 0) >= 2**30:
             return f"{node.label()} runs outside JAX"
@@ -63,6 +67,7 @@ def traced_step(
     arrays: Mapping[tuple[str, str], jax.Array],
     state: LoaderState,
     like: LoaderState,
+    indices: Any,
 ) -> tuple[Batch, LoaderState]:
     """`like` is any state of this loader."""
     root, size, policy = settings.root, settings.batch_size, settings.last_batch
@@ -73,13 +78,20 @@ def traced_step(
         )
     seed, epoch, offset = _pair(header, table.SEED), _pair(nodes[0], table.EPOCH), _pair(nodes[0], table.OFFSET)
     key = batch_key(seed, epoch, offset)
+    if indices is not None:  # They take the next places, whatever the policy.
+        root, policy = unshuffled(root), "fill"
+        fixed_length(root, "step(indices=...)")
+        if (indices := jnp.asarray(indices)).shape != (size,) or indices.dtype.kind not in "iu":
+            raise ValueError(
+                f"Under jit, indices must be {size} integers, not {indices.dtype} of shape {indices.shape}"
+            )
     if not root.indexed and isinstance(source := cursor_owner(root), Stream):
         cursor = TracedCursor(epoch, offset, payload[1:])
         made, real, (epoch, offset, extra) = source.trace_batch(seed, cursor, size, policy)
         batch = root.trace(TraceScope(seed, epoch, None, lambda *_: made), real, None)
         payload = payload.at[1:].set(extra)
     else:
-        batch, real, epoch, offset = _gathered(settings, arrays, seed, epoch, offset[1].astype(jnp.int32))
+        batch, real, epoch, offset = _gathered(root, size, policy, arrays, seed, TracedCursor(epoch, offset, indices))
     if settings.marks_rows:
         batch = {name: where_rows(real, column, jnp.zeros_like(column)) for name, column in batch.items()}
         batch["valid"] = real
@@ -98,21 +110,25 @@ def _pair(words: jax.Array, at: int) -> Words:
 
 
 def _gathered(
-    settings: Settings, arrays: Mapping[tuple[str, str], jax.Array], seed: Words, epoch: Words, offset: jax.Array
+    root: Node, size: int, policy: str, arrays: Mapping[tuple[str, str], jax.Array], seed: Words, cursor: TracedCursor
 ) -> tuple[Columns, jax.Array, Words, Words]:
-    """A batch of an indexed source, which of its rows are real, and the epoch and offset after it."""
+    """A batch of an indexed source, which of its rows are real, and the epoch and offset after it.
+
+    The cursor's `extra` holds the records that the user chose, if any.
+    """
 
     def take(path: str, names: Columns, offsets: jax.Array) -> Columns:
         return {name: arrays[path, name][offsets] for name in names}
 
-    root = settings.root
-    length, size, policy = root.length() or 1, settings.batch_size, settings.last_batch
+    length, epoch, offset = root.length() or 1, cursor.epoch, cursor.offset[1].astype(jnp.int32)
     if policy == "drop":  # A state from another batch size may stand in the tail.
         short = offset + size > length
         epoch, offset = add_words(epoch, short), jnp.where(short, 0, offset)
     epoch_of_row, offsets = jnp.divmod(offset + jnp.arange(size, dtype=jnp.int32), length)
     epochs = add_words(epoch, jnp.arange((length + size - 2) // length + 1))
-    batch = root.trace(TraceScope(seed, epochs, epoch_of_row, take), offsets, None)
+    batch = root.trace(
+        TraceScope(seed, epochs, epoch_of_row, take), offsets if cursor.extra is None else cursor.extra, None
+    )
     passed, offset = jnp.divmod(offset + size, length)
     if policy != "fill":
         passed = (passed > 0) | ((offset + size > length) & (policy == "drop"))

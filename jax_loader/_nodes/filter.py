@@ -4,35 +4,34 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_loader._base.checks import function, name_of
 from jax_loader._base.columns import Columns, Indices, Record, to_records
 from jax_loader._base.limits import beyond_limit, limits
-from jax_loader._base.processes import usable_cores
-from jax_loader._base.reporting import progress_bar
+from jax_loader._nodes.passes import Version, measured
 from jax_loader._nodes.shuffle import before_shuffles, unshuffled
-from jax_loader._nodes.subset import Subset
+from jax_loader._nodes.subset import Listed
 from jax_loader._plan.graph import node_name, varies, walk
-from jax_loader._plan.indexed import locate_records
 from jax_loader._plan.node import Node, Stream
 from jax_loader._plan.rows import BufferedRows, RowRange, Rows, chain
-from jax_loader._plan.scope import Runtime, Scope
+from jax_loader._plan.scope import Scope
 from jax_loader._plan.user_code import for_each, origin_of, own_copy
-from jax_loader._state.cursor import Cursor, digest
+from jax_loader._state.cursor import Cursor
 
 _AT_ONCE = 256
 Test = Callable[[Record], Any]
 
 
-def filtered(node: Node, fn: Test) -> Node:
+def filtered(node: Node, fn: Test, version: Version) -> Node:
     function("filter's fn", fn)
     if any(step.randomises for step in walk(node)):
         raise ValueError("filter cannot follow random_map: the records kept would change with the seed. Filter first")
     tested = unshuffled(node)
     if node.indexed and not varies(tested):
-        return before_shuffles(node, lambda inner: IndexedFilter(inner, tested, fn))
+        return before_shuffles(node, lambda inner: IndexedFilter(inner, tested, fn, version))
+    if version is not None:
+        raise ValueError("filter's version= stores a pass over an index, and this source is a stream. Filter earlier")
     return StreamFilter(node, fn)
 
 
@@ -46,37 +45,26 @@ def _passing(scope: Scope, rows: Rows, fn: Test, node_id: str) -> tuple[Columns,
     return columns, np.flatnonzero(verdicts)
 
 
-class IndexedFilter(Subset):
+class IndexedFilter(Listed):
     kind = "filter"
 
-    def __init__(self, upstream: Node, tested: Node, fn: Test) -> None:
-        self.upstream, self._tested, self._fn = upstream, tested, fn
+    def __init__(self, upstream: Node, tested: Node, fn: Test, version: Version) -> None:
+        self.upstream, self._tested, self._fn, self._version = upstream, tested, fn, version
 
     @functools.cached_property
-    def offsets(self) -> Indices:
-        total, kept = self.upstream.length() or 0, []
-        with Runtime(usable_cores()) as runtime, progress_bar(self.label(), total) as bar:
-            for start in range(0, total, _AT_ONCE):
-                rows = locate_records(self._tested, Scope(runtime), np.arange(start, min(start + _AT_ONCE, total)))
-                kept.append(start + _passing(Scope(runtime), rows, self._fn, self.kind)[1])
-                bar.update(len(rows))
-        if not sum(map(len, kept)):
-            raise ValueError(
-                f"{self.label()} keeps none of the {total:,} records. It must return True for those to keep"
-            )
-        return np.concatenate(kept)
+    def offsets(self) -> Indices:  # type: ignore[override]
+        def verdicts(scope: Scope, rows: Rows) -> np.ndarray:
+            return np.isin(np.arange(len(rows)), _passing(scope, rows, self._fn, self.kind)[1], kind="table")
 
-    def length(self) -> int:
-        return len(self.offsets)
+        passed = measured(self._tested, self.label(), verdicts, self._version, (self._fn,)).each()
+        if not passed.any():
+            raise ValueError(
+                f"{self.label()} keeps none of the {len(passed):,} records. It must return True for those to keep"
+            )
+        return np.flatnonzero(passed)
 
     def label(self) -> str:
         return f"filter({name_of(self._fn)})"
-
-    def signature(self) -> str:
-        return f"filter(keeping {len(self.offsets)} records, digest {digest(self.offsets):08x})"
-
-    def choose(self, offsets: Any) -> Any:
-        return (jax.numpy.asarray(self.offsets) if isinstance(offsets, jax.Array) else self.offsets)[offsets]
 
 
 class StreamFilter(Stream):

@@ -19,6 +19,7 @@ class Map(Stage):
     def __init__(self, upstream: Node, fn: Callable[..., Any]) -> None:
         super().__init__(upstream)
         self.fn = function(f"{self.kind}'s fn", fn)
+        self.user_code = (fn,)
 
     def label(self) -> str:
         return f"{self.kind}({name_of(self.fn)})"

@@ -9,8 +9,21 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.checks import whole_number
-from jax_loader._base.columns import Columns, Indices, Kind, Record, Wanted, empty_aligned, pick, to_columns, to_records
+from jax_loader._base.columns import (
+    Columns,
+    Indices,
+    Kind,
+    Record,
+    Wanted,
+    empty_aligned,
+    flat_columns,
+    named,
+    pick,
+    to_columns,
+    to_records,
+)
 from jax_loader._base.errors import FieldError, isolate_bad_rows
+from jax_loader._base.nesting import are_related, by_field, flatten, setting_for, under_any
 from jax_loader._base.threads import Lock
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.graph import node_name, walk
@@ -39,8 +52,10 @@ class Pad(Stage):
         group: int | None,
     ) -> None:
         self._names = (fields,) if isinstance(fields, str) else None if fields is None else tuple(fields)
-        check_fields(upstream, self._names or (), "pad")
-        self._length, self._value, self._truncate = whole_number("pad's length", length, 1), value, truncate
+        self._known = check_fields(upstream, self._names or (), "pad")
+        self._names = tuple(self._known) if self._known else self._names
+        self._length, self._truncate = whole_number("pad's length", length, 1), truncate
+        self._value = by_field(value)
         widths = {whole_number("A bucket", bucket, 1, self._length) for bucket in buckets or ()}
         self.buckets = _LengthBuckets(tuple(sorted({*widths, self._length})), self._names) if widths else None
         if group is not None:
@@ -52,30 +67,32 @@ class Pad(Stage):
 
     def fields(self) -> Mapping[str, Kind] | None:
         known = self.upstream.fields()
-        if known is None or self._names is None:
+        if known is None or not self._known:
             return None
-        return {**known, **{f"{name}_length": "number" for name in self._names}}
+        return {**known, **{f"{name}_length": "number" for name in self._known}}
 
     def lengths(self, inner: Rows, field: str) -> Indices | None:
         return _stored_longest(inner, self.upstream, self._names) if field == _UNPADDED else None
 
     def apply(self, rows: Staged, wanted: Wanted) -> Columns:
         columns = rows.inner.read(None)
+        chosen = _chosen(flat := flat_columns(columns), self._names)
+        for name in [name for name in columns if name not in flat]:  # A dict stays whole unless part of it is padded.
+            if under_any(chosen, [name]) and (not wanted or any(are_related(name, it) for it in wanted)):
+                columns |= flat_columns({name: columns.pop(name)})
         with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
-            for name in self._names or _sequence_fields(columns):
+            for name in filter(columns.__contains__, chosen):
                 if f"{name}_length" in columns:
                     raise FieldError(
                         f"pad makes the field '{name}_length', which the records already have. Rename theirs"
                     )
-                if name not in columns:
-                    raise FieldError(f"pad: there is no field {name!r}. The fields are {list(columns)}")
                 columns[name], columns[f"{name}_length"] = self._padded(rows, name, columns[name])
-        return columns if wanted is None else {name: columns[name] for name in wanted if name in columns}
+        return named(columns, wanted, len(rows))
 
     def _padded(self, rows: Staged, name: str, column: Any) -> tuple[Any, Any]:
         arrays = as_arrays(rows, name, column)
         rest = max(arrays, key=lambda array: (array.size > 0, array.ndim)).shape[1:]
-        value = self._value.get(name, 0) if isinstance(self._value, Mapping) else self._value
+        value = setting_for(self._value, name, 0)
         padded = empty_aligned((len(rows), self._length, *rest), _holding(common_dtype(arrays), value, name))
         padded[...] = value
         for row, array in enumerate(arrays):
@@ -110,7 +127,7 @@ class _LengthBuckets:
         return arrays | {name: arrays[name][:, :width] for name in self._padded(arrays)}
 
     def _padded(self, arrays: Columns) -> list[str]:
-        return [name for name in self.names or arrays if f"{name}_length" in arrays]
+        return [name for name in under_any(arrays, self.names or arrays) if f"{name}_length" in arrays]
 
 
 def _holding(dtype: np.dtype[Any], value: Any, name: str) -> np.dtype[Any]:
@@ -121,8 +138,12 @@ def _holding(dtype: np.dtype[Any], value: Any, name: str) -> np.dtype[Any]:
     return dtype if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max else np.result_type(dtype, np.int32)
 
 
-def _sequence_fields(columns: Columns) -> list[str]:
-    return [name for name, column in columns.items() if any(is_sequence(value) for value in column)]
+def _chosen(columns: Columns, names: tuple[str, ...] | None) -> list[str]:
+    if not names:
+        return [name for name, column in columns.items() if any(is_sequence(value) for value in column)]
+    if absent := [name for name in names if not under_any(columns, [name])]:
+        raise FieldError(f"pad: there is no field {absent[0]!r}. The fields are {list(columns)}")
+    return under_any(columns, names)
 
 
 def _stored_longest(rows: Rows, node: Node, names: tuple[str, ...] | None) -> Indices | None:
@@ -215,4 +236,5 @@ class _GroupedRows(Rows):
 
 
 def _longest(record: Record, names: tuple[str, ...] | None) -> int:
-    return max((len(record[name]) for name in names or record if is_sequence(record.get(name))), default=0)
+    flat = flatten(record)
+    return max((len(flat[name]) for name in under_any(flat, names or flat) if is_sequence(flat[name])), default=0)

@@ -9,7 +9,8 @@ import numpy as np
 
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Wanted
-from jax_loader._nodes.leaves.leaf import for_blocks
+from jax_loader._nodes.leaves.leaf import Leaf, for_blocks
+from jax_loader._nodes.leaves.sequence import UserLeaf
 from jax_loader._plan.graph import node_name, varies, with_leaves, with_upstream
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
@@ -17,7 +18,7 @@ from jax_loader._plan.permutation import MOST_RECORDS, Keys, permute, permute_bl
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._plan.stage import Stage
-from jax_loader._state.keys import fold, host_key, named_key, seed_number, split_words
+from jax_loader._state.keys import Words, fold, host_key, named_key, seed_number, split_words
 
 
 class Shuffle(Indexed):
@@ -29,6 +30,7 @@ class Shuffle(Indexed):
         if not upstream.indexed:
             index_length(upstream, "shuffle")
         self.seed = None if seed is None else seed_number(seed)
+        block = _rows_in_a_chunk(upstream) if block is None else block
         self.block = None if block is None else whole_number("block", block, 1, MOST_RECORDS)
         self.upstream = with_leaves(upstream, functools.partial(for_blocks, self.block)) if self.block else upstream
         self.traceable = block is None
@@ -44,25 +46,41 @@ class Shuffle(Indexed):
         # With a seed of its own the order ignores the path, so two sources can be shuffled alike.
         return node_name(self) if self.seed is not None else path + node_name(self)
 
-    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
-        key = host_key(scope.seed if self.seed is None else self.seed, self.purpose(scope.path))
-        first, last = int(epochs.min()), int(epochs.max())
+    def key(self, scope: Scope) -> Words:
+        return host_key(scope.seed if self.seed is None else self.seed, self.purpose(scope.path))
+
+    def keys(self, scope: Scope, epochs: Indices) -> Keys:
+        """The key of each row's epoch."""
+        key, first, last = self.key(scope), int(epochs.min()), int(epochs.max())
         if first == last:
             high, low = fold(key, split_words(first))
-            keys = Keys((np.array([high], np.uint32), np.array([low], np.uint32)), None)
-        elif last - first < len(epochs) // 8:
-            keys = Keys(fold(key, split_words(np.arange(first, last + 1))), epochs - first)
-        else:
-            distinct, of_row = np.unique(epochs, return_inverse=True)
-            keys = Keys(fold(key, split_words(distinct)), of_row)
+            return Keys((np.array([high], np.uint32), np.array([low], np.uint32)), None)
+        if last - first < len(epochs) // 8:
+            return Keys(fold(key, split_words(np.arange(first, last + 1))), epochs - first)
+        distinct, of_row = np.unique(epochs, return_inverse=True)
+        return Keys(fold(key, split_words(distinct)), of_row)
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        keys = self.keys(scope, epochs)
         size = self.length()
         moved = permute(offsets, size, keys) if self.block is None else permute_blocks(offsets, size, self.block, keys)
         return self.upstream.locate(scope, epochs, moved)
+
+    def locate_chosen(self, scope: Scope, epochs: Indices, offsets: Indices, records: Indices) -> Rows:
+        return self.upstream.locate_chosen(scope, epochs, offsets, records)
 
     def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
         key = named_key(scope.seed if self.seed is None else split_words(self.seed), self.purpose(scope.path))
         keys = Keys(fold(key, scope.epochs), scope.epoch_of_row)
         return self.upstream.trace(scope, permute(offsets, self.length(), keys), wanted)
+
+
+def _rows_in_a_chunk(node: Node) -> int | None:
+    """Chunked arrays are read a chunk at a time. `from_arrays` has always shuffled globally, so it still does."""
+    while node.upstream:
+        node = node.upstream
+    rows = getattr(node.reader, "chunk_rows", None) if isinstance(node, Leaf) and node.kind != "from_arrays" else None
+    return None if rows == 1 or isinstance(node, UserLeaf) else rows
 
 
 def unshuffled(node: Node) -> Node:

@@ -1,24 +1,20 @@
-"""Slices and `split`: the same records of an indexed source in every epoch."""
+"""Slices and lists of indices: the same records of an indexed source in every epoch."""
 
 import abc
-import math
-from collections.abc import Mapping
-from fractions import Fraction
-from numbers import Real
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
+from jax_loader._base.checks import record_numbers
 from jax_loader._base.columns import Columns, Indices, Wanted
-from jax_loader._nodes.shuffle import before_shuffles, unshuffled
-from jax_loader._plan.graph import node_name, varies
+from jax_loader._plan.graph import varies
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
-from jax_loader._plan.permutation import Keys, permute
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope, TraceScope
-from jax_loader._state.keys import host_key, seed_number
+from jax_loader._state.cursor import digest
 
 
 class Subset(Indexed):
@@ -52,50 +48,42 @@ class Slice(Subset):
         return self.kept.start + offsets * self.kept.step
 
 
-class Split(Subset):
-    """A range of one fixed permutation."""
+class Listed(Subset):
+    """The records in an array."""
 
-    kind = "split"
+    offsets: Indices
 
-    def __init__(self, upstream: Node, kept: range, seed: int) -> None:
-        self.upstream, self.kept, self.seed = upstream, kept, seed
-        self._whole = index_length(upstream, "split")
-
-    def signature(self) -> str:
-        return f"split({self.kept.start}:{self.kept.stop}, seed={self.seed})"
+    def __init__(self, upstream: Node, offsets: Indices, kind: str) -> None:
+        self.upstream, self.offsets, self.kind = upstream, offsets, kind
 
     def length(self) -> int:
-        return len(self.kept)
+        return len(self.offsets)
+
+    def signature(self) -> str:
+        return f"{self.kind}(keeping {len(self.offsets)} records, digest {self._digest:08x})"
+
+    @functools.cached_property
+    def _digest(self) -> int:
+        return digest(self.offsets)
 
     def choose(self, offsets: Any) -> Any:
-        high, low = (np.array([word], np.uint32) for word in host_key(self.seed, node_name(self)))
-        return permute(offsets + self.kept.start, self._whole, Keys((high, low), None))
+        return (jax.numpy.asarray(self.offsets) if isinstance(offsets, jax.Array) else self.offsets)[offsets]
 
 
-def sliced(node: Node, part: slice) -> Node:
+def subset(node: Node, part: Any) -> Node:
+    """The records in a slice, at some indices, or under a mask."""
     length = index_length(node, "Slicing")
     if varies(node):
         raise ValueError(
             "A slice after .shuffle() would hold other records in each epoch, and leak held-out data into training. "
             'Use .split({"train": 0.9, "val": 0.1}), or slice before you shuffle'
         )
-    return Slice(node, range(length)[part])
-
-
-def split(node: Node, shares: Mapping[str, float], seed: Any) -> dict[str, Node]:
-    length, seed = index_length(node, "split"), seed_number(seed)
-    if not isinstance(shares, Mapping) or not all(isinstance(share, Real) for share in shares.values()):
-        raise TypeError(f'split takes a dict of shares, such as {{"train": 0.9, "val": 0.1}}, not {shares!r}')
-    if not all(share > 0 for share in shares.values()) or not math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
-        raise ValueError(f"split's shares must be positive and add up to 1, not {dict(shares)}")
-    if varies(unshuffled(node)):
-        raise ValueError("split cannot fix its members after a shuffle inside zip, concat or take. Split first")
-    parts, start, so_far = {}, 0, Fraction(0)
-    for at, name in enumerate(sorted(shares)):  # By name, so that the dict's order cannot move a record.
-        so_far += Fraction(float(shares[name]))
-        kept = range(start, length if at == len(shares) - 1 else min(round(so_far * length), length))
-        if not kept:
-            raise ValueError(f"split's {name!r} would be empty: {shares[name]} of {length} records. Raise its share")
-        parts[name] = before_shuffles(node, lambda inner, kept=kept: Split(inner, kept, seed))  # type: ignore[misc]
-        start = kept.stop
-    return {name: parts[name] for name in shares}
+    if isinstance(part, slice):
+        return Slice(node, range(length)[part])
+    if (part := np.asarray(part)).dtype == bool:
+        if part.shape != (length,):
+            raise IndexError(f"A mask needs an entry for each of the {length:,} records, not the shape {part.shape}")
+        part = np.flatnonzero(part)
+    chosen = Listed(node, record_numbers("indices", part, length, from_end=True), "indices")
+    chosen.repeats = True
+    return chosen

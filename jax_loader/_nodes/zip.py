@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import jax
 
-from jax_loader._base.columns import Columns, Indices, Kind, Wanted
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted, named
 from jax_loader._base.errors import LoaderError
 from jax_loader._plan.graph import by_name, inputs
 from jax_loader._plan.indexed import Indexed
@@ -85,7 +85,7 @@ class _ZippedRows(Rows):
         return _ZippedRows({name: part.pick(rows) for name, part in self._parts.items()})
 
     def read(self, wanted: Wanted) -> Columns:
-        return _joined(self._parts, wanted, lambda name, own: self._parts[name].read(own))
+        return named(_joined(self._parts, wanted, lambda name, own: self._parts[name].read(own)), wanted, len(self))
 
     def origins(self) -> list[Origins]:
         return [flat_origins(row) for row in zip(*(part.origins() for part in self._parts.values()), strict=True)]
@@ -98,7 +98,8 @@ class _ZippedRows(Rows):
 def _joined(names: Iterable[str], wanted: Wanted, read: Callable[[str, Wanted], Columns]) -> Columns:
     columns = {}
     for name in names:
-        own = None if wanted is None else tuple(f.partition("/")[2] for f in wanted if f.startswith(name + "/"))
+        inside = tuple(field.partition("/")[2] for field in wanted or () if field.startswith(name + "/"))
+        own = None if wanted is None or name in wanted else inside
         if own != ():
             columns.update({f"{name}/{field}": column for field, column in read(name, own).items()})
     return columns

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from jax_loader._base.columns import Indices
 from jax_loader._plan.node import BeforeTheStart, Node, epoch_length
-from jax_loader._plan.rows import RowRange, chain
+from jax_loader._plan.rows import RowRange, Rows, chain
 from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._state.cursor import Cursor, Place
 
@@ -73,10 +73,12 @@ class Batching:
 
     def plan(self, runtime: Runtime, place: Place) -> BatchPlan:
         scope = Scope(runtime, place.seed)
-        place = self.settled(runtime, place)
+        chosen, place = place.chosen, self.settled(runtime, place)
         cursor = place.cursors[0]
         marks = [(0, self._position(cursor))]
-        if self.policy != "fill":
+        if chosen:
+            span, cursor = self._chosen(scope, cursor, np.frombuffer(chosen, np.int64))
+        elif self.policy != "fill":
             span, cursor = self._take(scope, cursor)
         elif self.length is not None:
             span, cursor = self.root.cycle(scope, cursor, self.size)
@@ -96,6 +98,18 @@ class Batching:
         after = self.settled(runtime, Place(place.seed, tuple(cursors)))
         size = span.size if self.policy == "partial" else self.size
         return BatchPlan(place.seed, size, tuple(spans), tuple(marks), after)
+
+    def _chosen(self, scope: Scope, cursor: Cursor, records: Indices) -> tuple[RowRange, Cursor]:
+        """The records take the next places of the stream, through an epoch's end if need be."""
+        planned, after = self.root.cycle(scope, cursor, len(records))
+
+        def at(rows: Indices, attempt: int) -> Rows:
+            if attempt:
+                return planned.at(rows, attempt)
+            epochs, offsets = np.divmod(cursor.offset + rows, self.length or 1)
+            return self.root.locate_chosen(scope, cursor.epoch + epochs, offsets, records[rows])
+
+        return RowRange(len(records), at), after
 
     def _position(self, cursor: Cursor) -> int:
         return (cursor.epoch * (self.length or EPOCH_STRIDE) + cursor.offset) % 2**64

@@ -5,6 +5,7 @@ import abc
 import numpy as np
 
 from jax_loader._base.columns import Indices
+from jax_loader._plan.graph import varies
 from jax_loader._plan.node import BeforeTheStart, Node
 from jax_loader._plan.rows import RowRange, Rows
 from jax_loader._plan.scope import Scope
@@ -22,6 +23,10 @@ class Indexed(Node):
 
     @abc.abstractmethod
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows: ...
+
+    def substitutes(self, offsets: Indices, draws: Indices) -> Indices:
+        """Other rows to stand in for bad ones, from a random number for each."""
+        return (offsets + 1 + draws % max(self.length() - 1, 1)) % self.length()
 
     def start(self, scope: Scope) -> Cursor:
         return Cursor()
@@ -47,7 +52,7 @@ class Indexed(Node):
             if attempt:
                 key = fold(fold(host_key(scope.seed, scope.path + "replace"), (0, attempt)), split_words(epochs))
                 high, low = fold(key, split_words(offsets))
-                offsets = (offsets + 1 + ((high >> 2).astype(np.int64) << 32 | low) % max(length - 1, 1)) % length
+                offsets = self.substitutes(offsets, (high >> 2).astype(np.int64) << 32 | low)
             return self.locate(scope, epochs, offsets)
 
         def at(rows: Indices, attempt: int) -> Rows:
@@ -88,5 +93,16 @@ def index_length(node: Node, action: str) -> int:
         raise TypeError(
             f"{action} needs an index, and this source is a stream. Do it earlier in the chain, "
             "or write the stream down with .cache(folder), after .take(n) if it is endless"
+        )
+    return length
+
+
+def fixed_length(node: Node, action: str) -> int:
+    """The length of a node that must have the same record at each offset in every epoch."""
+    length = index_length(node, action)
+    if varies(node):
+        raise ValueError(
+            f"{action} needs records that keep their numbers, and a shuffle gives them others in each epoch. "
+            "Shuffle afterwards"
         )
     return length

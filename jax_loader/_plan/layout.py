@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jax_loader._base.columns import Indices
+from jax_loader._base.nesting import flatten, setting_for
 
 _BATCH_AXES = ("replica", "data", "batch", "dp", "fsdp")
 _MODEL_AXES = ("model", "tensor", "mp", "tp", "expert", "stage", "sequence", "seq", "context")
@@ -27,7 +28,7 @@ class Placement:
     """The sharding of each field."""
 
     def __init__(self, sharding: Sharding | Mapping[str, Sharding] | None) -> None:
-        self.by_field = dict(sharding) if isinstance(sharding, Mapping) else {}
+        self.by_field = flatten(sharding) if isinstance(sharding, Mapping) else {}
         # Without a sharding, arrays stay uncommitted, so that `jit` may move them to wherever the model is.
         self.committed = sharding is not None or jax.default_device.value is not None
         if sharding is None:
@@ -49,7 +50,7 @@ class Placement:
         self._lanes: dict[int, tuple[Indices, list[Lane]]] = {}
 
     def sharding(self, field: str, rank: int) -> Any:
-        return _for_rank(self.by_field.get(field, self.default), rank)
+        return _for_rank(setting_for(self.by_field, field, self.default), rank)
 
     def everywhere(self, array: Any) -> jax.Array:
         """A copy on each device that holds rows, made without a word to other hosts."""
@@ -99,6 +100,7 @@ def checked_sharding(sharding: Any) -> Any:
     """The `sharding` argument, or else one that follows the active mesh, or else `None`."""
     if sharding is None:
         return None if jax.sharding.get_abstract_mesh().empty else _over_active_mesh()
+    sharding = flatten(sharding) if isinstance(sharding, Mapping) else sharding
     given = list(sharding.values()) if isinstance(sharding, Mapping) else [sharding]
     if not given or not all(isinstance(own, Sharding) for own in given):
         raise TypeError(

@@ -10,8 +10,9 @@ from jax_loader._state.table import Saved, damaged
 
 
 class Matcher:
-    def __init__(self, allow_changed: Collection[str] = ()) -> None:
-        self._allowed = set(allow_changed)
+    def __init__(self, allow_changed: Collection[str] | bool = ()) -> None:
+        self._anything = allow_changed is True
+        self._allowed = set() if isinstance(allow_changed, bool) else set(allow_changed)
         self._used: set[str] = set()
 
     def cursors(
@@ -39,7 +40,8 @@ class Matcher:
             except StateMismatchError:
                 if not allowed:
                     raise
-                cursor, differs = node.start(inner), True
+                cursor = cursor_owner(node).afresh(inner, row.cursor) if self._anything and row else node.start(inner)
+                differs = True
             cursors.append(cursor)
             changed |= differs
         for row in stored.values():
@@ -51,7 +53,7 @@ class Matcher:
         """A child goes by its name or by its path. The state keeps a digest of the name."""
         found = {name for name in self._allowed if child in (digest(name), digest(name.removeprefix(scope.path)))}
         self._used |= found
-        return bool(found)
+        return self._anything or bool(found)
 
     def _node(self, scope: Scope, node: Node, outline: Outline, row: Saved) -> tuple[Cursor, bool]:
         now, was = outline.identity, row.identity
@@ -67,7 +69,9 @@ class Matcher:
         children, changed = self._children(scope, named, outline.children, row.children)
         cursor = row.cursor if node.indexed else row.cursor._replace(children=children)
         if changed:
-            return owner.after_input_change(scope, cursor) if isinstance(owner, Stream) else owner.start(scope), True
+            start = owner.start(scope)
+            kept = owner.after_input_change(scope, cursor) if isinstance(owner, Stream) else start
+            return owner.afresh(scope, cursor) if self._anything and kept == start else kept, True
         valid = owner.is_valid(cursor) if isinstance(owner, Stream) else not cursor.extra
         if not valid or cursor.offset >= (node.length() or 2**62):
             raise damaged(f"the cursor of {_called(scope)} is not a place in it")
@@ -98,4 +102,8 @@ def _mismatch(scope: Scope, difference: str) -> StateMismatchError:
     fix = "Use the data and graph that it was saved with, or begin again with loader.init(seed)"
     if scope.path:
         fix = f"If that is intended, use loader.restore(state, allow_changed=[{_called(scope)}])"
-    return StateMismatchError(f"This state does not fit {_called(scope)}: {difference}. {fix}")
+    return StateMismatchError(
+        f"This state does not fit {_called(scope)}: {difference}. {fix}. For data that grows, "
+        "loader.restore(state, allow_changed=True) begins a fresh epoch, and split(stable=True) keeps "
+        "each record on its side"
+    )

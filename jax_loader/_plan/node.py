@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 
@@ -51,12 +51,14 @@ class Node(abc.ABC):
     classes: tuple[str, ...] | None = None  # The names of the labels that it reads.
     buckets: Buckets | None = None
     tunables: Hashable = ()  # Settings that may change between runs, but must be the same on every host.
+    user_code: tuple[Any, ...] = ()  # Users' functions that decide its values, beyond what its signature tells.
     traced_code: Hashable = ()  # Users' functions that its traced form calls.
     indexed = False  # It has `locate`.
     traceable = False  # It has `trace`.
     endless = False  # It is known never to leave epoch 0.
     reorders = False  # Its own order changes with the epoch or the seed.
     randomises = False  # Its own values do.
+    repeats = False  # Several rows of one epoch may come from one record.
     reads_to_plan = False  # It reads records while it plans, so a bad one cannot be replaced.
 
     def length(self) -> int | None:
@@ -94,6 +96,11 @@ class Node(abc.ABC):
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         """Moves `count` rows either way, through epochs."""
 
+    def afresh(self, scope: Scope, saved: Cursor) -> Cursor:
+        """Where to go on once the data has changed: at the start of an epoch of which `saved` has seen nothing."""
+        start = self.start(scope)
+        return start if self.endless else self.to_epoch(scope, start, saved.epoch + bool(saved.offset))
+
     def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         """Exactly `count` rows, running on through epochs."""
         spans = []
@@ -106,6 +113,10 @@ class Node(abc.ABC):
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         """The rows at any places. It must read nothing, since rows are located far ahead."""
         raise NotImplementedError
+
+    def locate_chosen(self, scope: Scope, epochs: Indices, offsets: Indices, records: Indices) -> Rows:
+        """These `records`, numbered as before any shuffle, with the randomness of the places that they now take."""
+        return self.locate(scope, epochs * (self.length() or 1) + offsets, records)
 
     def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
         """`locate` and `Rows.read` in one, in JAX, for a step under `jit`."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax_loader._state.keys import Words, fold
 
 MOST_RECORDS = 2**48
-_SORTED_UP_TO = 256  # A Feistel network on a few bits is far from uniform.
+SORTED_UP_TO = 256  # A Feistel network on a few bits is far from uniform.
 _ROUNDS = 8
 _BLOCKS_IN_A_WINDOW = 8
 
@@ -35,7 +35,7 @@ class Keys(NamedTuple):
 def permute(index: Any, size: int, keys: Keys) -> Any:
     """Where each `index` goes in a permutation of `range(size)`. NumPy indices are `int64`; JAX's are `int32`."""
     xp: Any = jnp if isinstance(index, jax.Array) else np
-    if size <= _SORTED_UP_TO:
+    if size <= SORTED_UP_TO:
         high, low = (word[:, None] for word in keys.words)
         order = xp.argsort(fold((high, low), (0, np.arange(size, dtype=np.uint32)))[0], axis=1, stable=True)
         return order[0 if keys.of_row is None else keys.of_row, index].astype(index.dtype)
@@ -48,21 +48,24 @@ def low_bits(size: int) -> int:
     return (size - 1).bit_length() // 2
 
 
-def permute_halves(left: Any, right: Any, size: int, keys: Keys) -> tuple[Any, Any]:
-    """A Feistel network on `left << low_bits(size) | right`. The few results past `size` go through it again."""
-    bits = low_bits(size)
-    mask = np.uint32(2**bits - 1)
-    last_left, last_right = np.uint32((size - 1) >> bits), np.uint32((size - 1) & int(mask))
+def permute_halves(left: Any, right: Any, size: Any, keys: Keys, bits: Any = None) -> tuple[Any, Any]:
+    """A Feistel network on `left << low_bits(size) | right`. The few results past `size` go through it again.
+
+    With `bits`, it and `size` are arrays with an entry for each row.
+    """
+    bits = low_bits(size) if bits is None else bits
+    shape = tuple(map(np.uint32, ((size - 1) >> bits, (size - 1) & (1 << bits) - 1, (1 << bits) - 1)))
     round_keys = keys.by_row(fold(keys.words, (0, np.arange(_ROUNDS, dtype=np.uint32)[:, None]))[0])
 
-    def network(left: Any, right: Any, round_keys: Any) -> tuple[Any, Any]:
+    def network(left: Any, right: Any, round_keys: Any, shape: Any = shape) -> tuple[Any, Any]:
+        last_left, _, mask = shape
         for at in range(0, _ROUNDS, 2):
             left = (left + (_scramble(right ^ round_keys[at]) >> 1)) % (last_left + np.uint32(1))
             right = (right + _scramble(left ^ round_keys[at + 1])) & mask
         return left, right
 
     def outside(halves: tuple[Any, Any]) -> Any:
-        return (halves[0] == last_left) & (halves[1] > last_right)
+        return (halves[0] == shape[0]) & (halves[1] > shape[1])
 
     def walk(halves: tuple[Any, Any]) -> tuple[Any, Any]:
         again, moved = outside(halves), network(*halves, round_keys)
@@ -73,7 +76,9 @@ def permute_halves(left: Any, right: Any, size: int, keys: Keys) -> tuple[Any, A
         return jax.lax.while_loop(lambda halves: outside(halves).any(), walk, (left, right))
     while (rows := np.flatnonzero(outside((left, right)))).size:
         own_keys = round_keys if keys.of_row is None else round_keys[:, rows]
-        left[rows], right[rows] = network(left[rows], right[rows], own_keys)
+        left[rows], right[rows] = network(
+            left[rows], right[rows], own_keys, [it[rows] if it.ndim else it for it in shape]
+        )
     return left, right
 
 

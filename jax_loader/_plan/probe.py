@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from jax_loader._base.columns import Kind, Record, kind_of
+from jax_loader._base.columns import Columns, Kind, Record, flat_columns, is_files, kind_of
 from jax_loader._base.errors import RecordError
 from jax_loader._plan.indexed import index_length, locate_records
 from jax_loader._plan.node import Node
@@ -45,9 +45,25 @@ def fields_of(node: Node) -> Mapping[str, Kind]:
     """The fields: as the graph states them, or else those of the first record that can be read."""
     if (known := node.fields()) is not None:
         return known
+    return _kinds(_first_record(node))
+
+
+def flat_fields_of(node: Node) -> Mapping[str, Kind]:
+    """As `fields_of`, with the fields inside any that hold dicts."""
+    known = node.fields()
+    if known is not None and "object" not in known.values():
+        return known
+    found = _kinds(flat_columns(_first_record(node)))
+    return found | {name: kind for name, kind in (known or {}).items() if kind != "object"}
+
+
+def _first_record(node: Node) -> Columns:
     with Runtime(1) as runtime:
-        columns = first_good_row({Scope(runtime): node}, lambda rows: rows[0].read(None))
-    return {name: kind_of(column[0]) for name, column in columns.items()}
+        return first_good_row({Scope(runtime): node}, lambda rows: rows[0].read(None))
+
+
+def _kinds(columns: Columns) -> dict[str, Kind]:
+    return {name: "bytes" if is_files(column[0]) else kind_of(column[0]) for name, column in columns.items()}
 
 
 def first_good_row(nodes: Mapping[Scope, Node], read: Callable[[list[Rows]], T]) -> T:

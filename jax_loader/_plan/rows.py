@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jax_loader._base.columns import MISSING, Columns, Indices, Wanted, interleave, pick
+from jax_loader._base.columns import Columns, Indices, Wanted, interleave, named, pick
 from jax_loader._base.errors import Origin
+from jax_loader._base.nesting import are_related
 from jax_loader._plan.scope import Scope
 
 # A packed or zipped row has several.
@@ -118,9 +119,8 @@ class BufferedRows(Rows):
         return BufferedRows(self._columns, self._rows[rows], self._origin)
 
     def read(self, wanted: Wanted) -> Columns:
-        columns, rows = self._columns, self._rows
-        names = wanted or columns
-        return {name: pick(columns[name], rows) if name in columns else [MISSING] * len(rows) for name in names}
+        names = [name for name in self._columns if not wanted or any(are_related(name, it) for it in wanted)]
+        return named({name: pick(self._columns[name], self._rows) for name in names}, wanted, len(self))
 
     def origins(self) -> list[Origins]:
         return [self._origin(row) for row in self._rows.tolist()]

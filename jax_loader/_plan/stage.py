@@ -44,6 +44,10 @@ class Stage(Node):
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         return Staged(self, scope, self.upstream.locate(scope, epochs, offsets), epochs, offsets)
 
+    def locate_chosen(self, scope: Scope, epochs: Indices, offsets: Indices, records: Indices) -> Rows:
+        inner = self.upstream.locate_chosen(scope, epochs, offsets, records)
+        return Staged(self, scope, inner, epochs, offsets if self.randomises else records)
+
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         span, after = self.upstream.take(scope, cursor, count)
         return self._staged(scope, cursor, span, None), after

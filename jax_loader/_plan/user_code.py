@@ -9,6 +9,7 @@ import numpy as np
 from jax_loader._base.columns import MISSING, Columns, Record, is_numeric, kind_of, to_records
 from jax_loader._base.errors import FieldError, LoaderError, RecordError
 from jax_loader._base.jax_settings import jax_settings
+from jax_loader._base.nesting import NestedRecord
 from jax_loader._base.retry import is_transient, retrying
 from jax_loader._plan.rows import Origins, Rows, flat_origins
 from jax_loader._plan.scope import Scope
@@ -29,8 +30,18 @@ def as_record(item: Any) -> Record:
 
 
 def own_copy(record: Record) -> Record:
-    """A record whose arrays and lists may be changed in place without touching the dataset."""
-    return {name: value.copy() if isinstance(value, np.ndarray | list) else value for name, value in record.items()}
+    """A record whose arrays, lists and dicts may be changed in place without touching the dataset."""
+    own, nested = {}, False
+    for name, value in record.items():
+        own[name] = _copied(value)
+        nested = nested or "/" in str(name) or isinstance(value, dict)
+    return NestedRecord(own) if nested else own
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {name: _copied(inner) for name, inner in value.items()}
+    return value.copy() if isinstance(value, np.ndarray | list) else value
 
 
 def own_records(columns: Columns, count: int) -> list[Record]:

@@ -48,6 +48,7 @@ class Place(NamedTuple):
 
     seed: int
     cursors: tuple[Cursor, ...]
+    chosen: bytes = b""  # The int64 records that a user has put in place of the planned ones. No state stores them.
 
 
 class Outline(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_loader._base.errors import FieldError
+from jax_loader._base.nesting import flatten
 from jax_loader._transform.tracing import decoder_device, field_kind
 
 
@@ -31,7 +32,7 @@ def with_others(fields: Mapping[str, Any], made: Mapping[str, Any]) -> dict[str,
     for name in made:
         if name.endswith("_length") and name in fields:
             raise FieldError(f"The preset adds the field {name!r}, which the records already have. Rename theirs")
-    kept = {name: node for name, node in fields.items() if name in made or field_kind(node) == "number"}
+    kept = {name: node for name, node in flatten(fields).items() if name in made or field_kind(node) == "number"}
     return {**kept, **made}
 
 

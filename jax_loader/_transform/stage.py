@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_loader._base.columns import Columns, Wanted, kind_of
-from jax_loader._base.conversion import to_array
+from jax_loader._base.columns import Columns, Wanted, is_files, kind_of
+from jax_loader._base.conversion import check_present, ragged, to_array, to_batch
 from jax_loader._base.errors import BadRecord, FieldError
+from jax_loader._base.nesting import are_related, under_any
 from jax_loader._base.threads import Workers
 from jax_loader._images.recoding import repaired
 from jax_loader._transform.runner import Runner
@@ -23,9 +24,10 @@ _MOST_THREADS_FOR_A_GPU = 16  # A `mixed` decoder reserves 16 MiB on the GPU for
 class TransformStage:
     """One pipeline for each local GPU, or one for the CPU. They share the host's threads."""
 
-    def __init__(self, graph: Graph, capacities: Mapping[Any, int], workers: Workers) -> None:
+    def __init__(self, graph: Graph, capacities: Mapping[Any, int], workers: Workers, host: Sequence[str] = ()) -> None:
         """`capacities` has the rows of a batch that each GPU makes, or under `None` the CPU."""
-        self._graph, self._workers, threads = graph, workers, workers.count
+        self._graph, self._workers, self._host, threads = graph, workers, host, workers.count
+        self._pictures = set[Feed]().union(*graph.pictures.values())
         if None not in capacities:
             threads = min(max(1, threads // len(capacities)), _MOST_THREADS_FOR_A_GPU)
         devices = {gpu: gpu and gpu.local_hardware_id for gpu in capacities}
@@ -41,12 +43,33 @@ class TransformStage:
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
     ) -> list[tuple[slice, dict[str, Any]]]:
         """Fields for `count` rows at consecutive positions, by DALI run."""
+        lengths = {feed: own for feed in self._pictures if (own := _frames_in(feed.field, _column(columns, feed)))}
+        if not lengths:
+            return self._run_once(gpu, columns, seed, position, count)
+        # Draws are keyed by position, so a run for each frame gives all frames of a row the same crop and flip.
+        frames = []
+        for at in range(max(lengths.values())):
+            own_columns = [dict(own) for own in columns]
+            for (source, field, _), length in lengths.items():
+                own_columns[source][field] = [window[min(at, length - 1)] for window in columns[source][field]]
+            runs = [arrays for _, arrays in self._run_once(gpu, own_columns, seed, position, count)]
+            frames.append({name: _joined("concatenate", [run[name] for run in runs], 0) for name in runs[0]})
+        arrays = frames[0].copy()
+        for name, feeds in self._graph.pictures.items():
+            if length := max(lengths.get(feed, 0) for feed in feeds):
+                arrays[name] = _joined("stack", [frame[name] for frame in frames[:length]], 1)
+        return [(slice(0, count), arrays)]
+
+    def _run_once(
+        self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
+    ) -> list[tuple[slice, dict[str, Any]]]:
         graph = self._graph
-        fields = {name: to_array(name, _column(columns, feed)) for name, feed in graph.passed.items()}
+        passed = {name: _column(columns, feed) for name, feed in graph.passed.items()}
+        fields = to_batch(passed, [name for name in self._host if any(are_related(name, it) for it in passed)])
         for name, value in graph.constants.items():
             fields[name] = to_array(name, np.repeat(value[None], count, axis=0))
         if not graph.computed:
-            return [(slice(0, count), {name: fields[name] for name in graph.names})]
+            return [(slice(0, count), {name: fields[name] for name in under_any(fields, graph.names)})]
         fed = {feed: _column(columns, feed) for feed in graph.feeds}
         try:
             runs = self._run(gpu, fed, seed, position, count)
@@ -70,7 +93,13 @@ class TransformStage:
                 return finish.make(self._workers, *inputs)
             return dense_output(name, outputs[name]) if name in outputs else others[name][rows]
 
-        arrays = {name: field(name) for name in self._graph.names}
+        # A field of dicts that was passed through has become several.
+        names = dict.fromkeys(
+            it
+            for name in self._graph.names
+            for it in (under_any(others, [name]) if name in self._graph.passed else [name])
+        )
+        arrays = {name: field(name) for name in names}
         return arrays | {name: arrays[name].astype(dtype) for name, dtype in self._graph.casts.items()}
 
     def _run(
@@ -106,3 +135,19 @@ def _column(columns: Sequence[Columns], feed: Feed) -> Any:
         raise FieldError(f"The transform uses the field {feed.field!r}, which these records lack")
     column = columns[feed.source][feed.field]
     return feed.prepare(feed.field, column) if feed.prepare else column
+
+
+def _frames_in(name: str, column: Any) -> int:
+    """The length of each row's window of images, or 0 if a row holds just one image."""
+    first = column[0]
+    first = first[0] if (listed := isinstance(first, list) and len(first) > 0) else first
+    if not (is_files(column[0]) or getattr(first, "ndim", 0) == 4 - listed):
+        return 0
+    check_present(name, windows := list(column))
+    if len(lengths := sorted(set(map(len, windows)))) > 1:
+        raise ragged(name, (lengths[0],), (lengths[-1],))
+    return lengths[0]
+
+
+def _joined(how: str, arrays: list[Any], axis: int) -> Any:
+    return getattr(jax.numpy if isinstance(arrays[0], jax.Array) else np, how)(arrays, axis)

@@ -6,8 +6,8 @@ import contextvars
 import functools
 import re
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -15,6 +15,9 @@ import numpy as np
 
 from jax_loader._base.columns import Kind, kind_of
 from jax_loader._base.errors import FieldError
+from jax_loader._base.nesting import NestedRecord, flatten, under_any
+from jax_loader._plan.node import Node
+from jax_loader._plan.probe import flat_fields_of
 from jax_loader._transform import keying
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.purity import asks_for_a_window, check_pure, decoders_of, keep_off_hardware
@@ -66,6 +69,7 @@ class Graph:
     passed: dict[str, Feed]  # These never enter DALI.
     constants: dict[str, Any]
     finishes: dict[str, Finish]  # In their inputs, a computed node has given way to its name, and a field to its feed.
+    pictures: dict[str, set[Feed]]  # For each field that is made from images, the plain feeds that hold those.
     casts: dict[str, Any]  # Computed fields that are delivered in a dtype which DALI lacks.
     feeds: tuple[Feed, ...]  # What `computed` needs.
     images: frozenset[Feed]  # The feeds that reach an image decoder.
@@ -77,6 +81,11 @@ class Graph:
     co_sources: tuple[Any, ...]
     pipeline: Any  # Never run. Its operators hold only weak references to it.
 
+    def passing(self, names: Sequence[str]) -> Graph:
+        """The graph with these fields of the root as well, where it makes none of the same name."""
+        passed = {name: Feed(0, name) for name in names if name not in self.names}
+        return replace(self, names=(*passed, *self.names), passed=passed | self.passed)
+
     @functools.cached_property
     def host_feeds(self) -> list[Feed]:
         """What `finishes` need."""
@@ -87,9 +96,31 @@ def is_feed(value: Any) -> bool:
     return isinstance(value, Feed)
 
 
-class _Fields(dict[str, Any]):
-    def __missing__(self, name: str) -> Any:
-        raise FieldError(f"The transform asked for the field {name!r}, but the source has only {list(self)}")
+class _Fields(NestedRecord):
+    """A source's nodes. Fields of dicts are opened only once one is asked for, so a preset passes them over."""
+
+    def __init__(self, node: Callable[[str, Kind], Any], fields: Mapping[str, Kind], source: Node | None) -> None:
+        super().__init__({name: node(name, kind) for name, kind in fields.items()})
+        self._node, self._source = node, source
+        self._closed = {name: dict.__getitem__(self, name) for name, kind in fields.items() if kind == "object"}
+
+    def open(self) -> None:
+        closed, self._closed = self._closed, {}
+        flat = flat_fields_of(self._source) if closed and self._source else {}
+        for name in closed:
+            if name not in flat and dict.get(self, name) is closed[name] and (inside := under_any(flat, [name])):
+                del self[name]
+                self.update({field: self._node(field, flat[field]) for field in inside})
+
+    def __contains__(self, name: object) -> bool:
+        if under_any([str(name)], self._closed):
+            self.open()
+        return super().__contains__(name)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise FieldError(f"The transform asked for the field {name!r}, but the source has only {list(self)}")
+        return super().__getitem__(name)
 
 
 class _Trace:
@@ -99,6 +130,7 @@ class _Trace:
         self.inputs: dict[int, tuple[Feed, Kind, Any]] = {}  # By the id of the operator that feeds it.
         self.casts: dict[str, Any] = {}  # By the node's name.
         self.finishes: dict[str, Finish] = {}  # Likewise.
+        self.pictures: set[Feed] = set()  # Fields of arrays that a preset takes for images.
         self.twins: dict[int, Any] = {}  # By an operator's id, the one whose draws it repeats.
 
     def node(self, feed: Feed, kind: Kind) -> Any:
@@ -106,10 +138,10 @@ class _Trace:
         self.inputs[id(node.source)] = (feed, kind, node)
         return node
 
-    def add(self, source: Any, fields: Mapping[str, Kind]) -> _Fields:
-        nodes = _Fields({field: self.node(Feed(len(self.sources), field), kind) for field, kind in fields.items()})
+    def add(self, source: Node | None, fields: Mapping[str, Kind]) -> _Fields:
+        number = len(self.sources)
         self.sources.append(source)
-        return nodes
+        return _Fields(lambda field, kind: self.node(Feed(number, field), kind), fields, source)
 
 
 _active: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("trace", default=None)
@@ -137,6 +169,13 @@ def prepared(node: Any, prepare: Callable[[str, Any], Any], kind: Kind) -> Any:
     if not active or not (entry := active.inputs.get(id(getattr(node, "source", None)))):
         return node
     return active.node(entry[0]._replace(prepare=functools.partial(prepare)), kind)  # A new object, for a new name.
+
+
+def as_picture(node: Any) -> Any:
+    """Marks a field of arrays as images, so that a window of them is taken a frame at a time."""
+    if (active := _active.get()) and (entry := active.inputs.get(id(getattr(node, "source", None)))):
+        active.pictures.add(entry[0]._replace(prepare=None))
+    return node
 
 
 def delivered_as(node: Any, dtype: Any) -> Any:
@@ -174,18 +213,29 @@ def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str
 
 
 # DALI rewrites every function that a transform calls, to find its `if`s. These have none of that kind.
-for _plain in (decoder_device, field_kind, prepared, delivered_as, finished_as, co_source):
+for _plain in (decoder_device, field_kind, prepared, as_picture, delivered_as, finished_as, co_source):
     vars(_plain)["autograph_info__"] = None
 
 
-def trace(transform: Transform, fields: Mapping[str, Kind], *, on_gpu: bool, hardware_decoding: bool = False) -> Graph:
+def trace(
+    transform: Transform,
+    fields: Mapping[str, Kind],
+    *,
+    on_gpu: bool,
+    hardware_decoding: bool = False,
+    source: Node | None = None,
+    nested: bool = False,
+) -> Graph:
     keying.check_keying_works()
     active, results = _Trace(on_gpu), []
     fast = transform.on_cpu() if isinstance(transform, Preset) and not on_gpu else None
     transform = fast or transform
 
     def inputs() -> _Fields:
-        return active.add(None, fields)
+        nodes = active.add(source, fields)
+        if nested:
+            nodes.open()
+        return nodes
 
     inputs.autograph_info__ = None  # type: ignore[attr-defined]
 
@@ -226,7 +276,7 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool)
         computed[key := f"\0{leaf.name}"] = leaf  # No field is named so.
         return key
 
-    for name, value in outputs.items():
+    for name, value in (outputs := flatten(outputs)).items():
         if isinstance(value, dali.data_node.DataNode):
             value = active.finishes.get(value.name, value)
         if isinstance(value, Finish):
@@ -253,6 +303,15 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool)
     if not hardware_decoding:
         keep_off_hardware(decoders)
     random = [operator for operator in operators if keying.schema_of(operator).HasRandomStateArg()]
+    images = _encoded_feeds(decoders, active)
+    pictures = active.pictures | {feed._replace(prepare=None) for feed in images}
+
+    def pictures_in(name: str) -> set[Feed]:
+        leaves = jax.tree.leaves(finishes[name].inputs, is_feed) if name in finishes else [name]
+        reached = keying.operators(computed[leaf] for leaf in leaves if isinstance(leaf, str) and leaf in computed)
+        feeds = [active.inputs[id(operator)][0] for operator in reached if id(operator) in active.inputs]
+        return pictures & {feed._replace(prepare=None) for feed in feeds}
+
     return Graph(
         names=tuple(outputs),
         computed=computed,
@@ -261,7 +320,8 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool)
         finishes=finishes,
         casts={name: active.casts[node.name] for name, node in computed.items() if node.name in active.casts},
         feeds=tuple(active.inputs[id(operator)][0] for operator in operators if id(operator) in active.inputs),
-        images=_encoded_feeds(decoders, active),
+        pictures={name: found for name in outputs if (found := pictures_in(name))},
+        images=images,
         sounds=_encoded_feeds(decoders_of(operators, "audio"), active),
         screenable=all(
             id(keying.inputs_of(op)[0].source) in active.inputs and not asks_for_a_window(op) for op in decoders

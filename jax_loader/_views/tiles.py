@@ -1,6 +1,7 @@
 """Works out what a batch's fields are, and draws and labels some of its rows."""
 
 import numbers
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_loader._base.checks import whole_number
+from jax_loader._base.columns import Indices
 from jax_loader._base.errors import Origin
 from jax_loader._base.markup import printable
 from jax_loader._images.pillow import Image, ImageDraw, ImageOps
@@ -32,13 +34,22 @@ _COLOURS = np.array(
 
 def draw_batch(
     state: LoaderState,
-    batch: Mapping[str, jax.Array],
+    batch: Mapping[str, Any],
+    host_rows: Indices,
     origins: Sequence[Origins | None],
     rows: int | Iterable[int],
     root: Node,
     transform: Any,
 ) -> Picture:
-    held = _held_rows({name: array for name, array in batch.items() if array.shape[:1] == (len(origins),)})
+    on_devices = {
+        name: it for name, it in batch.items() if isinstance(it, jax.Array) and it.shape[:1] == (len(origins),)
+    }
+    held = _held_rows(on_devices) or {row: {} for row in host_rows.tolist()}
+    notes = dict.fromkeys(held, "")
+    for name, values in batch.items():
+        for row, value in zip(host_rows.tolist(), values, strict=True) if isinstance(values, np.ndarray) else ():
+            if row in notes and name != "origin":
+                notes[row] += f", {name}={textwrap.shorten(str(value)[:200], 60)}"
     if isinstance(rows, numbers.Integral):
         chosen = list(held)[: whole_number("rows", rows, 1)]
     else:
@@ -47,7 +58,11 @@ def draw_batch(
         raise ValueError(f"show can draw this host's rows, from {min(held)} to {max(held)}, not {chosen}")
     painter, joined = _Painter(classes_of(root) or (), transform), any(node.children for node in walk(root))
     tiles = [
-        Tile(painter.image(held[at]), f"{at}: {painter.caption(held[at])}", _named(origins[at], joined))
+        Tile(
+            painter.image(held[at]),
+            f"{at}: " + (painter.caption(held[at]) + notes[at]).removeprefix(", "),
+            _named(origins[at], joined),
+        )
         for at in chosen
     ]
     return Picture(f"Step {state.step:,}, epoch {state.epoch:,}: {len(tiles)} of {len(origins):,} rows", tiles)

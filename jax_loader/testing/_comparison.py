@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_loader._base.columns import Record, kind_of
+from jax_loader._base.nesting import flatten
 from jax_loader._source import Source
 from jax_loader._state.cursor import digest
 
@@ -17,7 +18,7 @@ Batch = dict[str, np.ndarray]
 def digests(record: Record) -> Record:
     """Any record as one number."""
     parts: list[Any] = []
-    for name, value in sorted(record.items()):
+    for name, value in sorted(flatten(record).items()):
         dense = isinstance(value, np.ndarray) and kind_of(value) == "number"
         plain = value if dense or isinstance(value, bytes) else str(value)
         parts += [name, value.shape, value.tobytes()] if dense else [name, plain]

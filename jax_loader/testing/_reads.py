@@ -12,10 +12,13 @@ import numpy as np
 from jax_loader._base.columns import Columns, Indices, Wanted, to_records
 from jax_loader._base.errors import RecordError
 from jax_loader._loader.loader import Loader
+from jax_loader._nodes.group import Group
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.pad import Grouped
+from jax_loader._nodes.sample import Sample
 from jax_loader._nodes.shuffle import Shuffle
 from jax_loader._nodes.subset import Subset
+from jax_loader._nodes.window import Window
 from jax_loader._plan.graph import has_substitutes, inputs, walk
 from jax_loader._plan.node import Node
 from jax_loader._plan.probe import fields_of
@@ -94,7 +97,9 @@ def _most_reads(node: Node, rows: int, *, scattered: bool) -> int:
     if isinstance(node, Grouped):
         window = min(node.window, node.length())
         rows += window * (rows if scattered else math.ceil(rows / window) + 2)
-    scattered |= isinstance(node, Shuffle | Subset)
+    if isinstance(node, Window):
+        rows *= 1 + sum(map(len, node.offsets.values()))
+    scattered |= isinstance(node, Shuffle | Subset | Window | Sample | Group)
     return sum(_most_reads(inner, rows, scattered=scattered) for inner in inputs(node)) or rows
 
 

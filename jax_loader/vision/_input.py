@@ -11,13 +11,13 @@ from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._images.pillow import as_rgb
 from jax_loader._transform.dali import fn
 from jax_loader._transform.presets import interval, number_in, on_device
-from jax_loader._transform.tracing import decoder_device, field_kind, prepared
+from jax_loader._transform.tracing import as_picture, decoder_device, field_kind, prepared
 
 
 def decoded(node: Any, *, upright: bool = True) -> Any:
     if field_kind(node) == "bytes":
         return fn.decoders.image(node, device=decoder_device(), adjust_orientation=upright)
-    return on_device(fn.reshape(prepared(node, _as_rgb, "number"), layout="HWC"))
+    return on_device(fn.reshape(prepared(as_picture(node), _as_rgb, "number"), layout="HWC"))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
+import json
 import re
 
 import numpy as np
 from flax import nnx
 
-from examples import transformer
+from examples import behaviour_cloning, prioritised, transformer
 from tests.processes import Process, job, output_of
 from tests.support import write_photos
 
@@ -57,3 +58,28 @@ def test_the_transformers_documents_cannot_see_each_other():
     logits = np.asarray(nnx.jit(lambda model, batch: model(batch))(model, {"tokens": tokens, **layout}))
     np.testing.assert_allclose(logits[0, 3:], logits[1, 3:], atol=1e-6)
     assert not np.allclose(logits[0, :3], logits[1, :3])
+
+
+def test_behaviour_cloning_learns_from_two_frames(capsys):
+    behaviour_cloning.main()
+    early, late = map(float, re.findall(r"[\d.]+", capsys.readouterr().out))
+    assert late < min(early / 4, 0.04)  # Guessing the mean gives 0.16.
+
+
+def test_three_processes_write_each_id_once(tmp_path):
+    expected = {f"clip é{at}": at % 3 for at in range(29)}
+    lines = [json.dumps({"id": id_, "features": np.eye(3)[best].tolist()}) for id_, best in expected.items()]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    with job(3, "examples/evaluation.py", tmp_path / "a.jsonl", tmp_path / "out", devices=2) as processes:
+        for process in processes:
+            process.finish()
+    written = [json.loads(line) for file in tmp_path.glob("out/*") for line in file.read_text().splitlines()]
+    assert sorted(tuple(line.values()) for line in written) == sorted(expected.items())
+
+
+def test_prioritised_sampling_resumes_exactly(tmp_path, capsys):
+    for folder, steps in ("whole", 100), ("parts", 40), ("parts", 100):
+        prioritised.main(tmp_path / folder, steps)
+    whole, _, resumed, parts = capsys.readouterr().out.splitlines()
+    assert (resumed, parts) == ("Resumed at step 40", whole)
+    assert float(whole.split()[-1]) > 0.9

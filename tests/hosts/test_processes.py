@@ -32,7 +32,7 @@ def reports(folder, pattern):
     return [json.loads(file.read_text()) for file in sorted(folder.glob(pattern))]
 
 
-@pytest.mark.parametrize("name", ["photos", "mixture", "stepped", "packed", "best_fit"])
+@pytest.mark.parametrize("name", ["photos", "mixture", "stepped", "windows", "sampled", "groups", "packed", "best_fit"])
 def test_global_batches_equal_those_of_one_uninterrupted_process(folder, name):
     loader = worker.loaders(folder, None)[name]
     batches = [batch for batch, _ in loader.iterate(loader.init(7), 10)]
@@ -87,3 +87,9 @@ def test_tracing_and_showing_work_on_several_hosts(probes):
     for at, host in enumerate(probes):
         assert host["traced"][0] == host["traced"][1]
         assert [line.partition(":")[0] for line in host["shown"].splitlines()[1:]] == [str(2 * at), str(2 * at + 1)]
+
+
+def test_each_host_reads_its_own_share_of_chosen_indices(probes):
+    for at, host in enumerate(probes):
+        reads, origins, shards = host["chosen"]
+        assert sorted(reads, reverse=True) == origins == [rows[0] for _, rows in shards] == [90 - 20 * at, 80 - 20 * at]

@@ -31,6 +31,9 @@ def loaders(folder, sharding):
         "photos": jl.read_images(folder / "photos").shuffle(),
         "mixture": jl.mix({"a": numbers(17).shuffle(), "b": numbers(5, 100).shuffle()}, {"a": 0.7, "b": 0.3}),
         "stepped": jl.from_step(lambda key: {"key": key, "n": 0}, walk, length=50),
+        "windows": documents().explode("tokens").window({"tokens": [-1, 0]}, by="parent", edge="repeat").shuffle(),
+        "sampled": numbers(30).sample(np.arange(30)),
+        "groups": numbers(50).map(lambda r: {**r, "k": r["x"] % 3}).shuffle().group("k", 4),
         "packed": documents().shuffle().pack(16, window=32),
         "best_fit": documents().cache(folder / "tokens", shard_records=16).shuffle().pack(32, strategy="best_fit"),
     }
@@ -102,6 +105,9 @@ def probe(folder):
     for name, source, seed in ("files", numbers(10 + (me == 2)), 0), ("seed", numbers(10), int(me == 3)):
         loader = source.compiled(8, sharding=by_rows)
         report[f"other {name}"] = failure_of(lambda loader=loader, seed=seed: loader.check_hosts(loader.init(seed)))
+    chooser = jl.from_sequence(items := Counting(100)).shuffle().compiled(8, sharding=by_rows, host="origin")
+    batch, _ = chooser.step(chooser.init(), indices=np.arange(90, 10, -10))
+    report["chosen"] = [items.reads, [origin.index for origin in batch["origin"]], held(batch["x"])]
     report["no sharding"] = failure_of(numbers(10).compiled(8).init)
     loader = numbers(20).shuffle().compiled(8, sharding=by_rows)
     traced, _ = jax.jit(lambda loader, state: loader.step(state))(loader, loader.init())

@@ -3,6 +3,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jax_loader as jl
+from tests import model
 from tests.support import numbers, run
 
 MILLION = 10**6
@@ -111,3 +112,16 @@ def test_seeking_far_is_arithmetic():
 def test_refusals(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_many_children_of_all_sizes_keep_their_own_orders():
+    sizes = {f"{at:02d}": size for at, size in enumerate([1, 2, 255, 256, 257, 1000, 1025, 70_000, 3, 513] * 3)}
+    children = {name: numbers(size, 10**5 * int(name)).shuffle() for name, size in sizes.items()}
+    loader = jl.mix(children).compiled(300)
+    found = run(loader, loader.init(9), 2)[0]["x"]
+    for name, size in sizes.items():
+        own = found[found // 10**5 == int(name)] % 10**5
+        places = [divmod(at, size) for at in range(len(own))]
+        assert own.tolist() == [
+            model.permuted(at, size, model.key_for(9, f"{name}/shuffle", epoch)) for epoch, at in places
+        ]

@@ -9,6 +9,7 @@ import numpy as np
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned, kind_of
 from jax_loader._base.errors import FieldError
 from jax_loader._base.jax_settings import jax_settings
+from jax_loader._base.nesting import flatten
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._plan.scope import TraceScope
@@ -23,9 +24,9 @@ class ArrayReader(Reader):
             raise TypeError(
                 f'from_arrays takes a dict of arrays by name, such as {{"x": x}}, not {type(arrays).__name__}'
             )
-        if not arrays:
+        if not flatten(arrays):
             raise ValueError("from_arrays needs at least one array")
-        self.arrays = {name: _as_array(name, value) for name, value in arrays.items()}
+        self.arrays = {name: _as_array(name, value) for name, value in flatten(arrays).items()}
         lengths = {name: len(array) for name, array in self.arrays.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"from_arrays needs the same number of rows in every array, not {lengths}")

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Record, Wanted, interleave, to_columns
+from jax_loader._base.columns import Columns, Indices, Kind, Record, Wanted, interleave, named, to_columns
 from jax_loader._base.errors import BadRecord, Origin, RecordError, isolate_bad_rows
+from jax_loader._base.nesting import are_related
 from jax_loader._base.retry import retrying
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._plan.graph import walk
@@ -98,9 +99,9 @@ class _Located(Rows):
     def read(self, wanted: Wanted) -> Columns:
         known = None if wanted is None else self._leaf.fields()
         if known is not None and wanted is not None and not all(name in known for name in wanted):
-            # A sibling in a mix or a concat has the others.
-            present = tuple(name for name in wanted if name in known)
-            return {name: [MISSING] * len(self) for name in wanted} | (self.read(present) if present else {})
+            # The others lie inside a field of dicts, or a sibling in a mix or a concat has them.
+            related = tuple(name for name in known if any(are_related(name, other) for other in wanted))
+            return named(self.read(related) if related else {}, wanted, len(self))
         shared = _seen.get()
         if shared and (seen := shared.get(id(self._leaf.data))) is not None:
             return self._read_once(seen, wanted)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.columns import MISSING, Columns, Indices, Wanted, to_columns
+from jax_loader._base.columns import Columns, Indices, Wanted, named, to_columns
 from jax_loader._base.errors import BadRecord, FieldError, LoaderError
 from jax_loader._base.retry import is_transient
 from jax_loader._nodes.leaves.leaf import Leaf
@@ -75,4 +75,4 @@ class UserLeaf(Leaf):
                     f"{what} must give a list or an array of {len(indices)} values for {name!r}, not {column!r:.80}"
                 )
         found = {name: list(column) if isinstance(column, tuple) else column for name, column in columns.items()}
-        return found if wanted is None else {name: found.get(name, [MISSING] * len(indices)) for name in wanted}
+        return named(found, wanted, len(indices))

@@ -11,6 +11,7 @@ import numpy as np
 from jax_loader._base.checks import function, name_of, whole_number
 from jax_loader._base.columns import Columns, Record, Wanted, interleave, to_columns
 from jax_loader._base.errors import FieldError, LoaderError, Origin, RecordError
+from jax_loader._base.nesting import flatten
 from jax_loader._base.retry import retrying
 from jax_loader._plan.node import Stream
 from jax_loader._plan.rows import RowRange, numbered
@@ -117,6 +118,7 @@ class StepSource(Stream):
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise FieldError(f"{self.label()} must return a pair, (record, state), not {result!r:.80}")
         record = as_record(result[0])
+        record = flatten(record) if traced or self.chunk else record
         for name, value in record.items() if self.chunk else ():
             rows = len(value) if isinstance(value, list | tuple) or np.ndim(value) else None
             if rows != self.chunk:

@@ -1,8 +1,4 @@
-"""`mix`: an endless blend in which each child cycles through its own epochs.
-
-The children are the leaves of a balanced tree. Of the first `n` rows that reach a fork, its left side gets `n` times
-its share, rounded. So a child is never further from its quota than half a row for each fork above it.
-"""
+"""A mixture's cursor: its weights, their schedule, and each child's place."""
 
 from __future__ import annotations
 
@@ -11,21 +7,18 @@ import functools
 import math
 import struct
 from collections.abc import Mapping
-from fractions import Fraction
 from numbers import Real
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jax_loader._base.checks import whole_number
-from jax_loader._base.columns import Indices, Kind
+from jax_loader._base.columns import Kind
+from jax_loader._nodes.mix.children import Children
+from jax_loader._nodes.mix.quotas import quota_tree
 from jax_loader._plan.graph import by_name, common_fields
 from jax_loader._plan.node import BeforeTheStart, Node, Stream, scoped_inputs
-from jax_loader._plan.rows import RowRange, Rows, chain, gather
+from jax_loader._plan.rows import RowRange, chain
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor
-
-_LOW = 2**32 - 1
 
 
 class _MixState(NamedTuple):
@@ -116,17 +109,13 @@ class Mix(Stream):
         return chain(spans), cursor
 
     def _take_steady(self, scope: Scope, cursor: Cursor, end: int) -> tuple[RowRange, Cursor]:
-        blend, spans, after = _MixState.of(cursor), {}, list(cursor.children)
-        shares = self._shares(blend, cursor.offset, end)
-        for at, (name, child) in enumerate(self.children.items()):
-            if shares[at]:
-                spans[at], after[at] = child.cycle(scope.child(name), after[at], shares[at])
-
-        def at_rows(rows: Indices, attempt: int) -> Rows:
-            which, given = assign_rows(blend.weights, cursor.offset - blend.since, rows)
-            return gather(which, lambda child, own: spans[child].at(given[own], attempt))
-
-        return RowRange(end - cursor.offset, at_rows), Cursor(0, end, self._arrived(blend, end).pack(), tuple(after))
+        # Only the latest seed's are kept, since a loader may be given any number of seeds.
+        children = scope.runtime.scratch((scope.path, self.kind), lambda: functools.lru_cache(2)(Children))(self, scope)
+        blend = _MixState.of(cursor)
+        tree, first = quota_tree(blend.weights), cursor.offset - blend.since
+        locate, after = children.take(cursor.children, tree.shares(first, end - blend.since))
+        span = RowRange(end - cursor.offset, lambda rows, attempt: locate(*tree.assign(first, rows), attempt))
+        return span, Cursor(0, end, self._arrived(blend, end).pack(), after)
 
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         blend, row, end = _MixState.of(cursor), cursor.offset, cursor.offset + count
@@ -142,16 +131,12 @@ class Mix(Stream):
             if end < row == blend.since:
                 blend = self._scheduled(row - 1, blend.edited)
             stop = self._next_turn(row, end) if row < end else max(end, blend.since)
-            moves = [so_far + more for so_far, more in zip(moves, self._shares(blend, row, stop), strict=True)]
+            shares = quota_tree(blend.weights).shares(row - blend.since, stop - blend.since)
+            moves = [so_far + more for so_far, more in zip(moves, shares, strict=True)]
             row, blend = stop, self._arrived(blend, stop)
         parts = zip(scoped_inputs(self, scope), cursor.children, moves, strict=True)
         children = tuple(child.skip(inner, own, move) if move else own for (child, inner), own, move in parts)
         return Cursor(0, end, blend.pack(), children)
-
-    @staticmethod
-    def _shares(blend: _MixState, start: int, stop: int) -> list[int]:
-        before, after = (quotas(blend.weights, row - blend.since) for row in (start, stop))
-        return [late - early for early, late in zip(before, after, strict=True)]
 
     def _scheduled(self, row: int, edited: int) -> _MixState:
         turn = bisect.bisect_right(self._turns, row) - 1
@@ -164,55 +149,3 @@ class Mix(Stream):
     def _next_turn(self, row: int, end: int) -> int:
         turn = bisect.bisect_right(self._turns, row)
         return min(end, self._turns[turn]) if turn < len(self._turns) else end
-
-
-class _Fork(NamedTuple):
-    share: int  # The left side's, out of 2**64.
-    left: _Fork | int
-    right: _Fork | int
-
-
-@functools.lru_cache(maxsize=256)
-def _tree(weights: tuple[float, ...]) -> _Fork | int:
-    def build(children: list[int]) -> _Fork | int:
-        if len(children) == 1:
-            return children[0]
-        left, right = children[: len(children) // 2], children[len(children) // 2 :]
-        share = sum(Fraction(weights[at]) for at in left) / sum(Fraction(weights[at]) for at in children)
-        return _Fork(round(share * 2**64), build(left), build(right))
-
-    return build([at for at, weight in enumerate(weights) if weight > 0])
-
-
-def quotas(weights: tuple[float, ...], rows: int) -> list[int]:
-    """How many of the first `rows` rows each child gives."""
-    result = [0] * len(weights)
-    pending = [(_tree(weights), rows)]
-    while pending:
-        fork, rows = pending.pop()
-        if isinstance(fork, int):
-            result[fork] = rows
-        else:
-            left = (rows * fork.share + 2**63) >> 64
-            pending += [(fork.left, left), (fork.right, rows - left)]
-    return result
-
-
-def assign_rows(weights: tuple[float, ...], first: int, rows: Indices) -> tuple[Indices, Indices]:
-    """For the rows `first + rows`: the child, and how many rows it has given since row `first`."""
-    child, given = np.empty_like(rows), np.empty_like(rows)
-    pending = [(_tree(weights), first, np.arange(len(rows)), rows)]
-    while pending:
-        fork, first, own, rows = pending.pop()
-        if isinstance(fork, int):
-            child[own], given[own] = fork, rows
-        elif own.size:
-            left_first, remainder = divmod(first * fork.share + 2**63, 2**64)
-            # (remainder + n * share) >> 64, in halves that cannot overflow.
-            steps = np.stack([rows, rows + 1])
-            carry = (steps * (fork.share & _LOW) + (remainder & _LOW)) >> 32
-            before, after = (steps * (fork.share >> 32) + (remainder >> 32) + carry) >> 32
-            left = after > before
-            pending.append((fork.left, left_first, own[left], before[left]))
-            pending.append((fork.right, first - left_first, own[~left], (rows - before)[~left]))
-    return child, given

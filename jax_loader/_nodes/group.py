@@ -1,0 +1,86 @@
+"""`group`: runs of rows that share a field's value."""
+
+import functools
+
+import numpy as np
+
+from jax_loader._base.checks import one_of, whole_number
+from jax_loader._base.columns import Indices
+from jax_loader._base.reporting import warn
+from jax_loader._nodes.keys import keys_of
+from jax_loader._nodes.passes import Version
+from jax_loader._nodes.select import check_fields
+from jax_loader._nodes.shuffle import Shuffle, unshuffled
+from jax_loader._plan.graph import varies, walk
+from jax_loader._plan.indexed import Indexed, fixed_length
+from jax_loader._plan.many_permutations import permute_each
+from jax_loader._plan.node import Node
+from jax_loader._plan.permutation import Keys, permute
+from jax_loader._plan.rows import Rows
+from jax_loader._plan.scope import Scope
+from jax_loader._state.cursor import digest
+from jax_loader._state.keys import fold, split_words
+from jax_loader._storage.arrays import bounds_of
+
+
+class Group(Indexed):
+    """It takes the place of the shuffle before it: that one's key orders the runs, and the records of each value."""
+
+    kind = "group_by"
+    upstream: Node
+
+    def __init__(self, upstream: Node, field: str, size: int, remainder: str, version: Version) -> None:
+        check_fields(upstream, [field], "group")
+        self._shuffle = next((step for step in walk(upstream) if isinstance(step, Shuffle)), None)
+        self.upstream, self.reorders = unshuffled(upstream), self._shuffle is not None
+        if not upstream.indexed or varies(self.upstream):
+            fixed_length(self.upstream, "group")
+        self._field, self._size, self._version = field, whole_number("group's size", size, 1), version
+        self.repeats = one_of("remainder", remainder, ("drop", "repeat")) == "repeat"
+
+    def label(self) -> str:
+        shuffle = f", in place of {self._shuffle.signature()}" if self._shuffle else ""
+        return f"group({self._field}, {self._size}{', remainder=repeat' * self.repeats}{shuffle})"
+
+    def signature(self) -> str:
+        return f"{self.label()[:-1]}, digest {digest(*self._table):08x})"
+
+    @functools.cached_property
+    def _table(self) -> tuple[Indices, Indices, Indices]:
+        """The records sorted by value, and where each value starts among those and among the runs."""
+        keys = keys_of(self.upstream, self._field, "group", self._version).each()
+        counts = np.unique(keys, return_counts=True)[1]
+        runs = -(-counts // self._size) if self.repeats else counts // self._size
+        fix = 'Use a smaller size, or remainder="repeat"'
+        if not runs.any():
+            raise ValueError(f"{self.label()} is empty: no value has more than {counts.max(initial=0)} records. {fix}")
+        if not runs.all():
+            warn(
+                f"{self.label()} never gives {counts[runs == 0].sum():,} records, whose {np.sum(runs == 0):,} values "
+                f"have fewer than {self._size} each. {fix}"
+            )
+        return np.argsort(keys, kind="stable"), bounds_of(counts), bounds_of(runs)
+
+    def length(self) -> int:
+        return int(self._table[2][-1]) * self._size
+
+    def substitutes(self, offsets: Indices, draws: Indices) -> Indices:
+        if self._size == 1:
+            return super().substitutes(offsets, draws)
+        return offsets - offsets % self._size + (offsets + 1 + draws % (self._size - 1)) % self._size
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        (records, first_record, first_run), (run, row) = self._table, np.divmod(offsets, self._size)
+        if self._shuffle:
+            keys = self._shuffle.keys(scope, epochs)
+            run = permute(run, int(first_run[-1]), keys)
+        value = first_run.searchsorted(run, "right") - 1
+        count = first_record[value + 1] - first_record[value]
+        member = ((run - first_run[value]) * self._size + row) % count
+        if self._shuffle:
+            epoch = 0 if keys.of_row is None else keys.of_row
+            pairs, of_row = np.unique(value * len(epochs) + epoch, return_inverse=True)
+            values, which = np.divmod(pairs, len(epochs))
+            high, low = keys.folded(0).words
+            member = permute_each(member, count, Keys(fold((high[which], low[which]), split_words(values)), of_row))
+        return self.upstream.locate(scope, epochs, records[first_record[value] + member])

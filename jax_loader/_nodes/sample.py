@@ -1,0 +1,112 @@
+"""`sample`: endless draws with replacement, by Walker's alias method. The draws for a seed are frozen."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_loader._base.columns import Indices, is_numeric
+from jax_loader._nodes.keys import keys_of
+from jax_loader._nodes.passes import Version
+from jax_loader._nodes.shuffle import unshuffled
+from jax_loader._plan.graph import node_name
+from jax_loader._plan.indexed import fixed_length
+from jax_loader._plan.node import BeforeTheStart, Node, Stream
+from jax_loader._plan.rows import RowRange, Rows
+from jax_loader._plan.scope import Scope
+from jax_loader._state.cursor import Cursor, digest
+from jax_loader._state.keys import host_key, join_words
+from jax_loader._storage.arrays import bounds_of
+
+_WORDS = 4  # Philox gives this many for each count, and a row takes one count.
+
+
+def sampled(node: Node, weights: Any, balance: str | None, version: Version) -> Node:
+    if (weights is None) == (balance is None):
+        raise TypeError('sample takes either weights, one for each record, or a field to balance: balance="label"')
+    if balance is not None:
+        keys = keys_of(node := unshuffled(node), balance, "sample", version).each()
+        _, value_of, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        weights = 1 / counts[value_of]
+    return Sample(node, _checked(weights, fixed_length(node, "sample")))
+
+
+def _checked(given: Any, length: int) -> np.ndarray:
+    if not is_numeric((weights := np.asarray(given)).dtype) or weights.dtype.kind == "c":
+        raise TypeError(f'weights must be an array of numbers, not {given!r:.60}. For a field, use balance="label"')
+    if weights.shape != (length,):
+        raise ValueError(f"weights needs an entry for each of the {length:,} records, not the shape {weights.shape}")
+    weights = weights.astype(np.float64)
+    if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+        raise ValueError(f"weights[{bad[0]}] is {weights[bad[0]]}. Each must be a finite number, zero or more")
+    if not weights.any():
+        raise ValueError(f"weights[0] to weights[{length - 1}] are all zero. At least one must be positive")
+    return weights
+
+
+class AliasTable(NamedTuple):
+    """Slot `i` gives record `i` if a coin from 0 to `height` falls below `own[i]`, and else `alias[i]`."""
+
+    own: Indices
+    alias: Indices
+    height: int
+
+
+def alias_table(weights: np.ndarray) -> AliasTable:
+    """In integers, so that every host builds the same table, and a weight of zero is never drawn."""
+    count, scaled = len(weights), weights / weights.max()
+    height = 2**61 // count
+    own = (scaled * (count * height / scaled.cumsum()[-1])).astype(np.int64)
+    own[own.argmax()] += count * height - own.sum()
+    light, heavy = np.flatnonzero(own < height), np.flatnonzero(own >= height)
+    lacking, spare = bounds_of(height - own[light]), (own[heavy] - height).cumsum()
+    # Heavy records top up light slots in turn. One that gives too much is topped up by the next.
+    alias = np.empty(count, np.int64)
+    alias[light], alias[heavy] = heavy[spare.searchsorted(lacking[:-1], "right")], np.roll(heavy, -1)
+    own[heavy] = height - (lacking[lacking.searchsorted(spare)] - spare)
+    return AliasTable(own, alias, height)
+
+
+class Sample(Stream):
+    """Its cursor is the number of draws so far."""
+
+    kind = "sample"
+    endless = reorders = repeats = True
+    upstream: Node
+
+    def __init__(self, upstream: Node, weights: np.ndarray) -> None:
+        self.upstream, self._table = upstream, alias_table(weights)
+        self._digest = digest(self._table.own, self._table.alias)
+
+    def signature(self) -> str:
+        return f"sample(weights {self._digest:08x})"
+
+    def is_valid(self, cursor: Cursor) -> bool:
+        return not cursor.extra and not cursor.epoch
+
+    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
+        return self.afresh(scope, cursor)
+
+    def afresh(self, scope: Scope, saved: Cursor) -> Cursor:
+        return self.start(scope)._replace(offset=saved.offset)  # Or the same random numbers would come again.
+
+    def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
+        if epoch:
+            raise ValueError("sample is endless and stays in epoch 0. Give it epochs with .take(n)")
+        return cursor._replace(offset=0)
+
+    def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
+        if cursor.offset + count < 0:
+            raise BeforeTheStart
+        return cursor._replace(offset=cursor.offset + count)
+
+    def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
+        def at(rows: Indices, attempt: int) -> Rows:
+            key, low = join_words(host_key(scope.seed, scope.path + node_name(self))), int(rows.min())
+            bits = np.random.Philox(key=key, counter=cursor.offset + low + (attempt << 64))
+            words = (bits.random_raw(_WORDS * (int(rows.max()) + 1 - low)) >> 1).view(np.int64).reshape(-1, _WORDS)
+            (own, alias, height), words = self._table, words[rows - low]
+            slots = words[:, 0] % len(own)
+            records = np.where(words[:, 1] / 2**63 * height < own[slots], slots, alias[slots])
+            return self.upstream.locate_chosen(scope, np.zeros_like(rows), cursor.offset + rows, records)
+
+        return RowRange(count, at), self.skip(scope, cursor, count)

@@ -16,8 +16,12 @@ from jax_loader._constructors import (
 )
 from jax_loader._formats.arrow.ipc import read_arrow
 from jax_loader._formats.arrow.parquet import read_parquet
+from jax_loader._formats.chunked.hdf5 import read_hdf5
+from jax_loader._formats.chunked.xarray import from_xarray
+from jax_loader._formats.chunked.zarr import read_zarr
 from jax_loader._formats.coco import read_coco
-from jax_loader._formats.folders import read_audio, read_images
+from jax_loader._formats.folders import read_audio, read_images, read_videos
+from jax_loader._formats.lerobot import read_lerobot
 from jax_loader._formats.manifest.reader import read_manifest
 from jax_loader._formats.numpy import read_numpy
 from jax_loader._formats.records.array_record import read_array_record
@@ -48,6 +52,7 @@ __all__ = [
     "from_reader",
     "from_sequence",
     "from_step",
+    "from_xarray",
     "limits",
     "mix",
     "read_array_record",
@@ -55,14 +60,18 @@ __all__ = [
     "read_audio",
     "read_cache",
     "read_coco",
+    "read_hdf5",
     "read_images",
+    "read_lerobot",
     "read_manifest",
     "read_numpy",
     "read_parquet",
     "read_text",
     "read_tfrecord",
     "read_tokens",
+    "read_videos",
     "read_webdataset",
+    "read_zarr",
     "testing",
     "vision",
     "zip",

@@ -1,5 +1,6 @@
 """Ready-made transforms for sound."""
 
+import io
 import math
 import re
 from collections.abc import Mapping
@@ -11,15 +12,21 @@ import numpy as np
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Column
 from jax_loader._base.conversion import check_present, numbers
-from jax_loader._base.errors import BadRecord, FieldError, not_a
+from jax_loader._base.errors import BadRecord, FieldError, not_a, suspecting
+from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._base.processes import usable_cores
+from jax_loader._base.threads import run_all
+from jax_loader._images.containers import av, damaged, naming_damage, open_container
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, number_in, on_device, with_others
 from jax_loader._transform.tracing import Preset, Transform, field_kind, prepared
 
-__all__ = ["log_mel"]
+__all__ = ["log_mel", "whisper"]
 
-_DECODABLE = re.compile(rb"RIF[FX]|RF64|riff|fLaC|OggS|FORM|\.snd|NIST|caff")
-_MP3_OR_AAC = re.compile(rb"ID3|\xff[\xe0-\xff]|....ftyp", re.DOTALL)
+_FOR_DALI = re.compile(rb"RIF[FX](?!....AVI )|RF64|riff|fLaC|OggS|FORM|\.snd|NIST|caff", re.DOTALL)
+_FOR_PYAV = re.compile(rb"ID3|\xff[\xe0-\xff]|....(ftyp|moov|mdat|wide)|\x1aE\xdf\xa3|RIFF", re.DOTALL)
+_EXPECTED = "a WAV, FLAC, Ogg, MP3, AAC, AIFF or SPHERE file"
+_WHISPER_RATE, _WHISPER_WINDOW, _WHISPER_HOP, _WHISPER_FRAMES = 16000, 400, 160, 3000
 
 
 def log_mel(
@@ -50,7 +57,8 @@ def log_mel(
         high: The highest. By default, half the sample rate.
         floor: The least power, which is what silence gives.
         train: Cuts a long clip at a random place, and not at its start.
-        field: The field that holds WAV, FLAC or Ogg files, or mono waveforms as floats.
+        field: The field that holds WAV, FLAC, Ogg, MP3 or AAC files, or mono waveforms as floats. MP3 and AAC need the
+            `video` extra.
     """
     rate = whole_number("sample_rate", sample_rate, 1)
     top = rate / 2 if high is None else number_in("high", high, 1, rate / 2)
@@ -58,6 +66,19 @@ def log_mel(
     frames, mels, window, hop = (whole_number(name, value, 1) for name, value in sizes.items())
     band = number_in("low", low, 0, top - 1), top
     return _LogMel(field, rate, frames, mels, window, hop, band, number_in("floor", floor, 1e-37, 1), train)
+
+
+def whisper(*, mels: int = 80, field: str = "audio") -> Transform:
+    """The input features of OpenAI's Whisper, as `WhisperFeatureExtractor` makes them.
+
+    The field becomes float32 of shape `(batch, mels, 3000)`, from the first 30 seconds at 16 kHz. `audio_length`
+    counts the frames that are not padding.
+
+    Args:
+        mels: Mel bands: 128 for large-v3 and turbo, and 80 for the other models.
+        field: As in `log_mel`.
+    """
+    return _Whisper(field, whole_number("mels", mels, 1))
 
 
 @dataclass(frozen=True)
@@ -74,7 +95,7 @@ class _LogMel(Preset):
     train: bool
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        wave = self._waveform(field_of(fields, self.field))
+        wave = _waveform(field_of(fields, self.field), self.rate)
         samples, start = wave.shape(dtype=dali.types.INT32)[0], 0
         if self.train:
             spare = dali.math.max(samples - self.frames * self.hop, 0)
@@ -82,32 +103,79 @@ class _LogMel(Preset):
         needed = (self.frames - 1) * self.hop + self.window
         wave = fn.slice(wave, start=start - self.window // 2, shape=needed, axes=0, out_of_bounds_policy="pad")
         real = dali.math.min(samples // self.hop + 1, self.frames)
-        return with_others(fields, {self.field: self._features(on_device(wave)), self.field + "_length": real})
-
-    def _waveform(self, node: Any) -> Any:
-        if field_kind(node) != "bytes":
-            return prepared(node, _as_waveforms, "number")
-        node = prepared(node, _checked_files, "bytes")
-        return fn.decoders.audio(node, sample_rate=self.rate, downmix=True)[0]
-
-    def _features(self, wave: Any) -> Any:
-        hann = [math.sin(math.pi * at / self.window) ** 2 for at in range(self.window)]  # DALI's is half a step late.
-        power = fn.spectrogram(
-            wave, window_length=self.window, window_step=self.hop, window_fn=hann, center_windows=False, layout="tf"
-        )
-        low, high = self.band
-        mel = fn.mel_filter_bank(power, nfilter=self.mels, sample_rate=self.rate, freq_low=low, freq_high=high)
-        return dali.math.log(dali.math.max(mel, self.floor))
+        mel = _mel_power(on_device(wave), self.rate, self.window, self.hop, self.mels, self.band, center_windows=False)
+        features = dali.math.log(dali.math.max(mel, self.floor))
+        return with_others(fields, {self.field: features, self.field + "_length": real})
 
 
-def _checked_files(name: str, column: Column) -> Column:
-    check_present(name, column)
-    for data in column:
-        if _MP3_OR_AAC.match(data):
-            raise BadRecord("DALI cannot decode MP3 or AAC. Convert it: ffmpeg -i INPUT OUTPUT.flac")
-        if not _DECODABLE.match(data):
-            raise not_a(data, "a WAV, FLAC, Ogg, AIFF or SPHERE file")
-    return column
+@dataclass(frozen=True)
+class _Whisper(Preset):
+    field: str
+    mels: int
+
+    def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        rate, window, hop, frames = _WHISPER_RATE, _WHISPER_WINDOW, _WHISPER_HOP, _WHISPER_FRAMES
+        wave = _waveform(field_of(fields, self.field), rate)
+        samples = wave.shape(dtype=dali.types.INT32)[0]
+        # Silence has no power, so only enough of it to fill the last windows goes through the Fourier transform.
+        padded = dali.math.min(samples + 2 * window, frames * hop)
+        wave = fn.slice(wave, start=0, shape=padded, axes=0, out_of_bounds_policy="pad")
+        mel = _mel_power(on_device(wave), rate, window, hop, self.mels, (0, rate / 2), reflect_padding=True)
+        mel = fn.slice(mel, start=0, shape=frames, axes=0, out_of_bounds_policy="pad")
+        decibels = fn.to_decibels(fn.transpose(mel, perm=(1, 0)), reference=1.0, cutoff_db=-100.0)
+        features = dali.math.max(decibels, fn.reductions.max(decibels) - 80) / 40 + 1
+        real = dali.math.min((samples + hop - 1) // hop, frames)
+        return with_others(fields, {self.field: features, self.field + "_length": real})
+
+
+def _waveform(node: Any, rate: int) -> Any:
+    if field_kind(node) != "bytes":
+        return prepared(node, _as_waveforms, "number")
+    return fn.decoders.audio(prepared(node, _decodable_files, "bytes"), sample_rate=rate, downmix=True)[0]
+
+
+def _mel_power(wave: Any, rate: int, window: int, hop: int, mels: int, band: tuple[float, float], **edges: bool) -> Any:
+    hann = [math.sin(math.pi * at / window) ** 2 for at in range(window)]  # DALI's is half a step late.
+    power = fn.spectrogram(wave, window_length=window, window_step=hop, window_fn=hann, layout="tf", **edges)
+    return fn.mel_filter_bank(power, nfilter=mels, sample_rate=rate, freq_low=band[0], freq_high=band[1])
+
+
+def _decodable_files(name: str, column: Column) -> Column:
+    """What DALI cannot decode becomes WAV, so every format is mixed down and resampled alike."""
+    check_present(name, files := list(column))
+    rows = [row for row, data in enumerate(files) if not _FOR_DALI.match(bytes(data[:12]))]
+
+    def convert(row: int) -> None:
+        with suspecting(row):
+            if not _FOR_PYAV.match(bytes(files[row][:12])):
+                raise not_a(files[row], _EXPECTED)
+            files[row] = _as_wav(files[row])
+
+    run_all(convert, rows, usable_cores())
+    return files
+
+
+def _as_wav(data: Any) -> bytes:
+    import soundfile
+
+    container, parts, samples = open_container(data, _EXPECTED), [], 0
+    if not container.streams.audio or (stream := container.streams.audio[0]).codec_context is None:
+        raise BadRecord("it has no sound that FFmpeg can decode. Replace or remove it")
+    to_floats = None
+    with naming_damage("sound"):
+        for frame in container.decode(stream):
+            form = frame.sample_rate, frame.layout.nb_channels, frame.format.name
+            if to_floats is None:
+                to_floats, first = av.AudioResampler("flt"), form
+            if form != first:
+                raise BadRecord("its sample rate or channels change midway. Convert it: ffmpeg -i INPUT OUTPUT.flac")
+            if (samples := samples + frame.samples * form[1]) > limits.audio_samples:
+                raise BadRecord(beyond_limit("audio_samples", "the number of samples in this sound", samples))
+            parts += [part.to_ndarray() for part in to_floats.resample(frame)]
+    if not samples:
+        raise damaged("sound", "it has no samples")
+    soundfile.write(file := io.BytesIO(), np.hstack(parts).reshape(-1, first[1]), first[0], "FLOAT", format="RF64")
+    return file.getvalue()
 
 
 def _as_waveforms(name: str, column: Column) -> Column:

@@ -1,5 +1,7 @@
 import io
+from pathlib import Path
 
+import av
 import librosa
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jax_loader as jl
+from benchmarks.media_datasets import SAMPLED_FRAMES, noise_and_chirps
 from tests.support import first_batch, run
 
 
@@ -60,7 +63,7 @@ def test_training_cuts_at_random_and_conforms():
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(b"ID3\x04" + bytes(99), "MP3.*ffmpeg"), (b"", "empty"), (b"RIFF\0\0", "sound is damaged")]
+    ("data", "message"), [(b"ID3\x04" + bytes(99), "not a WAV"), (b"", "empty"), (b"RIFF\0\0", "sound is damaged")]
 )
 def test_what_cannot_be_decoded_is_named(data, message):
     with pytest.raises(jl.RecordError, match=f"record 1.*{message}"):
@@ -84,3 +87,56 @@ def test_a_small_model_learns_spoken_digits(shared):
 def test_each_format_that_the_manual_lists_decodes(kind):
     batch = first_batch(jl.from_sequence([recording(tone(16000), 16000, kind)]), jl.audio.log_mel(60))
     assert (batch["audio_length"].tolist(), batch["audio"][0, 20].argmax()) == ([51], 26)
+
+
+def compressed(wave, codec, container):
+    with av.open(file := io.BytesIO(), "w", container) as output:
+        stream = output.add_stream(codec, 44100, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.float32([wave, wave / 2]), "fltp", "stereo")
+        frame.sample_rate = 44100
+        output.mux([*stream.encode(frame), *stream.encode()])
+    return file.getvalue()
+
+
+def assert_equals_a_pyav_decode(files):
+    plain = []
+    for data in files:
+        with av.open(io.BytesIO(data)) as container:
+            frames = list(container.decode(audio=0))
+        wave = np.hstack([frame.to_ndarray() for frame in frames]).T
+        soundfile.write(file := io.BytesIO(), wave, frames[0].sample_rate, "FLOAT", format="WAV")
+        plain.append(file.getvalue())
+    batch = first_batch(jl.from_arrays({"audio": files + plain}), jl.audio.log_mel(520))
+    for found in batch.values():
+        np.testing.assert_array_equal(*np.split(found, 2))
+    return batch
+
+
+def test_mp3_and_aac_decode():
+    kinds = ("mp3", "mp3"), ("aac", "adts"), ("aac", "ipod"), ("aac", "matroska")
+    batch = assert_equals_a_pyav_decode([compressed(tone(44100), *kind) for kind in kinds])
+    assert set(batch["audio"][:, 20].argmax(1)) == {26}
+    assert batch["audio_length"][0] == 51  # The encoder's padding is gone.
+
+
+def test_real_mp3s_decode(shared):
+    batch = assert_equals_a_pyav_decode([(shared / "media" / name).read_bytes() for name in ("1.mp3", "4.mp3")])
+    assert batch["audio_length"][:2].tolist() == [404, 501]
+
+
+def test_damaged_and_endless_aac_is_named(monkeypatch):
+    data = compressed(tone(44100), "aac", "ipod")
+    with pytest.raises(jl.RecordError, match=r"record 1.*sound is damaged"):
+        first_batch(jl.from_arrays({"audio": [data, data[:900] + b"\xff" * 900 + data[1800:]]}), jl.audio.log_mel(5))
+    monkeypatch.setattr(jl.limits, "audio_samples", 9000)
+    with pytest.raises(jl.RecordError, match="audio_samples"):
+        first_batch(jl.from_arrays({"audio": [data]}), jl.audio.log_mel(5))
+
+
+@pytest.mark.parametrize("mels", [80, 128])
+def test_whisper_equals_the_stored_features_of_hugging_face(mels):
+    source = jl.from_sequence([{"audio": wave} for wave in noise_and_chirps()])
+    batch = first_batch(source, jl.audio.whisper(mels=mels))
+    assert batch["audio"].shape == (4, mels, 3000) and batch["audio_length"].tolist() == [1, 101, 2999, 3000]
+    with np.load(Path(__file__).with_name("whisper.npz")) as stored:
+        np.testing.assert_allclose(batch["audio"][..., SAMPLED_FRAMES], stored[str(mels)], atol=2e-3)

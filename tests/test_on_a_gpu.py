@@ -132,9 +132,9 @@ def test_h264_decodes():
 
 
 def test_a_codec_that_no_gpu_has_is_never_masked(device, monkeypatch):
+    monkeypatch.setattr("jax_loader.vision._video.runs_on_host", lambda _: False)
     monkeypatch.setattr(
-        "jax_loader.vision._video._count_frames",
-        lambda _, *rest, count=jl.vision._video._count_frames: count("mixed", *rest),
+        "jax_loader.vision._video._for_dali", lambda _, *rest, check=jl.vision._video._for_dali: check("mixed", *rest)
     )
     with pytest.raises(jl.LoaderError, match=r"record 0 .* its codec is mjpeg, and on a GPU") as caught:
         first_batch(clip("mjpeg", "yuvj420p"), jl.vision.video(2, 16), on_error="mask")

@@ -1,4 +1,4 @@
-"""Folders of images or audio clips, with a subfolder for each class."""
+"""Folders of images, audio clips or videos, with a subfolder for each class."""
 
 import posixpath
 import unicodedata
@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_loader._base.columns import Columns, Indices, Kind, Wanted
+from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.reporting import warn
 from jax_loader._formats.shards import splits_among
+from jax_loader._images.containers import VideoFile
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
@@ -29,6 +30,7 @@ class Media(NamedTuple):
 # Some of these have no decoder. They are listed so that they fail by name rather than go missing.
 IMAGES = Media("read_images", "image", "jpg jpeg png webp jpe jfif bmp gif tif tiff avif ppm pgm pbm pnm jp2 heic heif")
 AUDIO = Media("read_audio", "audio", "wav flac ogg opus oga wave aif aiff au sph mp3 m4a aac")
+VIDEOS = Media("read_videos", "video", "mp4 mov webm mkv avi m4v 3gp flv ivf mts m2ts ts mpg mpeg wmv ogv")
 
 
 class FolderReader(FileReader):
@@ -53,7 +55,7 @@ class FolderReader(FileReader):
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         columns: Columns = {}
         if wanted is None or self._field in wanted:
-            columns[self._field] = self.files.read_files(indices)
+            columns[self._field] = self._values(indices)
         if self._labels is not None and (wanted is None or "label" in wanted):
             columns["label"] = self._labels[indices]
         return columns
@@ -63,6 +65,14 @@ class FolderReader(FileReader):
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         return self.files.sizes[indices] if field == self._field else None
+
+    def _values(self, indices: Indices) -> Column:
+        return self.files.read_files(indices)
+
+
+class VideoFolderReader(FolderReader):
+    def _values(self, indices: Indices) -> Column:
+        return [VideoFile(self.files, index) for index in indices.tolist()]
 
 
 def read_images(root: Paths, *, classes: Iterable[str] | None = None, storage_options: Options = None) -> Source:
@@ -93,6 +103,16 @@ def read_audio(root: Paths, *, classes: Iterable[str] | None = None, storage_opt
     Each record has `audio`, the file's encoded bytes, and `label`. The arguments are those of `read_images`.
     """
     return source_of(FolderReader(AUDIO, root, classes, storage_options))
+
+
+def read_videos(root: Paths, *, classes: Iterable[str] | None = None, storage_options: Options = None) -> Source:
+    """Reads a folder of videos, with a subfolder for each class.
+
+    Each record has `video` and `label`. A video may be long, so `video` only stands for the file, and
+    `jl.vision.video` reads the part that a clip needs. In your own code, `bytes(video)` reads all of it, and
+    `video.open()` gives a seekable file object. The arguments are those of `read_images`.
+    """
+    return source_of(VideoFolderReader(VIDEOS, root, classes, storage_options))
 
 
 def checked_classes(classes: Iterable[str] | None) -> tuple[str, ...] | None:

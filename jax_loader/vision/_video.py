@@ -1,29 +1,36 @@
-"""Clips from encoded video."""
+"""Clips from encoded video. DALI draws each clip. PyAV decodes it on a CPU, and DALI on a GPU."""
 
+import dataclasses
 import functools
-import io
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_loader._base.checks import require, whole_number
-from jax_loader._base.columns import Column
+from jax_loader._base.checks import whole_number
+from jax_loader._base.columns import Column, empty_aligned
 from jax_loader._base.conversion import check_present
-from jax_loader._base.errors import BadRecord, FieldError, SetupError, not_a
-from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._base.errors import FieldError, SetupError, suspecting
+from jax_loader._base.threads import Workers, run_all
+from jax_loader._images.containers import VideoFile, av, is_file
+from jax_loader._images.video import Orientation, RgbConverter, decoded_frames
+from jax_loader._images.video_index import VideoIndex, index_of
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, with_others
-from jax_loader._transform.tracing import Transform, decoder_device, field_kind, prepared
+from jax_loader._transform.tracing import Finish, Transform, decoder_device, drawing_like, finished_as, prepared
 from jax_loader.vision._classification import centre_corners, centre_window, checked_cover
-from jax_loader.vision._host import Renderer, View, from_start, runs_on_host
+from jax_loader.vision._host import runs_on_host
 from jax_loader.vision._input import RandomCrop, checked_crop
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
+from jax_loader.vision._resample import jobs_of, resample, within
 
-_CODECS = {"cpu": ("vp8", "vp9", "mjpeg"), "mixed": ("h264", "hevc", "vp9", "mpeg4", "vp8", "av1")}
-# FFmpeg also opens playlists, which would make it fetch whatever files or URLs a record names.
-_CONTAINERS = "mov,mp4,matroska,webm,avi,ivf,mpegts,flv"
+_DALI_CODECS = {"cpu": ("vp8", "vp9", "mjpeg"), "mixed": ("h264", "hevc", "vp9", "mpeg4", "vp8", "av1")}
+_LARGE = 1 << 19  # A frame with more pixels is reduced before it becomes RGB,
+_MARGIN = 1.5  # until its window is this many times the output's size.
+_HEADERS_AT_ONCE = 8
 
 
 def video(
@@ -44,10 +51,10 @@ def video(
 
     The field becomes `(batch, frames, height, width, 3)`. A short video repeats its last frame, and `video_length`
     counts the real ones. With `train=False` the clip and the crop are central, as in `eval`. The other arguments are
-    those of `train`. A CPU decodes VP8, VP9 and MJPEG. A GPU decodes H.264, HEVC, VP9 and MPEG-4, and some models VP8
-    and AV1. Needs the `video` extra.
+    those of `train`. A CPU decodes H.264, HEVC, AV1, VP9 and whatever else FFmpeg does, from the nearest keyframe. A
+    GPU decodes H.264, HEVC, VP9 and MPEG-4, and some models VP8 and AV1. Needs the `video` extra.
     """
-    require("av", extra="video", purpose="jl.vision.video")
+    av.load()
     output, crop = checked_output(size, dtype, mean, std), checked_crop(scale, ratio, flip) if train else None
     return Video(field, whole_number("frames", frames, 1), whole_number("stride", stride, 1), output, crop)
 
@@ -61,72 +68,126 @@ class Video(ImagePreset):
     crop: RandomCrop | None
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        return self._clips(self._framed, fields)
-
-    def on_cpu(self) -> Transform | None:
-        return functools.partial(self._clips, self._framed_on_host) if runs_on_host(()) else None
-
-    def _clips(self, framed: Callable[[Any], Any], fields: Mapping[str, Any]) -> dict[str, Any]:
         encoded = field_of(fields, self.field)
-        if field_kind(encoded) != "bytes":
-            raise FieldError(f"jl.vision.video needs the bytes of a video file in the field {self.field!r}")
-        total = prepared(encoded, functools.partial(_count_frames, decoder_device()), "number")
+        shape = prepared(encoded, _shapes, "number")
+        total = fn.cast(shape[0], dtype=dali.types.INT32)
         spare = dali.math.max(total - (self.frames - 1) * self.stride - 1, 0)
         place = 0.5 if self.crop is None else fn.random.uniform(range=(0.0, 1.0))
         start = dali.math.min(fn.cast(dali.math.floor(place * (spare + 1)), dtype=dali.types.INT32), spare)
+        windows: tuple[Any, ...] = ()
+        flip = None
+        if self.crop is not None:
+            # Only a decoded frame tells whether a video is on its side, so the window is drawn for both cases.
+            windows = self.crop.window(shape[1:]), self.crop.window(fn.stack(shape[2], shape[1], shape[3]))
+            drawing_like(windows[1][0], windows[0][0])
+            flip = self.crop.flips()
+        clip = self._in_dali(encoded, start, windows, flip)
+        if decoder_device() == "cpu" and runs_on_host(()):
+            clip = finished_as(clip, Finish(self._on_host, (encoded, start, windows, flip)))
+        real = dali.math.min((total - 1) // self.stride + 1, self.frames)
+        return with_others(fields, {self.field: clip, self.field + "_length": real})
+
+    def on_cpu(self) -> Transform | None:
+        return self.__call__
+
+    def _in_dali(self, encoded: Any, start: Any, windows: Any, flip: Any) -> Any:
         clip = fn.decoders.video(
-            encoded,
+            prepared(encoded, functools.partial(_for_dali, decoder_device()), "bytes"),
             device=decoder_device(),
             start_frame=start,
             sequence_length=self.frames,
             stride=self.stride,
             pad_mode="edge",
         )
-        real = dali.math.min((total - 1) // self.stride + 1, self.frames)
-        return with_others(fields, {self.field: framed(clip), self.field + "_length": real})
-
-    def _framed(self, clip: Any) -> Any:
         if self.crop is None:
             window = centre_window(clip.shape()[1:3], checked_cover(None, self.output), self.output.size)
-            start, end, flip = window[:2], window[2:], None
+            first, last = window[:2], window[2:]
         else:
-            start, extent = self.crop.window(clip.shape()[1:])
-            start, end = (fn.cast(corner, dtype=dali.types.FLOAT) for corner in (start, start + extent))
-            flip = self.crop.flips()
-        return self.output.finished(self.output.resized(clip, roi_start=start, roi_end=end), flip, layout="FHWC")
+            corner, extent = windows[0]
+            first, last = (fn.cast(it, dtype=dali.types.FLOAT) for it in (corner, corner + extent))
+        return self.output.finished(self.output.resized(clip, roi_start=first, roi_end=last), flip, layout="FHWC")
 
-    def _framed_on_host(self, clip: Any) -> Any:
+    def _on_host(self, workers: Workers, videos: Column, *draws: Any) -> np.ndarray:
+        draws = jax.tree.map(lambda output: output.as_array(), draws)
+        batch = empty_aligned((len(videos), self.frames, *self.output.size, 3), jnp.dtype(self.output.dtype))
+
+        def work(row: int) -> None:
+            with suspecting(row):
+                self._fill(batch[row], videos[row], *jax.tree.map(lambda drawn: drawn[row], draws))
+
+        workers.map(work, range(len(videos)))
+        return batch
+
+    def _fill(self, clip: np.ndarray, data: Any, start: int, windows: Any, flip: Any) -> None:
+        index, resizer = index_of(data), None
+        numbers = np.minimum(start + self.stride * np.arange(self.frames), index.frames - 1).tolist()
+        for number, frame in decoded_frames(data, index, numbers):
+            if resizer is None:
+                orientation = Orientation.of(frame)
+                window = self._window(index, orientation.transposed, windows)
+                to_rgb = RgbConverter(like_dali=index.codec in _DALI_CODECS["cpu"])  # So both paths agree.
+                resizer = _Resizer(self.output, to_rgb, orientation, window, bool(flip))
+            resizer.store(frame, clip[numbers.index(number)])
+        last = numbers.index(numbers[-1])
+        clip[last + 1 :] = clip[last]
+
+    def _window(self, index: VideoIndex, transposed: bool, windows: Any) -> np.ndarray:
+        """Its two corners in the upright frame, as shares of the sides."""
+        sides = np.array(index.sides[::-1] if transposed else index.sides)
         if self.crop is None:
-            centre = functools.partial(centre_corners, checked_cover(None, self.output), self.output.size)
-            return Renderer(self.output, centre).finish(clip, View())
-        view = View(self.crop.window(clip.shape()[1:]), self.crop.flips())
-        return Renderer(self.output, from_start).finish(clip, view)
+            return centre_corners(checked_cover(None, self.output), self.output.size, sides[None]).reshape(2, 2) / sides
+        return np.cumsum(windows[transposed], 0) / sides
 
 
-def _count_frames(device: str, name: str, column: Column) -> Column:
-    check_present(name, column)
-    return np.array([_frames_in(data, device) for data in column], np.int32)
+class _Resizer:
+    """Takes each frame of a clip to the output's size as soon as it is decoded, and turns it upright only then."""
+
+    def __init__(
+        self, output: Output, to_rgb: RgbConverter, orientation: Orientation, window: np.ndarray, mirror: bool
+    ) -> None:
+        self._output = dataclasses.replace(output, size=output.size[::-1]) if orientation.transposed else output
+        self._orientation, self._window, self._mirror = orientation, orientation.stored_window(window), mirror
+        self._to_rgb = to_rgb
+
+    def store(self, frame: Any, out: np.ndarray) -> None:
+        spare = (self._window[1] - self._window[0]) * (frame.height, frame.width) / self._output.size
+        pixels = self._to_rgb(frame, int(spare.min() / _MARGIN) if frame.height * frame.width > _LARGE else 1)
+        jobs = within(jobs_of(dali.tensors.TensorListCPU(pixels[None])), (self._window * pixels.shape[:2]).ravel())
+        if self._orientation == Orientation():
+            jobs["mirror"] = self._mirror
+            resample(jobs, self._output, out[None, None])
+        else:
+            resample(jobs, self._output, stored := np.empty((1, 1, *self._output.size, 3), out.dtype))
+            out[:] = self._orientation.upright(stored[0, 0])[:, :: -1 if self._mirror else 1]
 
 
-def _frames_in(data: Any, device: str) -> int:
-    """From the container alone, which also tells whether DALI can decode what it holds."""
-    av = require("av", extra="video", purpose="jl.vision.video")
-    try:
-        with av.open(io.BytesIO(data), container_options={"format_whitelist": _CONTAINERS}) as container:
-            stream = container.streams.video[0]
-            context = stream.codec_context
-            codec, pixels = context.codec.canonical_name, context.width * context.height
-            count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(stream))
-    except (av.FFmpegError, IndexError, AttributeError, EOFError):
-        raise not_a(data, "a whole MP4, MOV, WebM, Matroska or AVI video") from None
-    if codec not in _CODECS[device]:
-        known, fix = ", ".join(_CODECS[device]), "ffmpeg -i INPUT -c:v libvpx-vp9 OUTPUT.webm"
-        if device == "cpu":
-            raise BadRecord(f"its codec is {codec}, and on a CPU DALI decodes only {known}. Convert it: {fix}")
-        # The file is sound, and masking would drop every one like it.
-        raise SetupError(f"its codec is {codec}, and on a GPU DALI decodes at most {known}. Convert it: {fix}")
-    if pixels > limits.image_pixels:
-        raise BadRecord(beyond_limit("image_pixels", "the number of pixels in a frame", pixels))
-    if not count:
-        raise BadRecord("the video has no frames. Replace or remove it")
-    return count
+def _indexes(name: str, column: Column) -> list[VideoIndex]:
+    check_present(name, videos := list(column))
+    if not all(map(is_file, videos)):
+        raise FieldError(f"jl.vision.video needs the bytes of a video file in the field {name!r}")
+
+    def index(row: int) -> VideoIndex:
+        with suspecting(row):
+            return index_of(videos[row])
+
+    return run_all(index, range(len(videos)), _HEADERS_AT_ONCE)
+
+
+def _shapes(name: str, column: Column) -> Column:
+    return np.array([(index.frames, *index.sides, 3) for index in _indexes(name, column)], np.int64)
+
+
+def _for_dali(device: str, name: str, column: Column) -> Column:
+    """A file with another codec is sound, and masking would drop every one like it."""
+    for index in _indexes(name, column):
+        if index.codec not in _DALI_CODECS[device]:
+            fix = (
+                "Return the preset's clips as they are, and PyAV decodes them. Or convert"
+                if device == "cpu"
+                else "Convert"
+            )
+            raise SetupError(
+                f"its codec is {index.codec}, and on a {'CPU' if device == 'cpu' else 'GPU'} DALI decodes at most "
+                f"{', '.join(_DALI_CODECS[device])}. {fix} it: ffmpeg -i INPUT -c:v libvpx-vp9 OUTPUT.webm"
+            )
+    return [bytes(data) if isinstance(data, VideoFile) else data for data in column]

@@ -3,9 +3,12 @@ import io
 import av
 import numpy as np
 import pytest
+from nvidia.dali import fn
 
 import jax_loader as jl
-from tests.support import first_batch, run
+from tests.storage.fixtures import bucket  # noqa: F401
+from tests.support import assert_same, first_batch, run
+from tests.videos import all_frames, video, with_damaged_packet
 
 
 def movie(frames, codec="libvpx-vp9", container="webm", pattern=0):
@@ -24,7 +27,21 @@ def frame_numbers(clips):
     return np.round((clips.mean((2, 3, 4)) - 16) / 8).astype(int)
 
 
-@pytest.mark.parametrize("kind", [("libvpx-vp9", "webm"), ("libvpx-vp9", "mp4"), ("mjpeg", "avi")])
+def in_dali(preset):
+    return lambda fields: {"video": fn.copy(preset(fields)["video"])}
+
+
+def whole(frames, size, **options):
+    """The preset, with a crop that is the whole frame."""
+    ratio = size[1] / size[0]
+    return jl.vision.video(frames, size, scale=(1, 1), ratio=(ratio, ratio), flip=0, dtype="uint8", **options)
+
+
+def of(*videos):
+    return jl.from_sequence([{"video": data} for data in videos])
+
+
+@pytest.mark.parametrize("kind", [("libvpx-vp9", "webm"), ("libvpx-vp9", "mp4"), ("mjpeg", "avi"), ("libx264", "mp4")])
 def test_clips_are_evenly_spaced_frames_from_every_start(kind):
     loader = jl.from_sequence([movie(12, *kind)]).compiled(
         30, transform=jl.vision.video(4, 16, stride=2, dtype="uint8")
@@ -49,19 +66,79 @@ def test_the_host_gives_what_the_graph_gives(train):
         jl.from_sequence([movie(9, pattern=blocks)] * 8),
         jl.vision.video(3, (20, 28), train=train, dtype="uint8"),
     )
-    found, expected = (first_batch(source, transform)["video"] for transform in (preset, lambda fields: preset(fields)))
+    found, expected = (first_batch(source, transform)["video"] for transform in (preset, in_dali(preset)))
     assert found.shape == expected.shape == (8, 3, 20, 28, 3)
     assert np.abs(found.astype(int) - expected).mean((2, 3, 4)).max() < 1
 
 
-def test_it_conforms():
-    jl.testing.check_source(jl.from_sequence([movie(9), movie(5)]), transform=jl.vision.video(3, 8), steps=2)
+def test_clips_are_frames_of_a_sequential_decode():
+    frames = all_frames(data := video(40, steps=(1, 4, 2)))
+    clips = first_batch(of(*[data] * 12), whole(5, (48, 64), stride=3))["video"]
+    starts = [np.flatnonzero((frames == clip[0]).all((1, 2, 3)))[0] for clip in clips]
+    np.testing.assert_array_equal(clips, [frames[start : start + 15 : 3] for start in starts])
+    assert len(set(starts)) > 5
+
+
+def test_a_stride_past_the_end_repeats_the_last_frame():
+    frames = all_frames(data := video(4))
+    np.testing.assert_array_equal(first_batch(of(data), whole(4, (48, 64), stride=2))["video"][0], frames[[0, 2, 3, 3]])
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_a_rotated_video_equals_one_that_was_stored_upright(train):
+    turns = [(90,), (180,), (-90,), (0, True), (90, True)]
+    upright = []
+    for angle, *mirrored in turns:
+        frames = np.rot90(all_frames(video(3)), angle // 90, (1, 2))[:, :, :: -1 if mirrored else 1]
+        with av.open(file := io.BytesIO(), "w", "mov") as output:
+            stream = output.add_stream("png", 10, height=frames.shape[1], width=frames.shape[2], pix_fmt="rgb24")
+            for frame in (*map(av.VideoFrame.from_ndarray, frames.copy()), None):
+                output.mux(stream.encode(frame))
+        upright.append(file.getvalue())
+    preset, turned = jl.vision.video(2, (20, 28), train=train, dtype="uint8"), [video(3, turn=turn) for turn in turns]
+    found, expected = (first_batch(of(*videos * 2), preset)["video"] for videos in (turned, upright))
+    assert np.abs(found.astype(int) - expected).max() <= 2
+
+
+def test_a_large_frame_is_reduced_early_to_much_the_same_pixels(monkeypatch):
+    source, preset = of(video(2, size=(720, 960), preset="ultrafast")), jl.vision.video(2, 64, dtype="uint8")
+    found = first_batch(source, preset)["video"]
+    monkeypatch.setattr("jax_loader.vision._video._LARGE", 2**30)
+    assert 0 < np.abs(found.astype(int) - first_batch(source, preset)["video"]).mean() < 2
+
+
+def test_inside_a_transform_pyav_decodes_unless_dali_needs_the_frames():
+    source, preset = of(video(9)), jl.vision.video(2, 8)
+    assert_same(first_batch(source, lambda fields: preset(fields)), first_batch(source, preset))
+    with pytest.raises(jl.LoaderError, match="its codec is h264, and on a CPU DALI"):
+        first_batch(source, in_dali(preset), on_error="mask")
+
+
+def test_a_folders_videos_survive_a_map_and_a_cache(tmp_path):
+    (folder := tmp_path / "videos/walk").mkdir(parents=True)
+    (folder / "1.MP4").write_bytes(data := video(9))
+    source, preset = jl.read_videos(folder.parent), jl.vision.video(2, 8)
+    assert (source.classes, bytes(source[0]["video"]), source[0]["video"].open().read()) == (["walk"], data, data)
+    for other in source.map(dict), source.cache(tmp_path / "cache"):
+        assert_same(first_batch(other, preset), first_batch(source, preset))
+    (folder / "1.MP4").write_bytes(data[:-1])
+    with pytest.raises(jl.LoaderError, match="has changed"):
+        first_batch(source, preset, on_error="mask")
+
+
+def test_it_conforms_locally_and_on_s3(bucket):  # noqa: F811
+    (bucket.folder / "1.mp4").write_bytes(video(20))
+    (bucket.folder / "2.webm").write_bytes(movie(5)["video"])
+    sources = jl.read_videos(bucket.folder), jl.read_videos(bucket.url, storage_options=bucket.options)
+    jl.testing.check_source(jl.concat(sources).shuffle(), transform=jl.vision.video(3, 8), steps=2)
 
 
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        (lambda: movie(3, "mpeg4", "mp4"), "codec is mpeg4, and on a CPU DALI decodes only vp8, vp9, mjpeg.*ffmpeg"),
+        (lambda: {"video": with_damaged_packet(video(3), 0)}, "video is damaged"),
+        (lambda: {"video": with_damaged_packet(video(3, "libx265"), 0)}, "video is damaged"),
+        (lambda: {"video": video(3)[:-600]}, "not a whole MP4"),
         (lambda: {"video": b"<html>"}, "HTML"),
         (lambda: {"video": b"ffconcat version 1.0\nfile other.webm\n"}, "not a whole MP4"),
     ],

@@ -1,4 +1,4 @@
-"""`from_arrays`: rows of arrays in memory, mapped from disk, or on a device."""
+"""`from_arrays`: rows of arrays in memory, mapped from disk, in chunked storage, or on a device."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,7 @@ from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_align
 from jax_loader._base.errors import FieldError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.nesting import flatten
+from jax_loader._nodes.leaves.lazy_arrays import LazyArray, as_stored
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._plan.scope import TraceScope
@@ -31,8 +32,7 @@ class ArrayReader(Reader):
         if len(set(lengths.values())) > 1:
             raise ValueError(f"from_arrays needs the same number of rows in every array, not {lengths}")
         self._length = next(iter(lengths.values()))
-        samples = {name: a.flat[0] if a.dtype == object and a.size else a for name, a in self.arrays.items()}
-        self._kinds = {name: kind_of(sample) for name, sample in samples.items()}
+        self._kinds = {name: _kind(array) for name, array in self.arrays.items()}
 
     def __len__(self) -> int:
         return self._length
@@ -56,7 +56,8 @@ class ArrayLeaf(Leaf):
 
     def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
         used = {name: array for name, array in self.reader.arrays.items() if wanted is None or name in wanted}
-        return scope.gather(scope.path, used, offsets)
+        loaded = {name: it.take(np.arange(len(it))) for name, it in used.items() if isinstance(it, LazyArray)}
+        return scope.gather(scope.path, used | loaded, offsets)
 
 
 def _as_array(name: str, value: Any) -> Any:
@@ -64,6 +65,8 @@ def _as_array(name: str, value: Any) -> Any:
         raise ValueError(f"from_arrays: {name!r} has masked values. Choose what they become with .filled(value)")
     if isinstance(value, list | tuple) and value and isinstance(value[0], bytes):
         return np.fromiter(value, object)  # NumPy's own bytes type drops trailing zeros.
+    if stored := as_stored(value):
+        return LazyArray(name, [stored], f"the array {name!r}")
     try:
         array = value if isinstance(value, jax.Array) else np.asarray(value)
     except ValueError:
@@ -75,6 +78,12 @@ def _as_array(name: str, value: Any) -> Any:
     return array
 
 
+def _kind(array: Any) -> Kind:
+    if isinstance(array, LazyArray):
+        array = array.take(np.arange(min(len(array), array.dtype == object)))
+    return kind_of(array.flat[0] if array.dtype == object and array.size else array)
+
+
 @jax.jit
 def _take_on_device(array: jax.Array, indices: jax.Array) -> jax.Array:
     sharding = jax.typeof(array).sharding
@@ -84,6 +93,9 @@ def _take_on_device(array: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 def _take(array: Any, indices: Indices) -> Any:
+    if isinstance(array, LazyArray):
+        rows = array.take(indices)
+        return rows.tolist() if rows.dtype.kind in "OUT" and rows.ndim == 1 else rows
     if not isinstance(array, np.ndarray):
         if not (array.is_fully_addressable or array.is_fully_replicated):
             raise FieldError(

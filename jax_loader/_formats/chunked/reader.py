@@ -1,0 +1,91 @@
+"""What Zarr, HDF5 and xarray share: a field for each array, and choosing arrays that have equally many rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, kind_of
+from jax_loader._base.errors import LoaderError
+from jax_loader._formats.numpy import _column, _kind, _members, _within
+from jax_loader._nodes.leaves.lazy_arrays import LazyArray, Stored
+from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._state.cursor import Identity, digest
+
+LONE = "value"  # The field of an array that is in no group.
+
+
+class ChunkedReader(Reader):
+    """`parts` are joined end to end. Each has the same arrays, by name.
+
+    Attributes:
+        chunk_rows: The rows in a chunk of the array that has the largest rows, unless each can be read alone.
+    """
+
+    def __init__(self, parts: Sequence[Mapping[str, Stored]], location: str) -> None:
+        self.location = location
+        self._arrays = {key: LazyArray(key, [part[key] for part in parts], location) for key in parts[0]}
+        largest = max(self._arrays.values(), key=lambda array: array.row_bytes)
+        self._length, self.chunk_rows = len(largest), largest.chunk_rows if largest.chunk_rows > 1 else None
+        self._fields = {
+            name: (key, path)
+            for key, array in self._arrays.items()
+            for name, path in _members(array.dtype, "" if key == LONE and array.dtype.names else key, ())
+        }
+
+    def __len__(self) -> int:
+        return self._length
+
+    def identity(self) -> Identity:
+        names = sorted(self._fields)
+        forms = [f"{rows.dtype.kind}{rows.dtype.itemsize}{rows.shape}" for rows in map(self._no_rows, names)]
+        return Identity(len(self), digest(*names), digest(*forms))
+
+    def fields(self) -> Mapping[str, Kind]:
+        return {name: _field_kind(self._no_rows(name)) for name in self._fields}
+
+    def lengths(self, indices: Indices, field: str) -> Indices | None:
+        shape = self._no_rows(field).shape
+        return np.full(len(indices), shape[1], np.int64) if len(shape) > 1 else None
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        fields = {name: self._fields[name] for name in (self._fields if wanted is None else wanted)}
+        taken = {key: self._arrays[key].take(indices) for key in dict.fromkeys(key for key, _ in fields.values())}
+        return {name: _as_column(_within(taken[key], path)) for name, (key, path) in fields.items()}
+
+    def _no_rows(self, name: str) -> np.ndarray:
+        key, path = self._fields[name]
+        return _within(np.empty((0, *self._arrays[key].shape[1:]), self._arrays[key].dtype), path)
+
+
+def chosen(shapes: Mapping[str, Any], keys: Sequence[str] | None, where: str) -> list[str]:
+    """The arrays to read, given the shape of each. A key stands for an array, or for every array in a group."""
+    listing = ", ".join(f"{name} {shape}" for name, shape in list(shapes.items())[:20]) or "no arrays"
+    listing += f" and {len(shapes) - 20:,} more" * (len(shapes) > 20)
+    names = list(shapes) if keys is None else []
+    for key in [keys] if isinstance(keys, str) else keys or ():
+        if not (under := [name for name in shapes if f"{name}/".startswith(f"{key}/")]):
+            raise ValueError(f"keys= names {key!r}, but {where} has {listing}")
+        names += under
+    counts = {shapes[name][0] if shapes[name] else None for name in names}
+    if len(counts) != 1 or counts == {None}:
+        raise LoaderError(
+            f"{where} has {listing}. Records need arrays with equally many rows: choose them with group= or keys="
+        )
+    return names
+
+
+def no_group(group: str, where: str, members: Sequence[str]) -> ValueError:
+    return ValueError(f"{where} has no group {group!r}. It holds {', '.join(sorted(members)[:20]) or 'no groups'}")
+
+
+def _field_kind(rows: np.ndarray) -> Kind:
+    # h5py says in the dtype what its objects are: `str`, `bytes`, or arrays of some dtype.
+    held = str if rows.dtype.kind == "T" else dict(rows.dtype.metadata or {}).get("vlen")
+    if held is None or rows.ndim > 1:
+        return _kind(rows)
+    return kind_of(held() if isinstance(held, type) else np.empty(0, held))
+
+
+def _as_column(rows: np.ndarray) -> Column:
+    return rows.tolist() if rows.dtype.kind in "OT" else _column(rows)

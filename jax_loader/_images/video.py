@@ -1,0 +1,156 @@
+"""Decodes chosen frames of a video on the CPU. Frame `n` is the `n`th that decoding the whole file would give."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_loader._images.containers import VideoFile, av, damaged, naming_damage
+from jax_loader._images.video_index import REORDERING, VideoIndex, is_shown, open_video, packets_of
+from jax_loader._storage.arrays import locate
+
+# Opening a video parses an entry for each frame, so long ones stay open, unless their decoders hold much memory.
+_LONG, _MOST_PIXELS, _KEPT_OPEN = 2048, 1 << 20, 64
+_idle: dict[VideoFile, "_Decoder"] = {}
+
+
+def decoded_frames(data: Any, index: VideoIndex, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
+    """Each of these frames once, with its number, in any order."""
+    kept = isinstance(data, VideoFile) and index.frames >= _LONG and index.sides[0] * index.sides[1] <= _MOST_PIXELS
+    with naming_damage("video"):
+        decoder = (_idle.pop(data, None) if kept else None) or _Decoder(data, index)
+        yield from decoder.frames(set(numbers))
+    if kept and len(index.firsts):
+        _idle[data] = decoder
+        for oldest in list(_idle)[:-_KEPT_OPEN]:
+            _idle.pop(oldest, None)
+
+
+class _Decoder:
+    def __init__(self, data: Any, index: VideoIndex) -> None:
+        self._data, self._index = data, index
+        self._container, self._stream = open_video(data)
+
+    def frames(self, pending: set[int]) -> Iterator[tuple[int, Any]]:
+        """The last keyframe comes first, since a frame that it cannot give may come from the one before."""
+        firsts = self._index.firsts
+        key = len(firsts)
+        if not key:
+            yield from self._from_start(pending)
+        while pending:
+            nearest = int(locate(firsts, np.array(max(pending))))
+            if (key := min(key - 1, nearest)) < max(nearest - 2, 0):
+                raise damaged("video", f"frame {max(pending)} is missing")
+            for number, frame in self._from_keyframe(key, {it for it in pending if it >= firsts[key]}):
+                pending.discard(number)
+                yield number, frame
+
+    def _from_start(self, pending: set[int]) -> Iterator[tuple[int, Any]]:
+        for number, frame in zip(range(max(pending) + 1), self._container.decode(self._stream), strict=False):
+            _check(frame)
+            if number in pending:
+                pending.remove(number)
+                yield number, frame
+
+    def _from_keyframe(self, key: int, wanted: set[int]) -> Iterator[tuple[int, Any]]:
+        numbered, times = self._packets_for(key, wanted)
+        context = self._stream.codec_context
+        skippable = "NONREF" if _can_skip(context) else "DEFAULT"
+        for packet in (*numbered, None):
+            context.skip_frame = "DEFAULT" if packet is None or packet.pts in wanted else skippable
+            for frame in context.decode(packet):
+                _check(frame)
+                if (number := frame.pts) in wanted:
+                    frame.pts, frame.time_base = times[number], self._stream.time_base
+                    yield number, frame
+
+    def _packets_for(self, key: int, wanted: set[int]) -> tuple[list[Any], dict[int, int]]:
+        """The packets to decode, each with its frame's number in place of its timestamp, and those timestamps."""
+        index, first = self._index, int(self._index.firsts[key])
+        packets, shown = [], []
+        for packet in self._seek(key):
+            packets.append(packet)
+            if is_shown(packet, index.codec, index.times[0]):
+                shown.append(packet)
+                if first + len(shown) > max(wanted) + REORDERING:
+                    break
+        shown.sort(key=lambda packet: packet.pts or 0)
+        times = {number: packet.pts for number, packet in enumerate(shown, first)}
+        # In an open GOP, the frames that are displayed before their keyframe need the keyframe before it.
+        usable = [packet for packet in packets if packet.pts is None or packet.pts >= (packets[0].pts or 0)]
+        for packet in packets:
+            packet.pts = packet.dts = None
+        for number, packet in enumerate(shown, first):
+            packet.pts = number
+        last = max((at for at, packet in enumerate(usable) if packet.pts in wanted), default=-1)
+        return usable[: last + 1], times
+
+    def _seek(self, key: int) -> Iterator[Any]:
+        """The packets from this keyframe on. Containers differ in where a seek lands, so that is checked."""
+        offset = self._index.offsets[key]
+        for time in self._index.times[max(key - 2, 0) : key + 1][::-1].tolist():
+            try:
+                self._container.seek(time, stream=self._stream)
+            except av.FFmpegError:
+                break
+            landed = list(itertools.islice(packets := packets_of(self._container, self._stream), 1))
+            if landed and (landed[0].pos or 0) <= offset:
+                return _from_offset(itertools.chain(landed, packets), offset)
+        self._container, self._stream = open_video(self._data)
+        return _from_offset(packets_of(self._container, self._stream), offset)
+
+
+def _from_offset(packets: Iterator[Any], offset: int) -> Iterator[Any]:
+    return itertools.dropwhile(lambda packet: (packet.pos or 0) != offset, packets)
+
+
+def _can_skip(context: Any) -> bool:
+    """Whether no frame needs those marked as non-reference. In HEVC, one of a higher temporal layer may."""
+    header = context.extradata or b""
+    one_layer = len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
+    return context.name == "h264" or (context.name == "hevc" and one_layer)
+
+
+def _check(frame: Any) -> None:
+    if frame.is_corrupt:
+        raise damaged("video", "a frame has errors")
+
+
+class Orientation(NamedTuple):
+    """How a stored frame becomes upright: it is transposed, and then flipped."""
+
+    transposed: bool = False
+    flips: tuple[bool, bool] = (False, False)  # Of the rows, and of the columns.
+
+    @classmethod
+    def of(cls, frame: Any) -> "Orientation":
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+            return cls()
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        return cls(True, (b < 0, c < 0)) if abs(b) > abs(a) else cls(False, (d < 0, a < 0))
+
+    def upright(self, pixels: np.ndarray) -> np.ndarray:
+        return np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, tuple(np.flatnonzero(self.flips)))
+
+    def stored_window(self, window: np.ndarray) -> np.ndarray:
+        """From an upright window: its top and left, and its bottom and right, as shares of the sides."""
+        window = np.where(self.flips, 1 - window[::-1], window)
+        return window[:, ::-1] if self.transposed else window
+
+
+class RgbConverter:
+    """For the frames of one video, on one thread. It converts as PyAV does by default, or else as DALI does."""
+
+    def __init__(self, *, like_dali: bool = False) -> None:
+        flags = av.video.reformatter.Interpolation
+        self._flags = flags.BILINEAR | flags.ACCURATE_RND | flags.FULL_CHR_H_INT if like_dali else None
+        self._scaler, self._converter = av.video.reformatter.VideoReformatter(), av.video.reformatter.VideoReformatter()
+
+    def __call__(self, frame: Any, reduction: int = 1) -> np.ndarray:
+        """A frame is reduced while it is still YUV. Doing both in one step takes twice as long."""
+        if reduction > 1:
+            width, height = (2 * max(side // reduction // 2, 1) for side in (frame.width, frame.height))
+            frame = self._scaler.reformat(frame, width, height, interpolation="AREA", threads=1)
+        frame = self._converter.reformat(frame, format="rgb24", interpolation=self._flags, threads=1)
+        return np.ascontiguousarray(frame.to_ndarray())

@@ -1,0 +1,52 @@
+"""Videos written by real encoders, and what a full sequential decode of them gives."""
+
+import io
+import itertools
+import os
+from fractions import Fraction
+
+import av
+import numpy as np
+
+os.environ.setdefault("SVT_LOG", "1")
+_QUIET = {"libx265": "log-level=none:pools=none:frame-threads=1"}
+
+
+def picture(number, size=(48, 64)):
+    """Blocks that drift, so that encoders use their references and every frame differs."""
+    blocks = np.random.default_rng(0).integers(0, 200, (6, 8, 3), np.uint8)
+    scene = blocks.repeat(size[0] // 6, 0).repeat(size[1] // 8, 1)
+    return np.roll(scene, number, 1) + np.uint8(number // size[1] % 50)
+
+
+def video(
+    count, codec="libx264", container="mp4", *, size=(48, 64), first=0, steps=(1,), turn=None, mux=None, **options
+):
+    """At 10 ticks a second, from the tick `first`, with `steps` ticks between frames. `options` are the encoder's."""
+    options = {"g": "12", **{name.replace("_params", "-params"): value for name, value in options.items()}}
+    if codec == "libx265":
+        options["x265-params"] = ":".join(filter(None, [_QUIET[codec], options.get("x265-params")]))
+    with av.open(file := io.BytesIO(), "w", container, container_options=mux) as output:
+        pixels = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream = output.add_stream(codec, 10, options, height=size[0], width=size[1], pix_fmt=pixels, thread_count=1)
+        if turn:
+            stream.set_display_rotation(*turn)
+        for number, tick in zip(
+            range(count), itertools.accumulate(itertools.cycle(steps), initial=first), strict=False
+        ):
+            frame = av.VideoFrame.from_ndarray(picture(number, size))
+            frame.pts, frame.time_base = tick, Fraction(1, 10)
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def all_frames(data):
+    with av.open(io.BytesIO(data)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def with_damaged_packet(data, number):
+    with av.open(io.BytesIO(data)) as container:
+        entry = container.streams.video[0].index_entries[number]
+        return data[: entry.pos] + b"\xff" * entry.size + data[entry.pos + entry.size :]

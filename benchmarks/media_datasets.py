@@ -109,7 +109,7 @@ def _write_zarr(path: Path) -> None:
 
 def our_rows(path: Path) -> Iterator[int]:
     jl.limits.block_cache_bytes = 72 << 20  # About a quarter of the array, so every epoch decodes it again.
-    return stepped(jl.read_zarr(path).shuffle(block=_CHUNK).compiled(_ROW_BATCH))
+    return stepped(jl.read_zarr(path).shuffle().compiled(_ROW_BATCH))
 
 
 def zarr_chunks(path: Path, threads: int) -> Iterator[int]:

@@ -3,6 +3,7 @@ import json
 import shutil
 
 import av
+import jax
 import numpy as np
 import pandas
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pytest
 
 import jax_loader as jl
 from jax_loader._formats import lerobot
-from tests.support import encoded, first_batch
+from tests.support import assert_same, encoded, first_batch, run
 from tests.videos import all_frames, picture, video, with_damaged_packet
 
 CAMERA, DROID_CAMERA = "observation.images.top", "observation.image.exterior_image_2_left"
@@ -43,8 +44,11 @@ def write(root, version):
             episodes.append({"episode_index": episode, **{f"videos/{CAMERA}/{key}": it for key, it in place.items()}})
             rows += [
                 {
-                    "action": [episode, frame / 2], "timestamp": np.float32(frame / 10), "frame_index": frame,
-                    "episode_index": episode, "task_index": episode % 2,
+                    "action": [episode, frame / 2],
+                    "timestamp": np.float32(frame / 10),
+                    "frame_index": frame,
+                    "episode_index": episode,
+                    "task_index": episode % 2,
                     "wrist": {"bytes": encoded(picture(frame)), "path": None},
                 }
                 for frame in range(LENGTHS[episode])
@@ -92,6 +96,24 @@ def test_droid_equals_pyarrow_and_a_sequential_decode(shared, droid):
                 record = droid[row]
                 np.testing.assert_array_equal(record.pop(DROID_CAMERA), frame.to_ndarray(format="rgb24"))
                 assert {name: value.tolist() for name, value in record.items()} == table[row : row + 1].to_pylist()[0]
+
+
+def test_droid_gives_shuffled_windows_and_resumes(droid):
+    offsets = {DROID_CAMERA: [-1, 0], "action.joint_position": range(16), "index": range(16)}
+    windows = droid.window(offsets, by="episode_index").shuffle()
+    first, second = (windows.compiled(2, transform=jl.vision.train(32, field=DROID_CAMERA), prefetch=0) for _ in "12")
+    _, state = first.step(first.init())
+    batch, _ = run(first, state, 1)
+    assert batch[DROID_CAMERA].shape == (2, 2, 32, 32, 3) and batch["action.joint_position"].shape == (2, 16)
+    assert (np.diff(batch["index"]) == 1).all() and np.ptp(batch["index"][:, 0]) > 1
+    assert_same(run(second, second.restore(jax.tree.map(np.array, state)), 1)[0], batch)
+
+
+def test_windows_hold_their_own_episodes_frames(tmp_path):
+    frames = write(tmp_path, 3)
+    windows = jl.read_lerobot(tmp_path).window({CAMERA: [-2, 0]}, by="episode_index").select(CAMERA)
+    rows = np.r_[2:7, 9:12, 14:21]
+    np.testing.assert_array_equal(first_batch(windows)[CAMERA], frames[rows[:, None] + [-2, 0]])
 
 
 def test_a_camera_is_decoded_only_if_it_is_in_use(tmp_path, monkeypatch):

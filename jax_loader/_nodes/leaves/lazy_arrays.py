@@ -26,6 +26,7 @@ Rows: TypeAlias = slice | Indices  # Rising, with no repeats.
 
 _CACHED_CHUNKS = 16  # A chunk is cached only if this many of its size fit in the cache.
 _CHUNKS_AT_ONCE = 8
+_LARGE_ROW = 4096  # Bytes.
 
 
 class Stored(NamedTuple):
@@ -57,7 +58,7 @@ class LazyArray:
             for part, at in groups(locate(self._bounds, indices)):
                 rows, places = np.unique(indices[at], return_inverse=True)
                 values = self._read(part, rows - self._bounds[part])
-                taken[at] = values if np.array_equal(rows, indices[at]) else values[places]
+                _copy_rows(values, places, taken, at)
             return taken
         touched = groups(locate(self._edges, indices))
         at_once = limits.block_cache_bytes // max(self.chunk_rows * self.row_bytes, 1)
@@ -66,7 +67,7 @@ class LazyArray:
             keys = [chunk for chunk, at in own for _ in range(len(at))]
             held = dict(zip(keys, self._cache.get_many(keys, self._load, _memory), strict=True))
             for chunk, at in own:
-                taken[at] = held[chunk][indices[at] - self._edges[chunk]]
+                _copy_rows(held[chunk], indices[at] - self._edges[chunk], taken, at)
         return taken
 
     @functools.cached_property
@@ -104,6 +105,14 @@ class LazyArray:
             if _is_damage(error):
                 raise BadRecord(f"its chunk of {self.name!r} is damaged ({cause}). Copy or write it again") from error
             raise LoaderError(f"Cannot read the array {self.name!r}: {cause}. Check its storage") from error
+
+
+def _copy_rows(source: np.ndarray, rows: Indices, target: np.ndarray, places: Indices) -> None:
+    if target[:1].nbytes < _LARGE_ROW:
+        target[places] = source[rows]
+        return
+    for row, place in zip(rows.tolist(), places.tolist(), strict=True):  # One copy in place of two.
+        target[place] = source[row]
 
 
 def _is_damage(error: Exception) -> bool:

@@ -69,9 +69,14 @@ def test_mistakes_are_named(tmp_path):
         first_batch(source)
 
 
-def test_it_conforms_locally_and_on_s3(bucket):
+def test_forecast_pairs_conform_locally_and_on_s3(bucket):
     folder = bucket.folder / "a.zarr"
     local = jl.from_xarray(stored(folder), "time")
     remote = jl.from_xarray(stored(folder, f"{bucket.url}/a.zarr", storage_options=bucket.options), "time")
     assert_rows_equal(remote, WEATHER, "time")
-    jl.testing.check_source(jl.concat([local[:9], remote[5:12]]).shuffle(), steps=2)
+    batch = first_batch(local.window({"x": [0, 4]}).shuffle())
+    starts = (batch["x"][:, 0, 0] // 4).astype(int)
+    assert sorted(starts) == list(range(26)) != starts.tolist()
+    np.testing.assert_array_equal(batch["x"], WEATHER.x.values[starts[:, None] + [0, 4]])
+    pairs = [source.select("x").window([0, 4]) for source in (local[:9], remote[5:12])]
+    jl.testing.check_source(jl.concat(pairs).shuffle(), steps=2)

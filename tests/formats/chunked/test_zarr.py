@@ -64,6 +64,12 @@ def test_a_batch_reads_each_chunk_once(tmp_path, chunk_reads, limit, cache_bytes
     assert chunk_reads == {f"x/c/{chunk}/{half}/0": 1 for chunk in (0, 1, 7) for half in (0, 1)}
 
 
+def test_a_plain_shuffle_keeps_to_a_few_chunks_at_a_time(tmp_path):
+    zarr.create_array(tmp_path, data=np.arange(400), chunks=(20,))
+    order = first_batch(jl.read_zarr(tmp_path).shuffle())["value"]
+    assert sorted(order) == list(range(400)) and len(set(order[:160] // 20)) == 8
+
+
 def test_a_damaged_chunk_spoils_only_its_own_rows(tmp_path):
     write(tmp_path)
     (tmp_path / "x/c/1/0/0").write_bytes(b"junk")

@@ -112,7 +112,8 @@ def mixture(at: Setting) -> Result:
     archive = subprocess.run(["git", "archive", _FIRST_RELEASE], cwd=_ROOT, capture_output=True, check=False)
     if archive.returncode:
         raise NotRun("it needs the project's git history")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(old := at.scratch / "release", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(old := at.scratch / "release", filter="data")
     rates = at.race({"jax_loader": partial(mixed, _ROOT), "The first release": partial(mixed, old)})
     return Result([ratio(rates, "jax_loader", "The first release", 20)], rates, "rows")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,13 +18,15 @@ from jax_loader._images.recoding import Sides
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
 from jax_loader._loader.settings import Settings
+from jax_loader._nodes.chat.node import Chat
 from jax_loader._nodes.explode import Explode
 from jax_loader._nodes.filter import filtered
 from jax_loader._nodes.group import Group
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.map import Map, RandomMap
-from jax_loader._nodes.pack import Pack
+from jax_loader._nodes.pack.settings import Packing
+from jax_loader._nodes.pack.stream import Pack
 from jax_loader._nodes.pad import Pad
 from jax_loader._nodes.passes import Version, checked_version
 from jax_loader._nodes.sample import sampled
@@ -58,6 +61,11 @@ class Source:
         self._node = node
 
     @property
+    def _indexed(self) -> Node:
+        """For a step that needs an index. Packed rows can get one."""
+        return self._node.as_index() or self._node
+
+    @property
     def classes(self) -> list[str] | None:
         """The names that the labels stand for, if the data has any."""
         return None if (names := classes_of(self._node)) is None else list(names)
@@ -70,7 +78,7 @@ class Source:
             block: Shuffles runs of this many records, then the rows of every 8 runs, so that reads stay local. For
                 chunked arrays it defaults to the rows in a chunk, and 1 gives a global shuffle.
         """
-        return Source(Shuffle(self._node, seed, block))
+        return Source(Shuffle(self._indexed, seed, block))
 
     def split(
         self,
@@ -95,7 +103,7 @@ class Source:
             stratify: The records with each value of this field are divided in the given shares.
             version: As for `filter`.
         """
-        parts = split(self._node, shares, seed, stable, by, stratify, checked_version(version))
+        parts = split(self._indexed, shares, seed, stable, by, stratify, checked_version(version))
         return {name: Source(node) for name, node in parts.items()}
 
     def sample(self, weights: Any = None, *, balance: str | None = None, version: Version = None) -> Source:
@@ -106,14 +114,14 @@ class Source:
             balance: In place of weights: every value of this field is equally likely.
             version: As for `filter`.
         """
-        return Source(sampled(self._node, weights, balance, checked_version(version)))
+        return Source(sampled(self._indexed, weights, balance, checked_version(version)))
 
     def explode(self, *fields: str, version: Version = None) -> Source:
         """One row for each element along these fields' first axis. Others repeat, and `parent` is the record's number.
 
         After a `map` that returns lists, this is one-to-many. `version` is as for `filter`.
         """
-        return Source(Explode(self._node, fields, checked_version(version)))
+        return Source(Explode(self._indexed, fields, checked_version(version)))
 
     def window(
         self,
@@ -135,7 +143,7 @@ class Source:
                 `<field>_valid`.
             version: As for `filter`.
         """
-        return Source(Window(self._node, offsets, stride, by, edge, checked_version(version)))
+        return Source(Window(self._indexed, offsets, stride, by, edge, checked_version(version)))
 
     def group(
         self, field: str, size: int, *, remainder: Literal["drop", "repeat"] = "drop", version: Version = None
@@ -149,7 +157,7 @@ class Source:
                 `"drop"`. `"repeat"` fills their run with some of the rest.
             version: As for `filter`.
         """
-        return Source(Group(self._node, field, size, remainder, checked_version(version)))
+        return Source(Group(self._indexed, field, size, remainder, checked_version(version)))
 
     def map(self, fn: Callable[[Record], Mapping[str, Any]]) -> Source:
         """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure."""
@@ -195,6 +203,33 @@ class Source:
         """
         return Source(Tokenize(self._node, tokenizer, field, bos, eos))
 
+    def chat(
+        self,
+        tokenizer: Any,
+        *,
+        field: str | Sequence[str] = "messages",
+        template: str | None = None,
+        train_on: Literal["assistant", "last", "all"] = "assistant",
+        into: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        date: datetime.date | None = None,
+    ) -> Source:
+        """Replaces a conversation with `tokens` and `loss_mask`, by the model's own chat template.
+
+        Args:
+            tokenizer: A Hugging Face tokenizer, or a model's folder.
+            field: The messages. Records without `messages` may have ShareGPT's `conversations` or Alpaca's columns.
+                Several fields are joined, such as `("prompt", "chosen")`.
+            template: Jinja text, or the name of one of the model's templates.
+            train_on: The mask covers what the assistant says and its end-of-turn token, in every turn or the last.
+                Or it covers all tokens.
+            into: `"chosen"` gives `chosen/tokens` and `chosen/loss_mask`.
+            variables: For the template, such as `{"enable_thinking": False}`.
+            date: For a template that writes the date. By default today's, which a later day's restore then refuses.
+        """
+        fields = field_names("field", field)
+        return Source(Chat(self._node, tokenizer, fields, template, train_on, into, variables, date))
+
     def pad(
         self,
         length: int,
@@ -204,6 +239,7 @@ class Source:
         truncate: bool = False,
         buckets: Sequence[int] | None = None,
         group: int | None = None,
+        side: Literal["right", "left"] = "right",
     ) -> Source:
         """Pads the first axis of ragged fields to `length`, and adds `<field>_length` for each.
 
@@ -214,26 +250,41 @@ class Source:
             truncate: Cuts longer rows. Otherwise they are bad records.
             buckets: Shorter lengths. Each global batch gets the shortest that holds it; `loader.specs` lists them.
             group: Sorts every `group` rows by length first, so that more batches fit a short bucket.
+            side: Where the padding goes, and where `truncate` cuts. `"left"` suits generation.
         """
-        return Source(Pad(self._node, length, value, fields, truncate, buckets, group))
+        return Source(Pad(self._node, length, value, fields, truncate, buckets, group, side))
 
     def pack(
         self,
-        length: int,
+        length: int | Mapping[str, Any],
         *,
         strategy: Literal["concat", "best_fit"] = "concat",
         overlong: Literal["error", "truncate", "split", "drop"] = "error",
         window: int = 1024,
+        max_segments: int | None = None,
+        value: float | Mapping[str, Any] = 0,
+        bos: int | None = None,
+        version: Version = None,
     ) -> Source:
         """Documents into rows of `length` tokens, with `segment_ids` (from 1; 0 is padding) and `positions`.
 
+        Rows packed from an unshuffled indexed source have an index, so they can be counted, split and shuffled.
+
         Args:
-            length: Tokens in a row. Every field is laid out alike; a single number is repeated for each token.
-            strategy: `"concat"` fills every row and carries a document over. `"best_fit"` keeps documents whole.
+            length: Tokens in a row. Every field is laid out alike; a single number is repeated for each token. Or a
+                budget for each field, which then gets `<field>_segment_ids` and `<field>_positions`.
+            strategy: `"concat"` fills every row and carries a document over. `"best_fit"` keeps documents whole, and
+                is implied by budgets and by `max_segments`.
             overlong: What `"best_fit"` does with a document longer than a row.
             window: Documents planned at once. A resume rereads at most this many.
+            max_segments: The most records in a row. A record's single numbers then arrive with this shape.
+            value: The padding, or a dict of it by field.
+            bos: An id to put before the rest of a document that an earlier row began.
+            version: Measures every document once and stores the lengths, so that planning reads none. Change it when
+                you change what your functions do.
         """
-        return Source(Pack(self._node, length, strategy, overlong, window))
+        packing = Packing(length, strategy, overlong, window, max_segments, value, bos, checked_version(version))
+        return Source(Pack(self._node, packing))
 
     def cache(
         self,
@@ -335,8 +386,8 @@ class Source:
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray | jax.Array) -> Source: ...
     def __getitem__(self, index: Any) -> Record | Source:
         if isinstance(index, slice) or (not isinstance(index, tuple) and np.ndim(index) > 0):
-            return Source(subset(self._node, index))
-        return record_at(self._node, operator.index(index))
+            return Source(subset(self._indexed, index))
+        return record_at(self._indexed, operator.index(index))
 
     def __iter__(self) -> Iterator[Record]:
         """The records of the first epoch under seed 0, for a look at them."""

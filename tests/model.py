@@ -311,9 +311,9 @@ def sampled(inner, rng):
         values, (high, low) = list(inner.epoch(seed, path, 0)), key_for(seed, path + inner.name("sample"))
         bits = np.random.Philox(key=high * WORD + low)
         while True:
-            slot, coin, _, _ = (word >> 1 for word in bits.random_raw(4).tolist())
+            slot, coin = bits.random_raw(2).tolist()
             slot %= len(own)
-            yield values[slot if Fraction(coin, 2**63) < own[slot] else alias[slot]]
+            yield values[slot if Fraction(coin, 2**64) < own[slot] else alias[slot]]
 
     source = inner.source.sample([float(weight) for weight in weights])
     return inner.then("sample", source, epoch, weights, length=None, indexed=False, endless=True, shuffled=True)

@@ -55,6 +55,10 @@ SOURCES = {
     "in memory": lambda: numbers(13).cache(memory=1000).shuffle(),
     "concat pack": lambda: documents().shuffle().pack(4, window=4),
     "best_fit pack": lambda: documents().shuffle().pack(8, strategy="best_fit", window=4),
+    "budgets": lambda: (
+        documents().map(lambda r: {**r, "b": [1], "n": 2}).shuffle().pack({"tokens": 8, "b": 2}, max_segments=2)
+    ),
+    "shuffled rows with bos": lambda: documents().pack(4, bos=1, window=4).shuffle(),
     "pack after mix": lambda: jl.mix({"a": documents().shuffle(), "b": documents()}).pack(8, window=5),
 }
 

@@ -54,6 +54,10 @@ def is_files(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and kind_of(value[0]) == "bytes"
 
 
+def is_loss_mask(name: str) -> bool:
+    return name.rpartition("/")[2] == "loss_mask"
+
+
 def is_numeric(dtype: np.dtype[Any]) -> bool:
     # bfloat16 and its kin report the kind "V", as records do.
     return dtype.kind in "biufc" or (dtype.kind == "V" and dtype.type.__module__ == "ml_dtypes")

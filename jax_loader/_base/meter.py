@@ -10,6 +10,9 @@ from jax.profiler import TraceAnnotation
 
 from jax_loader._base.threads import Lock
 
+# Counts that are kept beside the nodes' totals. No node's id starts with a space.
+SLOTS, TOKENS, MASKED_TOKENS, LOSS_TOKENS, LOST_TARGETS = " slots", " tokens", " masked", " loss", " lost targets"
+
 
 class Meter:
     """Totals for one loader: `[records, seconds]` by node id."""

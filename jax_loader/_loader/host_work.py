@@ -197,9 +197,9 @@ class HostWork:
         if self.runtime.workers.closed:
             raise CancelledError
         if self._stage is None:
-            columns, fields = part.sources[0].read(None), self.settings.host_fields
-            host = [name for name in self.settings.host if name in fields or name in columns]
-            pieces = [Piece(part.rows, to_batch(columns, host))]
+            found, fields = part.sources[0].read(None), self.settings.host_fields
+            host = [name for name in self.settings.host if name in fields or name in found]
+            pieces = [Piece(part.rows, to_batch(found, host))]
         else:
             wanted = map(self._stage.wanted, range(len(part.sources)))
             columns = [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]

@@ -21,6 +21,7 @@ from jax_loader._loader.settings import Settings
 from jax_loader._loader.stats import Stats
 from jax_loader._loader.traced import refuse_untraceable, traced_step
 from jax_loader._plan import graph as drawing
+from jax_loader._plan.probe import length_of
 from jax_loader._state.keys import seed_number
 from jax_loader._state.state import LoaderState, from_tree, register_with_flax
 from jax_loader._views.picture import Picture
@@ -194,7 +195,7 @@ class Loader:
     def steps_per_epoch(self) -> int | None:
         """The batches that `epoch` gives from an epoch's start, or `None` where the length is unknown."""
         settings = self._compiled.settings
-        length, size = settings.root.length(), settings.batch_size
+        length, size = length_of(settings.root), settings.batch_size
         return length and (length // size if settings.last_batch == "drop" else -(-length // size))
 
     @property
@@ -246,7 +247,8 @@ class Loader:
     def _repr_html_(self) -> str:
         settings = self._compiled.settings
         names = ("batch_size", "last_batch", "on_error", "transform", "jax_transform", "sharding")
-        given = {name: getattr(settings, name) for name in names} | {"steps_per_epoch": self.steps_per_epoch}
+        given = {name: getattr(settings, name) for name in names}
+        given["steps_per_epoch"] = settings.root.length() and self.steps_per_epoch
         return loader_html(settings.root, given, lambda: flatten(self.spec))
 
     def __repr__(self) -> str:

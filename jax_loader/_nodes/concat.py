@@ -43,6 +43,12 @@ class Concat(Stream):
     def fields(self) -> Mapping[str, Kind] | None:
         return common_fields(self)
 
+    def as_index(self, *, build: bool = True) -> Node | None:
+        if self.indexed:
+            return self
+        children = {name: child.as_index(build=build) for name, child in self.children.items()}
+        return IndexedConcat(children) if all(children.values()) else None  # type: ignore[arg-type]
+
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         spans, after, left = [], list(cursor.children), count
         for at, (child, inner) in enumerate(scoped_inputs(self, scope)):

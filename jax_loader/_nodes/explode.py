@@ -24,7 +24,7 @@ from jax_loader._base.columns import (
 )
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import under_any
-from jax_loader._nodes.passes import Version, measured
+from jax_loader._nodes.passes import Pass, Version
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.graph import node_name, varies
 from jax_loader._plan.indexed import Indexed, fixed_length, locate_records
@@ -69,7 +69,7 @@ class Explode(Indexed):
     @functools.cached_property
     def bounds(self) -> Indices:
         """Record `i` gives the rows from `bounds[i]` to `bounds[i + 1]`."""
-        return bounds_of(measured(self.upstream, self.label(), self._counts, self._version).each())
+        return bounds_of(Pass(self.upstream, self.label(), self._counts, self._version).result().each())
 
     def _counts(self, scope: Scope, records: Rows) -> Indices:
         if self._known and (stored := records.lengths(self._known[0])) is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax_loader._base.checks import function, name_of
 from jax_loader._base.columns import Columns, Indices, Record, to_records
 from jax_loader._base.limits import beyond_limit, limits
-from jax_loader._nodes.passes import Version, measured
+from jax_loader._nodes.passes import Pass, Version
 from jax_loader._nodes.shuffle import before_shuffles, unshuffled
 from jax_loader._nodes.subset import Listed
 from jax_loader._plan.graph import node_name, varies, walk
@@ -56,7 +56,7 @@ class IndexedFilter(Listed):
         def verdicts(scope: Scope, rows: Rows) -> np.ndarray:
             return np.isin(np.arange(len(rows)), _passing(scope, rows, self._fn, self.kind)[1], kind="table")
 
-        passed = measured(self._tested, self.label(), verdicts, self._version, (self._fn,)).each()
+        passed = Pass(self._tested, self.label(), verdicts, self._version, (self._fn,)).result().each()
         if not passed.any():
             raise ValueError(
                 f"{self.label()} keeps none of the {len(passed):,} records. It must return True for those to keep"

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from jax_loader._base.columns import MISSING, is_present
 from jax_loader._base.errors import FieldError, Origin
-from jax_loader._nodes.passes import Runs, Version, measured
+from jax_loader._nodes.passes import Pass, Runs, Version
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows, flat_origins
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.user_code import origin_of, record_error
 
-_IN_A_FILE = re.compile(r"(.*)(, (?:row|line|tokens) \d[\d to]*)", re.DOTALL)
+_IN_A_FILE = re.compile(r"(.*)(, (?:row|line|tokens) \d[^/]*)", re.DOTALL)
 _IN_A_TAR = re.compile(r".*?\.(?:tar[.\w]*|tgz):(.*)", re.DOTALL)
 
 
@@ -26,7 +26,7 @@ def keys_of(node: Node, field: str, action: str, version: Version) -> Runs:
     """Equal for records that have the same value in `field`."""
     if (found := check_fields(node, [field], action)) not in (None, [field]):
         raise FieldError(f"{action} needs one field, and {field!r} stands for {found}")
-    return measured(node, f"{action} on {field!r}", functools.partial(_field_keys, field), version)
+    return Pass(node, f"{action} on {field!r}", functools.partial(_field_keys, field), version).result()
 
 
 def name_keys(node: Node) -> Runs:
@@ -35,7 +35,7 @@ def name_keys(node: Node) -> Runs:
     def keys(scope: Scope, rows: Rows) -> NDArray[np.uint64]:
         return np.array([_key(_name(flat_origins([origins])[0])) for origins in rows.origins()], np.uint64)
 
-    return measured(node, "split by name", keys, None)
+    return Pass(node, "split by name", keys, None).result()
 
 
 def _name(origin: Origin) -> str | int:

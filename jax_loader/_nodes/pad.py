@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.checks import whole_number
+from jax_loader._base.checks import one_of, whole_number
 from jax_loader._base.columns import (
     Columns,
     Indices,
@@ -23,8 +23,9 @@ from jax_loader._base.columns import (
     to_records,
 )
 from jax_loader._base.errors import FieldError, isolate_bad_rows
-from jax_loader._base.nesting import are_related, by_field, flatten, setting_for, under_any
+from jax_loader._base.nesting import are_related, by_field, flatten, under_any
 from jax_loader._base.threads import Lock
+from jax_loader._nodes.padding import count_tokens, note_truncation, padding_for
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.graph import node_name, walk
 from jax_loader._plan.indexed import Indexed, index_length
@@ -50,20 +51,24 @@ class Pad(Stage):
         truncate: bool,
         buckets: Sequence[int] | None,
         group: int | None,
+        side: str,
     ) -> None:
         self._names = (fields,) if isinstance(fields, str) else None if fields is None else tuple(fields)
         self._known = check_fields(upstream, self._names or (), "pad")
         self._names = tuple(self._known) if self._known else self._names
         self._length, self._truncate = whole_number("pad's length", length, 1), truncate
         self._value = by_field(value)
+        self._left = one_of("side", side, ("right", "left")) == "left"
         widths = {whole_number("A bucket", bucket, 1, self._length) for bucket in buckets or ()}
-        self.buckets = _LengthBuckets(tuple(sorted({*widths, self._length})), self._names) if widths else None
+        self.buckets = (
+            _LengthBuckets(tuple(sorted({*widths, self._length})), self._names, self._left) if widths else None
+        )
         if group is not None:
             upstream = Grouped(upstream, whole_number("group", group, 1, 2**20), self._names)
         super().__init__(upstream)
 
     def signature(self) -> str:
-        return f"pad({self._length})"
+        return f"pad({self._length}{', left' * self._left})"
 
     def fields(self) -> Mapping[str, Kind] | None:
         known = self.upstream.fields()
@@ -80,20 +85,21 @@ class Pad(Stage):
         for name in [name for name in columns if name not in flat]:  # A dict stays whole unless part of it is padded.
             if under_any(chosen, [name]) and (not wanted or any(are_related(name, it) for it in wanted)):
                 columns |= flat_columns({name: columns.pop(name)})
-        with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
+        with (meter := rows.scope.runtime.meter).timing(rows.node_id, len(rows)):
             for name in filter(columns.__contains__, chosen):
                 if f"{name}_length" in columns:
                     raise FieldError(
                         f"pad makes the field '{name}_length', which the records already have. Rename theirs"
                     )
-                columns[name], columns[f"{name}_length"] = self._padded(rows, name, columns[name])
+                columns[name], columns[f"{name}_length"] = padded, lengths = self._padded(rows, name, columns[name])
+                count_tokens(meter, name, padded, int(lengths.sum()), leads=not self.buckets)
         return named(columns, wanted, len(rows))
 
     def _padded(self, rows: Staged, name: str, column: Any) -> tuple[Any, Any]:
         arrays = as_arrays(rows, name, column)
         rest = max(arrays, key=lambda array: (array.size > 0, array.ndim)).shape[1:]
-        value = setting_for(self._value, name, 0)
-        padded = empty_aligned((len(rows), self._length, *rest), _holding(common_dtype(arrays), value, name))
+        value, dtype = padding_for(self._value, name, common_dtype(arrays))
+        padded = empty_aligned((len(rows), self._length, *rest), dtype)
         padded[...] = value
         for row, array in enumerate(arrays):
             if not array.ndim or (array.size and array.shape[1:] != rest):
@@ -107,8 +113,11 @@ class Pad(Stage):
                     f"{name!r} has length {len(array)}, past pad({self._length}). Pad to more, or pass truncate=True. "
                     "To leave a field alone, name the others in fields=",
                 )
-            if array.size:
-                padded[row, : len(array)] = array[: self._length]
+            kept = array[-self._length :] if self._left else array[: self._length]
+            if len(kept) < len(array):
+                note_truncation(rows.scope.runtime.meter, name, array, kept, functools.partial(origin_of, rows, row))
+            if kept.size:
+                padded[row, slice(-len(kept), None) if self._left else slice(len(kept))] = kept
         return padded, np.array([min(len(array), self._length) for array in arrays], np.int32)
 
 
@@ -116,6 +125,7 @@ class Pad(Stage):
 class _LengthBuckets:
     widths: tuple[int, ...]
     names: tuple[str, ...] | None
+    left: bool
 
     def width(self, planned: Rows | None, made: Callable[[], Iterable[Columns]]) -> int:
         lengths = None if planned is None else planned.lengths(_UNPADDED)
@@ -124,18 +134,11 @@ class _LengthBuckets:
         return self.widths[min(bisect.bisect_left(self.widths, int(lengths.max())), len(self.widths) - 1)]
 
     def cut(self, arrays: Columns, width: int) -> Columns:
-        return arrays | {name: arrays[name][:, :width] for name in self._padded(arrays)}
+        kept = slice(-width, None) if self.left else slice(width)
+        return arrays | {name: arrays[name][:, kept] for name in self._padded(arrays)}
 
     def _padded(self, arrays: Columns) -> list[str]:
         return [name for name in under_any(arrays, self.names or arrays) if f"{name}_length" in arrays]
-
-
-def _holding(dtype: np.dtype[Any], value: Any, name: str) -> np.dtype[Any]:
-    if dtype.kind not in "iu":
-        return dtype
-    if not float(value).is_integer():
-        raise FieldError(f"pad's value {value!r} does not fit the integers of {name!r}. Give a dict of values by field")
-    return dtype if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max else np.result_type(dtype, np.int32)
 
 
 def _chosen(columns: Columns, names: tuple[str, ...] | None) -> list[str]:

@@ -6,6 +6,7 @@ import time
 import types
 import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ def checked_version(version: Any) -> Version:
     return version
 
 
-def measured(node: Node, what: str, measure: Measure, version: Version, code: tuple[Any, ...] = ()) -> Runs:
+class Pass:
     """`measure` of every record.
 
     Files and our own steps are fingerprinted in full, so a pass over those is always stored. Users' functions and
@@ -64,55 +65,71 @@ def measured(node: Node, what: str, measure: Measure, version: Version, code: tu
         version: The user's word for what no fingerprint can see.
         code: Users' functions that `measure` calls.
     """
-    total, steps = fixed_length(node, what), list(walk(node))
-    if any(step.randomises for step in steps):
-        raise ValueError(f"{what} cannot follow random_map: its result would change with the seed. Do it first")
-    code += tuple(fn for step in steps for fn in step.user_code)
-    readers = [step.reader for step in steps if isinstance(step, Leaf)]
-    opaque = bool(code) or not all(isinstance(reader, FileReader) for reader in readers)
-    with Runtime(usable_cores()) as runtime:
 
-        def at(records: Indices) -> np.ndarray:
-            return measure(Scope(runtime), locate_records(node, Scope(runtime), records))
+    def __init__(self, node: Node, what: str, measure: Measure, version: Version, code: tuple[Any, ...] = ()) -> None:
+        self._node, self._what, self._measure, self._version = node, what, measure, version
+        self._total, steps = fixed_length(node, what), list(walk(node))
+        if any(step.randomises for step in steps):
+            raise ValueError(f"{what} cannot follow random_map: its result would change with the seed. Do it first")
+        self._code = code + tuple(fn for step in steps for fn in step.user_code)
+        self._readers = [step.reader for step in steps if isinstance(step, Leaf)]
+        files = [reader.files for reader in self._readers if isinstance(reader, FileReader)]
+        self._opaque = any(map(callable, self._code)) or len(files) < len(self._readers)
+        self.is_kept = bool(self._total) and (version is not None or not self._opaque)
+        self.file_bytes = sum(int(own.sizes.sum()) for own in files)
 
-        if not total or (opaque and version is None):
-            return _scan(runtime, what, at, total)
-        places = [reader.files.root if isinstance(reader, FileReader) else reader.location for reader in readers]
-        name = fingerprint(
-            _FORMAT, what, repr(version), outline(node, ""), node.fields(), *places, *_facts(code, set())
-        )
-        path, stamp = cache_folder("passes") / f"{name}.index", fingerprint(*map(_stamp, readers))
+    def result(self) -> Runs:
+        if not self.is_kept:
+            return self._scan()
+        path, stamp = self._address
         with file_lock(path):
-            if stored := map_arrays(path, stamp):
-                sample = np.unique(np.linspace(0, total - 1, _RECHECKED, dtype=np.int64))
-                if not opaque or np.array_equal(Runs(**stored).at(sample), at(sample)):
-                    return Runs(**stored)
-                warn(
-                    f"The stored pass of {what} no longer agrees with the records, so it is made again. Other changes "
-                    f"may go unseen: change version={version!r} whenever the data or your functions change"
-                )
-            runs = _scan(runtime, what, at, total)
+            if stored := self.stored():
+                return stored
+            runs = self._scan()
             try:
                 write_arrays(path, stamp, {part: [array] for part, array in runs._asdict().items()})
             except OSError as error:
-                warn(f"Cannot keep the pass of {what} in {path.parent} ({error.strerror}). Set JAX_LOADER_CACHE")
+                warn(f"Cannot keep the pass of {self._what} in {path.parent} ({error.strerror}). Set JAX_LOADER_CACHE")
             return runs
 
+    def stored(self) -> Runs | None:
+        """The result, if that takes no pass."""
+        if not (arrays := self.is_kept and map_arrays(*self._address)):
+            return None
+        runs, sample = Runs(**arrays), np.unique(np.linspace(0, self._total - 1, _RECHECKED, dtype=np.int64))
+        with Runtime(usable_cores()) as runtime:
+            if not self._opaque or np.array_equal(runs.at(sample), self._at(runtime, sample)):
+                return runs
+        warn(
+            f"The stored pass of {self._what} no longer agrees with the records, so it is made again. Other changes "
+            f"may go unseen: change version={self._version!r} whenever the data or your functions change"
+        )
+        return None
 
-def _scan(runtime: Runtime, what: str, at: Callable[[Indices], np.ndarray], total: int) -> Runs:
-    def chunk(first: int) -> tuple[Indices, np.ndarray]:
-        records = np.arange(first, min(first + size, total))
-        return _changes(records, at(records))
+    @functools.cached_property
+    def _address(self) -> tuple[Path, str]:
+        places = [it.files.root if isinstance(it, FileReader) else it.location for it in self._readers]
+        graph = outline(self._node, ""), self._node.fields(), *places, *_facts(self._code, set())
+        name = fingerprint(_FORMAT, self._what, repr(self._version), *graph)
+        return cache_folder("passes") / f"{name}.index", fingerprint(*map(_stamp, self._readers))
 
-    parts, done, size = [], 0, _FIRST_CHUNK
-    with progress_bar(what, total) as bar:
-        while done < total:
-            began, stop = time.perf_counter(), min(total, done + size * runtime.workers.count)
-            parts += runtime.workers.map(chunk, range(done, stop, size))
-            bar.update(stop - done)
-            done, size = stop, min(size * (1 + (time.perf_counter() - began < _QUICK)), _LARGEST_CHUNK)
-    starts, values = _changes(*map(np.concatenate, zip(*parts, strict=True))) if parts else (np.arange(0),) * 2
-    return Runs(np.append(starts, total), values)
+    def _at(self, runtime: Runtime, records: Indices) -> np.ndarray:
+        return self._measure(Scope(runtime), locate_records(self._node, Scope(runtime), records))
+
+    def _scan(self) -> Runs:
+        def chunk(first: int) -> tuple[Indices, np.ndarray]:
+            records = np.arange(first, min(first + size, total))
+            return _changes(records, self._at(runtime, records))
+
+        parts, total, done, size = [], self._total, 0, _FIRST_CHUNK
+        with Runtime(usable_cores()) as runtime, progress_bar(self._what, total) as bar:
+            while done < total:
+                began, stop = time.perf_counter(), min(total, done + size * runtime.workers.count)
+                parts += runtime.workers.map(chunk, range(done, stop, size))
+                bar.update(stop - done)
+                done, size = stop, min(size * (1 + (time.perf_counter() - began < _QUICK)), _LARGEST_CHUNK)
+        starts, values = _changes(*map(np.concatenate, zip(*parts, strict=True))) if parts else (np.arange(0),) * 2
+        return Runs(np.append(starts, total), values)
 
 
 def _changes(records: Indices, values: np.ndarray) -> tuple[Indices, np.ndarray]:

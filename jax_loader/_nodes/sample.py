@@ -17,8 +17,6 @@ from jax_loader._state.cursor import Cursor, digest
 from jax_loader._state.keys import host_key, join_words
 from jax_loader._storage.arrays import bounds_of
 
-_WORDS = 4  # Philox gives this many for each count, and a row takes one count.
-
 
 def sampled(node: Node, weights: Any, balance: str | None, version: Version) -> Node:
     if (weights is None) == (balance is None):
@@ -67,15 +65,16 @@ def alias_table(weights: np.ndarray) -> AliasTable:
 
 
 class Sample(Stream):
-    """Its cursor is the number of draws so far."""
+    """Its cursor is the number of draws so far. A draw takes two words of Philox, which gives four for each count."""
 
     kind = "sample"
     endless = reorders = repeats = True
     upstream: Node
 
     def __init__(self, upstream: Node, weights: np.ndarray) -> None:
-        self.upstream, self._table = upstream, alias_table(weights)
-        self._digest = digest(self._table.own, self._table.alias)
+        self.upstream, (own, alias, self._height) = upstream, alias_table(weights)
+        self._slots = np.stack([own, alias], 1)  # Side by side, so that a draw touches one cache line.
+        self._digest = digest(self._slots)
 
     def signature(self) -> str:
         return f"sample(weights {self._digest:08x})"
@@ -101,12 +100,12 @@ class Sample(Stream):
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         def at(rows: Indices, attempt: int) -> Rows:
-            key, low = join_words(host_key(scope.seed, scope.path + node_name(self))), int(rows.min())
-            bits = np.random.Philox(key=key, counter=cursor.offset + low + (attempt << 64))
-            words = (bits.random_raw(_WORDS * (int(rows.max()) + 1 - low)) >> 1).view(np.int64).reshape(-1, _WORDS)
-            (own, alias, height), words = self._table, words[rows - low]
-            slots = words[:, 0] % len(own)
-            records = np.where(words[:, 1] / 2**63 * height < own[slots], slots, alias[slots])
+            key, low, high = join_words(host_key(scope.seed, scope.path + node_name(self))), int(rows[0]), int(rows[-1])
+            bits = np.random.Philox(key=key, counter=(first := cursor.offset + low) // 2 + (attempt << 64))
+            words = bits.random_raw(2 * (first % 2 + high + 1 - low)).reshape(-1, 2).take(rows + (first % 2 - low), 0)
+            slots = (words[:, 0] % len(self._slots)).view(np.int64)
+            own, alias = self._slots.take(slots, 0).T
+            records = np.where(words[:, 1] * (self._height / 2**64) < own, slots, alias)
             return self.upstream.locate_chosen(scope, np.zeros_like(rows), cursor.offset + rows, records)
 
         return RowRange(count, at), self.skip(scope, cursor, count)

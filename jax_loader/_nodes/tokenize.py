@@ -17,7 +17,7 @@ from jax_loader._plan.stage import Stage, Staged
 from jax_loader._plan.user_code import for_each, origin_of, record_error
 from jax_loader._state.cursor import digest
 
-_PROBE = "The 12 quick Foxes don't jump; naïve café, 日本語.\n"
+SAMPLE_TEXT = "The 12 quick Foxes don't jump; naïve café, 日本語.\n"
 
 
 class Tokenize(Stage):
@@ -39,6 +39,10 @@ class Tokenize(Stage):
             )
         # A compiled tokenizer does not tell its settings.
         self._may_truncate = self._batched and bool(getattr(self._tokenizer, "truncation", True))
+        # A tokenizer that can write itself down is fingerprinted. Any other counts as the user's code.
+        self.user_code = (type(tokenizer) if self._batched else tokenizer,)
+        if self._batched and hasattr(self._tokenizer, "to_str"):
+            self.user_code = (digest(self._tokenizer.to_str()),)
         if self._batched and not hasattr(self._tokenizer, "encode_batch"):
             self._tokenizer = self._tokenizer.compile()  # From tokenizers 1.0 on.
         self._field = field
@@ -47,7 +51,7 @@ class Tokenize(Stage):
         self.fields()
 
     def signature(self) -> str:
-        probed = self._tokenizer.encode_batch([_PROBE], add_special_tokens=False) if self._batched else ()
+        probed = self._tokenizer.encode_batch([SAMPLE_TEXT], add_special_tokens=False) if self._batched else ()
         sample = "".join(f", sample {digest(self._framed(encoding)):08x}" for encoding in probed)
         return f"tokenize({self._field}, bos={self._bos}, eos={self._eos}{sample})"
 

@@ -6,7 +6,8 @@ import jax
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, named
 from jax_loader._base.errors import LoaderError
-from jax_loader._plan.graph import by_name, inputs
+from jax_loader._base.reporting import warn
+from jax_loader._plan.graph import by_name, inputs, walk
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, scoped_inputs
 from jax_loader._plan.rows import Origins, RowRange, Rows, flat_origins
@@ -16,10 +17,23 @@ from jax_loader._state.cursor import Cursor
 
 def zipped(children: Mapping[str, Node]) -> Node:
     children = by_name(children, "zip")
+    _warn_of_packs(children)
     lengths = {name: "endless" if child.endless else child.length() for name, child in children.items()}
     if len(set(lengths.values()) - {None}) > 1:
         raise ValueError(f"zip needs sources of equal length, not {lengths}. Slice them, or use .take(n)")
     return (IndexedZip if all(child.indexed for child in children.values()) else Zip)(children)
+
+
+def _warn_of_packs(children: Mapping[str, Node]) -> None:
+    """Packs of equally many records are likely two sides of the same examples."""
+    packed: dict[int, str] = {}
+    for name, child in children.items():
+        pack = next((step for step in walk(child) if step.kind == "pack"), None)
+        if pack and (other := packed.setdefault(sum(step.identity().records for step in walk(pack)), name)) != name:
+            return warn(
+                f"zip's {other!r} and {name!r} are packed separately, so a row pairs one example's input with "
+                'another\'s target. Zip first, and give each field a budget: .pack({"inputs": 512, "targets": 128})'
+            )
 
 
 class Zip(Stream):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Indices
+from jax_loader._base.reporting import progress_bar
 from jax_loader._plan.node import BeforeTheStart, Node, epoch_length
 from jax_loader._plan.rows import RowRange, Rows, chain
 from jax_loader._plan.scope import Runtime, Scope
@@ -174,24 +175,27 @@ class Batching:
             return place
         if self.policy == "fill":
             return self._follow(scope, place, self.root.skip(scope, cursor, steps * self.size), steps * self.size)
-        if self.length is None and steps > 0:
-            for _ in range(steps):
-                place = self.plan(runtime, place).after
+        length = self.length or (self.root.as_index(build=False) or self.root).length()
+        if length is None and steps > 0:
+            with progress_bar("Seeking", steps, unit="batch") as bar:
+                for _ in range(steps):
+                    place = self.plan(runtime, place).after
+                    bar.update()
             return place
-        epoch, offset = self._landing(scope, cursor, steps)
+        epoch, offset = self._landing(scope, cursor, steps, length)
         if epoch != cursor.epoch:
             cursor = self.root.to_epoch(scope, cursor, epoch)
         return self._follow(scope, place, self.root.skip(scope, cursor, offset - cursor.offset))
 
-    def _landing(self, scope: Scope, cursor: Cursor, steps: int) -> tuple[int, int]:
+    def _landing(self, scope: Scope, cursor: Cursor, steps: int, length: int | None) -> tuple[int, int]:
         """The epoch and offset `steps` batches away, where batches stop at epochs' ends."""
         behind = -(-cursor.offset // self.size)
-        ahead = self.steps_in(self.length - cursor.offset) if self.length else 0
+        ahead = self.steps_in(length - cursor.offset) if length else 0
         if -behind <= steps < ahead:
             return cursor.epoch, max(0, cursor.offset + steps * self.size)
         epoch, steps = (cursor.epoch + 1, steps - ahead) if steps > 0 else (cursor.epoch, steps + behind)
-        if self.length:
-            epochs, steps = divmod(steps, self.steps_in(self.length))
+        if length:
+            epochs, steps = divmod(steps, self.steps_in(length))
             epoch += epochs
         while steps < 0 < epoch:
             epoch -= 1

@@ -10,12 +10,14 @@ A new node derives from one of three classes, and writes only the methods named 
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
 import jax
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
+from jax_loader._base.reporting import progress_bar
 from jax_loader._plan.rows import RowRange, Rows, chain
 from jax_loader._plan.scope import Scope, TracedCursor, TraceScope
 from jax_loader._state.cursor import Cursor, Identity
@@ -68,6 +70,10 @@ class Node(abc.ABC):
     def fields(self) -> Mapping[str, Kind] | None:
         """Every field, or `None` if only reading can tell."""
         return self.upstream.fields() if self.upstream else None
+
+    def as_index(self, *, build: bool = True) -> Node | None:
+        """The same rows with an index, if they can have one. Without `build`, only if that takes no pass."""
+        return self if self.indexed else None
 
     def signature(self) -> str:
         """The step and the settings that decide its rows. States store a digest of it, so it never changes."""
@@ -144,10 +150,17 @@ class Stream(Node):
             raise BeforeTheStart
         if epoch != cursor.epoch or offset < cursor.offset:
             cursor = self.to_epoch(scope, cursor, epoch)
-        left = offset - cursor.offset
-        while left:
-            span, cursor = self.take(scope, cursor, min(left, _SKIP_AT_ONCE))
-            left -= span.size
+        return self.forward(scope, cursor, offset - cursor.offset) if offset > cursor.offset else cursor
+
+    def forward(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
+        """Plans `count` rows, and forgets them."""
+        far = count > _SKIP_AT_ONCE  # A filter skips a few rows in every step.
+        with progress_bar(f"Seeking in {self.label()}", count, unit="row") if far else contextlib.nullcontext() as bar:
+            while count:
+                span, cursor = self.take(scope, cursor, min(count, _SKIP_AT_ONCE))
+                count -= span.size
+                if bar is not None:
+                    bar.update(span.size)
         return cursor
 
     def is_valid(self, cursor: Cursor) -> bool:

@@ -17,8 +17,13 @@ T = TypeVar("T")
 _PROBES = 64
 
 
+def length_of(node: Node) -> int | None:
+    """Rows in every epoch, even if that takes a pass."""
+    return (node.as_index() or node).length() if (length := node.length()) is None else length
+
+
 def known_length(node: Node) -> int:
-    if (length := node.length()) is None:
+    if (length := length_of(node)) is None:
         raise TypeError(
             "This source is a stream of unknown length. Give it one with .take(n), or index it with .cache(folder)"
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 
 import numpy as np
 
@@ -28,6 +29,15 @@ class Stage(Node):
 
     def lengths(self, inner: Rows, field: str) -> Indices | None:
         return None
+
+    def as_index(self, *, build: bool = True) -> Node | None:
+        return self if self.indexed else (inner := self.upstream.as_index(build=build)) and self.after(inner)
+
+    def after(self, upstream: Node) -> Stage:
+        """The same step on another input."""
+        stage = copy.copy(self)
+        Stage.__init__(stage, upstream)
+        return stage
 
     def length(self) -> int | None:
         return self.upstream.length()

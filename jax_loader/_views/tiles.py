@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jax_loader._base.checks import whole_number
-from jax_loader._base.columns import Indices
+from jax_loader._base.columns import Indices, is_loss_mask
 from jax_loader._base.errors import Origin
 from jax_loader._base.markup import printable
 from jax_loader._images.pillow import Image, ImageDraw, ImageOps
@@ -96,8 +96,8 @@ class _Painter:
         self._classes, self._preset = classes, transform if isinstance(transform, Preset) else Preset()
 
     def image(self, row: _Row) -> Any:
-        if "segment_ids" in row:
-            return segments(row["segment_ids"])
+        if strips := _token_strips(row):
+            return segments(strips)
         photos = [value for value in row.values() if value.ndim >= 3 and value.shape[-1] <= 4 and value.size]
         planes = {name: value for name, value in row.items() if value.ndim == 2 and min(value.shape) > 4}
         if photos:
@@ -129,8 +129,12 @@ class _Painter:
     def caption(self, row: _Row) -> str:
         if "valid" in row and not row["valid"]:
             return "not valid"
-        if "segment_ids" in row:
-            return f"{row['segment_ids'].max()} segments, {np.mean(row['segment_ids'] > 0):.1%} full"
+        if strips := _token_strips(row):
+            return "; ".join(
+                f"{ids.max()} segments, {np.mean(ids > 0):.1%} full"
+                + ("" if loss is None else f", {np.count_nonzero(loss):,} tokens with loss (dark)")
+                for ids, loss in strips
+            )
         drawn = any(value.ndim >= 2 and value.size > 16 for value in row.values())
         words = [self._label(row["label"])] if "label" in row and row["label"].ndim <= 1 else []
         for name, value in row.items():
@@ -184,9 +188,30 @@ def spectrogram(features: np.ndarray) -> Any:
     return ImageOps.colorize(levels, "#000004", "#fcfdbf", "#b73779")
 
 
-def segments(ids: np.ndarray) -> Any:
-    colours = np.where((ids > 0)[:, None], _COLOURS[(ids - 1) % len(_COLOURS)], np.uint8(221))
-    return Image.fromarray(colours[None]).resize(_STRIP, Image.Resampling.NEAREST)
+def _token_strips(row: _Row) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    """The segment ids of each packed or padded sequence, and its loss mask if it has one."""
+    masks = {name: value for name, value in row.items() if is_loss_mask(name) and value.ndim == 1}
+    strips = []
+    for name, ids in row.items():
+        if name.endswith("segment_ids") and ids.ndim == 1:
+            fitting = [it for it in masks if len(masks[it]) == len(ids)]
+            own = [it for it in fitting if name.startswith(it.rpartition("/")[0])]
+            strips.append((ids, masks[own[0]] if own else None))
+    for name, mask in {} if strips else masks.items():
+        ids = np.arange(len(mask)) < row.get(f"{name}_length", len(mask))
+        strips.append((ids[:: -1 if mask[~ids].any() else 1].astype(int), mask))  # It may be padded on the left.
+    return strips
+
+
+def segments(strips: Sequence[tuple[np.ndarray, np.ndarray | None]]) -> Any:
+    """A colour for each segment, which is pale where a token carries no loss."""
+    drawn = []
+    for ids, loss in strips:
+        colours = _COLOURS[(ids - 1) % len(_COLOURS)]
+        colours = colours if loss is None else np.where((loss != 0)[:, None], colours, 170 + colours // 3)
+        colours = np.where((ids > 0)[:, None], colours, np.uint8(221))
+        drawn.append(np.asarray(Image.fromarray(colours[None]).resize(_STRIP, Image.Resampling.NEAREST)))
+    return Image.fromarray(np.concatenate(drawn))
 
 
 def stretched(values: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from jax_loader._base.errors import RecordError
 from jax_loader._loader.loader import Loader
 from jax_loader._nodes.group import Group
 from jax_loader._nodes.leaves.leaf import Leaf
+from jax_loader._nodes.pack.indexed import IndexedPack
 from jax_loader._nodes.pad import Grouped
 from jax_loader._nodes.sample import Sample
 from jax_loader._nodes.shuffle import Shuffle
@@ -97,6 +98,8 @@ def _most_reads(node: Node, rows: int, *, scattered: bool) -> int:
     if isinstance(node, Grouped):
         window = min(node.window, node.length())
         rows += window * (rows if scattered else math.ceil(rows / window) + 2)
+    if isinstance(node, IndexedPack):
+        rows *= sum(node.packing.widths)
     if isinstance(node, Window):
         rows *= 1 + sum(map(len, node.offsets.values()))
     scattered |= isinstance(node, Shuffle | Subset | Window | Sample | Group)

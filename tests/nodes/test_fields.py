@@ -28,7 +28,7 @@ def test_what_fields_become():
         ([[1], [1, 2]], r"different shapes.*\.pad"),
         ([1, 2**31], "2147483648.*wrap"),
         ([1, 2**70], "wrap"),
-        ([{}, {}], "dict values"),
+        ([{1}, {2}], "set values"),
     ],
 )
 def test_a_field_that_cannot_become_an_array_is_named_with_its_fix(values, message):

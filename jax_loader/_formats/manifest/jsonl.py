@@ -16,6 +16,7 @@ from jax_loader._base.errors import BadRecord, LoaderError, isolate_bad_rows
 from jax_loader._base.reporting import report_progress
 from jax_loader._formats.arrow.schema import FieldType, merged
 from jax_loader._formats.linked_files import storable
+from jax_loader._formats.manifest.json_array import ArrayItems
 from jax_loader._formats.manifest.labels import label_name
 from jax_loader._formats.text_lines import Lines
 from jax_loader._storage.arrays import Strings
@@ -39,11 +40,11 @@ _SCALARS = {
 class JsonLines:
     """`named` are the fields of paths and labels, whose values the index keeps."""
 
-    def __init__(self, data: Unpacked, encoding: str | None, named: tuple[str, ...]) -> None:
-        self._lines = Lines(data, encoding, skip_blank=True)
+    def __init__(self, data: Unpacked, encoding: str | None, named: tuple[str, ...], *, array: bool = False) -> None:
+        self._lines: Any = ArrayItems(data, encoding) if array else Lines(data, encoding, skip_blank=True)
         self.bounds = self._lines.bounds
         build = functools.partial(_build, self._lines, named)
-        self._index = dataset_index(f"json lines {encoding} {named!a}", 1, data.files, build)
+        self._index = dataset_index(f"json {'items' if array else 'lines'} {encoding} {named!a}", 1, data.files, build)
         schema = json.loads(self._index["schema"][0])
         self._types = {name: (FieldType(*holds), width) for name, (holds, width) in schema.items()}
         self.kinds = {name: holds.field_kind for name, (holds, _) in self._types.items()}

@@ -41,7 +41,7 @@ def read_manifest(
     quoting: bool | None = None,
     storage_options: Options = None,
 ) -> Source:
-    """The rows of CSV, TSV or JSON Lines files, with a field for each column.
+    """The rows of CSV, TSV or JSON Lines files, or the items of JSON arrays, with a field for each column.
 
     The separator, header, decimal mark and encoding of a CSV file are detected, and its column names are put in lower
     case with `_` for spaces. An empty number, path or label is `None`.
@@ -180,9 +180,9 @@ def _open(data: Unpacked, dialect: Dialect) -> CsvTable | JsonLines:
     start = "" if sheets[first] else sniff(data, first, dialect.encoding)[1].lstrip()
     if suffixes[first] not in (*_JSON_LINES, ".json") and not start.startswith("{"):
         return CsvTable(data, dialect)
-    if start.startswith("[") or start.split("\n")[0].strip() == "{":
+    if start.split("\n")[0].strip() == "{":
         raise LoaderError(
-            f"{files.path(first)} is one JSON value, not an object on each line. Convert it with `jq -c '.[]'`, "
-            "or load it with json.load and pass the list to jl.from_sequence"
+            f"{files.path(first)} is one JSON object, not an array of records or a record on each line. Take the "
+            "records out with `jq -c '.data[]'`, or load it with json.load and pass their list to jl.from_sequence"
         )
-    return JsonLines(data, dialect.encoding, dialect.names)
+    return JsonLines(data, dialect.encoding, dialect.names, array=start.startswith("["))

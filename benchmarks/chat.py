@@ -1,0 +1,181 @@
+"""Conversations to packed batches, packing under two budgets, and a comparison with `apply_chat_template`."""
+
+from __future__ import annotations
+
+import json
+import time
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_loader as jl
+from benchmarks.harness import NotRun, Setting, alone
+from benchmarks.results import Figure, Result, ratio
+from benchmarks.work import THREADS
+from tests import chats
+
+_LENGTH, _BATCH, _COPIES = 2048, 8, 4
+_BUDGETS = {"inputs": 512, "targets": 128}
+_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_MODEL = chats.MODELS[1]  # It marks the assistant's turns, so `transformers` gives a mask too.
+
+
+def _folder(at: Setting) -> Path:
+    if not (folder := at.photos.parents[1] / "chat").is_dir():
+        raise NotRun("it needs the sample conversations")
+    return folder
+
+
+def conversations(folder: Path) -> Iterator[dict[str, Any]]:
+    """The sample data as `transformers` takes it, converted without jax_loader."""
+    for name, field in chats.FILES:
+        text = (folder / name).read_text(encoding="utf-8")
+        for record in map(json.loads, text.splitlines()) if name.endswith("l") else json.loads(text):
+            if "instruction" in record:
+                prompt = "\n".join(filter(None, [record["instruction"], record["input"]]))
+                turns = [("user", prompt), ("assistant", record["output"])]
+            elif "conversations" in record:
+                turns = [(_ROLES[turn["from"]], turn["value"]) for turn in record["conversations"]]
+            else:
+                turns = [(turn["role"], "".join(part["value"] for part in turn["content"])) for turn in record[field]]
+            messages = [{"role": role, "content": content} for role, content in turns]
+            yield {"messages": messages, "tools": json.loads(record.get("tools", "[]")) or None}
+
+
+def _theirs(tokenizer: Any, record: dict[str, Any]) -> dict[str, np.ndarray]:
+    masks = "endgeneration" in tokenizer.chat_template
+    options = {"return_assistant_tokens_mask": masks, "strftime_now": chats.DATE.strftime}
+    found = tokenizer.apply_chat_template(record["messages"], tools=record["tools"], **options)
+    mask = {"loss_mask": np.array(found["assistant_masks"], np.int32)} if masks else {}
+    return {"tokens": np.array(found["input_ids"], np.int32), **mask}
+
+
+def _differences(folder: Path, model: str) -> list[Figure]:
+    from transformers import AutoTokenizer
+
+    warnings.filterwarnings("ignore", "The chat template leaves out")
+    tokenizer = AutoTokenizer.from_pretrained(files := chats.model_folder(model))
+    theirs, figures = [_theirs(tokenizer, record) for record in conversations(folder)], []
+    ours = chats.rendered(folder, tokenizer), chats.rendered(folder, files)
+    for name in theirs[0]:
+        print(model, name, "has the digest", chats.digest_of(record[name] for record in theirs))
+        count = sum(not np.array_equal(a[name], b[name]) for own in ours for a, b in zip(own, theirs, strict=True))
+        figures.append(Figure(f"{model}: conversations with other `{name}`", count, at_most=0, unit=""))
+    return figures
+
+
+def chat_reference(at: Setting) -> Result:
+    return Result([figure for model in chats.MODELS for figure in alone(partial(_differences, _folder(at), model))])
+
+
+def _packed(source: jl.Source) -> jl.Loader:
+    return source.shuffle().pack(_LENGTH, strategy="best_fit", overlong="truncate").compiled(_BATCH)
+
+
+def _tokens(batches: Any, segment_ids: str) -> Iterator[int]:
+    for batch in batches:
+        yield int(np.count_nonzero(jax.block_until_ready(jax.device_put(batch))[segment_ids]))
+
+
+def _chatted(path: Path) -> jl.Source:
+    return jl.read_manifest(path).chat(chats.model_folder(_MODEL), date=chats.DATE)
+
+
+def first_use(path: Path) -> Iterator[int]:
+    """Nothing is kept from one epoch to the next, so every epoch costs what the first does."""
+    loader = _packed(_chatted(path))
+    return _tokens((batch for batch, _ in loader.iterate(loader.init())), "segment_ids")
+
+
+def cached(path: Path) -> Iterator[int]:
+    loader = _packed(_chatted(path).cache(path.with_suffix(".cache")))
+    return _tokens((batch for batch, _ in loader.iterate(loader.init())), "segment_ids")
+
+
+def _truncated(tokenizer: Any, line: str) -> dict[str, np.ndarray]:
+    record = json.loads(line)
+    found = _theirs(tokenizer, {**record, "tools": json.loads(record["tools"]) or None})
+    return {name: values[:_LENGTH] for name, values in found.items()}
+
+
+def in_grain(path: Path, threads: int, processes: int) -> Iterator[int]:
+    import grain
+    from absl import flags
+    from transformers import AutoTokenizer
+
+    flags.FLAGS.mark_as_parsed()
+    tokenizer = AutoTokenizer.from_pretrained(chats.model_folder(_MODEL))
+    records = (
+        grain.MapDataset.source(path.read_text().splitlines()).shuffle(0).repeat().map(partial(_truncated, tokenizer))
+    )
+    lengths = dict.fromkeys(["tokens", "loss_mask"], _LENGTH)
+    read = records.to_iter_dataset(grain.ReadOptions(threads, 32 * threads))
+    batches = grain.experimental.FirstFitPackIterDataset(read, length_struct=lengths, num_packing_bins=32).batch(_BATCH)
+    batches = batches.mp_prefetch(grain.MultiprocessingOptions(processes, 4)) if processes else batches
+    return _tokens(batches, "tokens_segment_ids")
+
+
+def _pairs() -> list[dict[str, np.ndarray]]:
+    rng = np.random.default_rng(0)
+    sizes = {name: rng.lognormal(np.log(size / 6), 0.7, 20_000).clip(1, size) for name, size in _BUDGETS.items()}
+    return [{name: np.ones(int(sizes[name][at]), np.int32) for name in _BUDGETS} for at in range(20_000)]
+
+
+def _fills() -> list[float]:
+    import grain
+
+    read = grain.MapDataset.source(_pairs()).shuffle(0).to_iter_dataset(grain.ReadOptions(0, 0))
+    theirs = [
+        grain.experimental.FirstFitPackIterDataset(read, length_struct=_BUDGETS, num_packing_bins=it)
+        for it in (32, 180)
+    ]
+    packed = [jl.from_sequence(_pairs()).shuffle().pack(_BUDGETS), *theirs]
+    return [
+        100 * np.mean([np.mean(row[f"{name}_segment_ids"] > 0) for row in it for name in _BUDGETS]) for it in packed
+    ]
+
+
+def _restores(path: Path, rounds: int) -> list[float]:
+    """From a new loader to its first batch, at step 10**6 over step 0."""
+    source = _chatted(path).cache(path.with_suffix(".cache")).shuffle().pack(_LENGTH)
+
+    def seconds(tree: Any) -> float:
+        began = time.perf_counter()
+        with source.compiled(_BATCH) as loader:
+            jax.block_until_ready(loader.step(loader.restore(tree)))
+            return time.perf_counter() - began
+
+    loader = source.compiled(_BATCH)
+    early, late = (jax.tree.map(np.array, loader.seek(loader.init(), step=step)) for step in (0, 10**6))
+    return [seconds(late) / seconds(early) for _ in range(5 * rounds)]
+
+
+def chat(at: Setting) -> Result:
+    lines = [json.dumps({**it, "tools": json.dumps(it["tools"] or [])}) for it in conversations(_folder(at))]
+    (path := at.scratch / "chat.jsonl").write_text("\n".join(lines * _COPIES))
+    fresh, kept = "jax_loader, first use", "jax_loader, from `.cache`"
+    settings = {"no threads": (0, 0), "threads": (THREADS, 0), "processes": (0, THREADS)}
+    peers = {f"Grain, {name}": partial(in_grain, path, *counts) for name, counts in settings.items()}
+    rates = at.race({fresh: partial(first_use, path), kept: partial(cached, path), **peers})
+    ours, few, many = alone(_fills)
+    figures = [
+        ratio(rates, fresh, "Grain", 2),
+        ratio(rates, kept, "Grain", 10),
+        Figure("Fill under two budgets, Grain's first fit with 32 bins", few, unit="%"),
+        Figure("The same with 180 bins, which hold as many records as our window", many, unit="%"),
+        Figure("Our fill", ours, at_least=round(max(few, many), 1), unit="%"),
+        Figure.of(
+            "First batch after a restore at step 10⁶ / at step 0",
+            alone(partial(_restores, path, at.rounds)),
+            at_most=1.5,
+        ),
+    ]
+    return Result(figures, rates, "tokens")
+
+
+SUITES = {suite.__name__: suite for suite in (chat, chat_reference)}

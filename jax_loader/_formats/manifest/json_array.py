@@ -1,0 +1,79 @@
+"""Random access to the items of files that each hold one JSON array, through a stored index."""
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.columns import Indices
+from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._formats.text_lines import Encoding, sniff
+from jax_loader._storage.arrays import Strings, locate
+from jax_loader._storage.files import FileSet, refuse_oversized
+from jax_loader._storage.index import Found, shard_index
+from jax_loader._storage.unpack import Unpacked
+
+_CHUNK_BYTES = 4 << 20
+_ESCAPE = re.compile(rb"\\.", re.DOTALL)
+
+
+class ArrayItems:
+    """Gives each item's text, as `Lines` gives each line's."""
+
+    def __init__(self, data: Unpacked, encoding: str | None) -> None:
+        self._data = data
+        self._index = shard_index(f"json array {encoding}", 1, data.files, functools.partial(_scan, data, encoding))
+        self._encodings, self.bounds = list(self._index["encoding"]), np.array(self._index.bounds("items"))
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    def key(self, index: int) -> str:
+        number = int(locate(self.bounds, np.array(index)))
+        line = self._index["items"][index, 2]
+        return f"{self._data.files.path(number)}, line {line}, item {index - self.bounds[number] + 1}"
+
+    def read(self, indices: Indices) -> list[str]:
+        numbers, (starts, stops, _) = locate(self.bounds, indices), self._index["items"][indices].T
+        refuse_oversized(stops - starts, "The item's size in bytes")
+        ranges = zip(numbers.tolist(), self._data.read_ranges(numbers, starts, stops), strict=True)
+        try:
+            return [str(data, (encoding := self._encodings[number])) for number, data in ranges]
+        except UnicodeDecodeError as error:
+            raise BadRecord(Encoding(encoding, 0).complaint(error)) from None
+
+
+def _scan(data: Unpacked, declared: str | None, files: FileSet, number: int) -> Found:
+    """Each item's first byte, its end and its line. Only brackets, commas and quotes are looked at."""
+    encoding, _ = sniff(data, number, declared)
+    unit, marks = _unit_of(encoding.name), [np.zeros((0, 4), np.int64)]
+    depth, line, quoted, escaped, after_mark = 0, 1, False, False, False
+    for start in range(encoding.mark_bytes, data.size(number), _CHUNK_BYTES):
+        piece = data.read(number, start, start + _CHUNK_BYTES)
+        raw = np.frombuffer(piece, unit, len(piece) // unit.itemsize).clip(max=127).astype(np.uint8).tobytes()
+        plain = _ESCAPE.sub(b"__", b"\\" * escaped + raw)[escaped:]
+        codes, escaped = np.frombuffer(plain, np.uint8), plain.endswith(b"\\")
+        if not len(at := np.flatnonzero(codes > 32)):
+            line += plain.count(b"\n")
+            continue
+        lines, codes = line + np.flatnonzero(codes == 10).searchsorted(at), codes[at]
+        inside = np.logical_xor.accumulate(codes == ord('"')) ^ quoted
+        steps = (np.isin(codes, list(b"[{")).view(np.int8) - np.isin(codes, list(b"]}"))) * ~inside
+        depths = depth + steps.cumsum(dtype=np.int32)
+        is_mark = (depths < 1) | (depths - steps < 1) | ((depths == 1) & (codes == ord(",")) & ~inside)
+        kept = is_mark | np.append(after_mark, is_mark[:-1])  # The marks between items, and each item's start.
+        marks.append(np.column_stack([start + at[kept] * unit.itemsize, lines[kept], is_mark[kept], codes[kept]]))
+        depth, quoted, after_mark, line = int(depths[-1]), inside[-1], is_mark[-1], line + plain.count(b"\n")
+    offsets, lines, is_mark, codes = np.concatenate(marks).T
+    if len(codes) and not re.fullmatch(rb"\[,*\]", bytes(codes[is_mark > 0].astype(np.uint8))):
+        cause = "it stops before its closing bracket" if depth > 0 else "it has something else outside its brackets"
+        raise LoaderError(f"{files.path(number)} is not one JSON array: {cause}. Copy it again, or save JSON Lines")
+    first = np.flatnonzero(is_mark == 0)
+    items = np.column_stack([offsets[first], offsets[first + 1], lines[first]])
+    return {"encoding": Strings.of([encoding.name]), "items": items}
+
+
+def _unit_of(encoding: str) -> np.dtype[Any]:
+    bracket = "[[".encode(encoding)[len("[".encode(encoding)) :]
+    return np.dtype(f"{'<' if bracket[0] else '>'}u{len(bracket)}")

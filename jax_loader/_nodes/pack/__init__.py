@@ -1,0 +1,1 @@
+"""`pack`: several records in each row."""

@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks import accuracy, dali, image_peers, lanes, measures, recipe_peers, recipes, rows, shards, tokens
 from benchmarks.chat import SUITES as CHAT
 from benchmarks.harness import Contender, NotRun, Setting, alone
-from benchmarks.records import SUITES as RECORDS
 from benchmarks.media_datasets import SUITES as MEDIA_DATASETS
+from benchmarks.records import SUITES as RECORDS
 from benchmarks.results import Figure, Result, ratio
 from tests import s3
 
@@ -287,4 +287,4 @@ SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suit
 
 SUITES |= RECORDS
 SUITES |= MEDIA_DATASETS
-SUITES |= RECORDS | CHAT
+SUITES |= CHAT

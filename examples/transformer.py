@@ -36,8 +36,8 @@ class Layer(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, length: int, width: int, depth: int, rngs: nnx.Rngs) -> None:
-        self.tokens, self.positions = nnx.Embed(END + 1, width, rngs=rngs), nnx.Embed(length, width, rngs=rngs)
+    def __init__(self, length: int, width: int, depth: int, rngs: nnx.Rngs, vocabulary: int = END + 1) -> None:
+        self.tokens, self.positions = nnx.Embed(vocabulary, width, rngs=rngs), nnx.Embed(length, width, rngs=rngs)
         self.layers = nnx.List([Layer(width, rngs) for _ in range(depth)])
         self.norm = nnx.RMSNorm(width, rngs=rngs)
 

@@ -69,3 +69,13 @@ def write_tokenizer(folder, template, special=("<s>", "<turn>", "<end>"), *, met
         json.dumps({"bos_token": {"content": "<s>"}, "chat_template": template})
     )
     return list(vocabulary)
+
+
+def write_conversations(folder, count):
+    """A model's folder, with `chat.jsonl` in it."""
+    template = "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
+    write_tokenizer(folder, template)
+    turns = ([("user", "q" * (at % 7)), ("assistant", "xy" * (1 + at % 4))] * (1 + at % 2) for at in range(count))
+    lines = [json.dumps({"messages": [{"role": role, "content": text} for role, text in own]}) for own in turns]
+    (folder / "chat.jsonl").write_text("\n".join(lines))
+    return folder / "chat.jsonl"

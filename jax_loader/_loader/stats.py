@@ -2,11 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax_loader._base import markup
 from jax_loader._base.errors import LoaderError, Origin, RecordError
-from jax_loader._base.meter import Meter
+from jax_loader._base.meter import LOSS_TOKENS, LOST_TARGETS, MASKED_TOKENS, SLOTS, TOKENS, Meter
 from jax_loader._base.reporting import warn
 from jax_loader._base.threads import Lock
 
@@ -46,6 +46,31 @@ class Stats(Mapping[str, NodeStats]):
     elapsed: float
     waiting: float
     bad_records: int
+    _counts: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def fill(self) -> float | None:
+        """The share of the packed or padded rows' places that hold a token, or `None` without such rows."""
+        return self._share(TOKENS, SLOTS)
+
+    @property
+    def loss_share(self) -> float | None:
+        """The share of those tokens that carry loss, or `None` without a `loss_mask`."""
+        return self._share(LOSS_TOKENS, MASKED_TOKENS)
+
+    @property
+    def lost_targets(self) -> int:
+        """Records whose `loss_mask` truncation has left with no token to learn from."""
+        return self._counts.get(LOST_TARGETS, 0)
+
+    def _share(self, part: str, whole: str) -> float | None:
+        return self._counts.get(part, 0) / total if (total := self._counts.get(whole)) else None
+
+    def _token_summary(self) -> list[str]:
+        shares = {"of the rows filled": self.fill, "of the tokens with loss": self.loss_share}
+        parts = [f"{share:.1%} {what}" for what, share in shares.items() if share is not None]
+        parts += [f"{self.lost_targets:,} records lost every target"] * bool(self.lost_targets)
+        return ["; ".join(parts)] * bool(parts)
 
     @property
     def bottleneck(self) -> str | None:
@@ -66,7 +91,8 @@ class Stats(Mapping[str, NodeStats]):
             (name, node.records, node.seconds, node.waiting, "bottleneck" if name == self.bottleneck else "")
             for name, node in self.nodes.items()
         ]
-        return markup.card(self._summary(), markup.table(("node", "records", "seconds", "waiting", ""), rows, marked=4))
+        table = markup.table(("node", "records", "seconds", "waiting", ""), rows, marked=4)
+        return markup.card("; ".join([self._summary(), *self._token_summary()]), table)
 
     def _summary(self) -> str:
         waited = f"waited {self.waiting:.3f} of {self.elapsed:.3f} s"
@@ -78,7 +104,7 @@ class Stats(Mapping[str, NodeStats]):
         for node_id, node in self.nodes.items():
             mark = "  <- bottleneck" if node_id == self.bottleneck else ""
             lines.append(f"{node_id:<{width}}  {node.records:>11,}  {node.seconds:>9.3f}  {node.waiting:>9.3f}{mark}")
-        return "\n".join([*lines, self._summary()])
+        return "\n".join([*lines, *self._token_summary(), self._summary()])
 
 
 class Totals:
@@ -98,7 +124,8 @@ class Totals:
         busy = sum(seconds for _, seconds in totals.values()) or 1
         ids = [node_id for node_id in ("plan", *order, "transform", "deliver") if node_id in totals]
         nodes = {node_id: NodeStats(*totals[node_id], waiting * totals[node_id][1] / busy) for node_id in ids}
-        return Stats(nodes, steps, self._latest - self._first, waiting, self.bad_records.rows)
+        counts = {name: count for name, (count, _) in totals.items()}
+        return Stats(nodes, steps, self._latest - self._first, waiting, self.bad_records.rows, _counts=counts)
 
 
 class BadRecords:

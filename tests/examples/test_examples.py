@@ -2,11 +2,14 @@ import json
 import re
 
 import numpy as np
+import pytest
 from flax import nnx
 
-from examples import behaviour_cloning, prioritised, transformer
+import jax_loader as jl
+from examples import behaviour_cloning, finetune, prioritised, transformer
+from tests import chats
 from tests.processes import Process, job, output_of
-from tests.support import write_photos
+from tests.support import first_batch, write_photos
 
 
 def test_the_resnet_saves_on_sigterm_and_resumes_on_another_number_of_processes(tmp_path):
@@ -83,3 +86,23 @@ def test_prioritised_sampling_resumes_exactly(tmp_path, capsys):
     whole, _, resumed, parts = capsys.readouterr().out.splitlines()
     assert (resumed, parts) == ("Resumed at step 40", whole)
     assert float(whole.split()[-1]) > 0.9
+
+
+def test_packed_conversations_have_the_loss_that_they_have_alone(tmp_path):
+    source = jl.read_manifest(chats.write_conversations(tmp_path, 12)).chat(tmp_path)
+    model = transformer.Transformer(64, 8, 1, nnx.Rngs(0))
+    packed, alone = (first_batch(source.pack(64, max_segments=most)) for most in (9, 1))
+    assert len(packed["tokens"]) < len(alone["tokens"]) == 12
+    np.testing.assert_allclose(finetune.summed_loss(model, packed), finetune.summed_loss(model, alone), rtol=1e-5)
+
+
+def test_fine_tuning_resumes_on_another_number_of_devices(tmp_path, capsys):
+    given = f"{chats.write_conversations(tmp_path, 50)} {tmp_path} --length 64 --width 16 --depth 1 --vocabulary 128"
+    for folder, steps, devices in ("whole", 60, 2), ("parts", 5, 2), ("parts", 60, 1):
+        command = f"{given} --checkpoints {tmp_path / folder} --steps {steps} --devices {devices}"
+        finetune.main(finetune.parser.parse_args(command.split()))
+    output = capsys.readouterr().out
+    whole, early, parts = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert "Resumed at step 5 on 1 devices" in output
+    assert parts == pytest.approx(whole, rel=1e-3)
+    assert whole < early / 3

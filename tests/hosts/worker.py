@@ -26,6 +26,12 @@ def documents():
     return jl.from_sequence([{"tokens": np.arange(at * 7 % 23) + 100 * at} for at in range(200)])
 
 
+def chat(folder, noted=lambda record: record, version=None):
+    source = jl.read_manifest(folder / "model/chat.jsonl")
+    source = source.map(noted) if version else source
+    return source.chat(folder / "model").shuffle().pack(64, strategy="best_fit", window=64, version=version)
+
+
 def loaders(folder, sharding):
     sources = {
         "photos": jl.read_images(folder / "photos").shuffle(),
@@ -34,6 +40,7 @@ def loaders(folder, sharding):
         "windows": documents().explode("tokens").window({"tokens": [-1, 0]}, by="parent", edge="repeat").shuffle(),
         "sampled": numbers(30).sample(np.arange(30)),
         "groups": numbers(50).map(lambda r: {**r, "k": r["x"] % 3}).shuffle().group("k", 4),
+        "chat": chat(folder),
         "packed": documents().shuffle().pack(16, window=32),
         "best_fit": documents().cache(folder / "tokens", shard_records=16).shuffle().pack(32, strategy="best_fit"),
     }
@@ -105,6 +112,12 @@ def probe(folder):
     for name, source, seed in ("files", numbers(10 + (me == 2)), 0), ("seed", numbers(10), int(me == 3)):
         loader = source.compiled(8, sharding=by_rows)
         report[f"other {name}"] = failure_of(lambda loader=loader, seed=seed: loader.check_hosts(loader.init(seed)))
+    tokenised = []
+    packed = chat(folder, lambda record: tokenised.append(1) or record, 1).compiled(16, sharding=by_rows, prefetch=0)
+    origins = [packed.origins(packed.seek(packed.init(), step=step)) for step in range(8)]
+    tokenised.clear()
+    list(packed.iterate(packed.init(), 8))
+    report["share tokenised"] = len(tokenised) / sum(len(row) for batch in origins for row in batch)
     chooser = jl.from_sequence(items := Counting(100)).shuffle().compiled(8, sharding=by_rows, host="origin")
     batch, _ = chooser.step(chooser.init(), indices=np.arange(90, 10, -10))
     report["chosen"] = [items.reads, [origin.index for origin in batch["origin"]], held(batch["x"])]

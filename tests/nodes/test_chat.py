@@ -12,10 +12,9 @@ from tests.support import first_batch
 
 PLAIN = """{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}: {{ m.content | trim }}<end>
 {% endfor %}{% if add_generation_prompt %}<turn>assistant: {% endif %}"""
-MARKED = PLAIN.replace(
-    "{{ m.content | trim }}<end>",
-    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}<end>",
-)
+MARKED = """{% for m in messages %}<turn>{{ m.role }}: {% if m.role != 'assistant' %}{{ m.content }}
+{%- else %}{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<end>
+{% endfor %}"""
 # It drops earlier turns' thoughts, moves the tools to the last question, and ends a call with a token of its own.
 REWRITING = """{% for m in messages %}<turn>{{ m.role }}:
 {%- if m.role == 'user' and not messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}

@@ -100,7 +100,7 @@ def test_parallel_fields_follow_their_tokens():
             "document": len(tokens),
         }
 
-    rows = epoch_of(documents([3, 0, 6]).map(labelled).pack(4))
+    rows = epoch_of(documents([3, 0, 6]).map(labelled).pack(4, value={"labels": 0}))
     np.testing.assert_array_equal(rows["labels"], -rows["tokens"])
     np.testing.assert_array_equal(rows["pairs"][..., 1], rows["tokens"])
     assert rows["document"].ravel().tolist() == [3] * 3 + [6] * 6 + [0] * 3

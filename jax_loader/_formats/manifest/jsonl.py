@@ -1,4 +1,4 @@
-"""JSON Lines: one scan finds each field's type, and a record is parsed when it is read."""
+"""JSON Lines and JSON arrays: one scan finds each field's type, and a record is parsed when it is read."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from jax_loader._storage.json_values import parse_json
 from jax_loader._storage.scanning import scan_each
 from jax_loader._storage.unpack import Unpacked
 
+Texts = Lines | ArrayItems  # The JSON text of each record.
 _SCAN_LINES = 256
 _ANYTHING = FieldType("object")
 _SCALARS = {
@@ -41,7 +42,7 @@ class JsonLines:
     """`named` are the fields of paths and labels, whose values the index keeps."""
 
     def __init__(self, data: Unpacked, encoding: str | None, named: tuple[str, ...], *, array: bool = False) -> None:
-        self._lines: Any = ArrayItems(data, encoding) if array else Lines(data, encoding, skip_blank=True)
+        self._lines: Texts = ArrayItems(data, encoding) if array else Lines(data, encoding, skip_blank=True)
         self.bounds = self._lines.bounds
         build = functools.partial(_build, self._lines, named)
         self._index = dataset_index(f"json {'items' if array else 'lines'} {encoding} {named!a}", 1, data.files, build)
@@ -75,16 +76,16 @@ def _parse(line: str) -> dict[str, Any]:
         record = parse_json(line)
     except ValueError as error:
         cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRecord(f"the line is not valid JSON: {cause}. Correct it or remove it") from None
+        raise BadRecord(f"the record is not valid JSON: {cause}. Correct it or remove it") from None
     if type(record) is not dict:
-        raise BadRecord('the line is not a JSON object. Write each record as {"name": value, ...}')
+        raise BadRecord('the record is not a JSON object. Write each record as {"name": value, ...}')
     items = list(flat_items(record))
     if len(flat := dict(items)) < len(items):
-        raise BadRecord('the line has both a key "a/b" and an object "a" with a key "b". Rename one')
+        raise BadRecord('the record has both a key "a/b" and an object "a" with a key "b". Rename one')
     return flat
 
 
-def _records(lines: Lines, number: int) -> Iterator[dict[str, Any]]:
+def _records(lines: Texts, number: int) -> Iterator[dict[str, Any]]:
     """Every record of one file. A bad one is empty here, and is reported when it is read."""
     first, stop = lines.bounds[number : number + 2].tolist()
     for start in range(first, stop, _SCAN_LINES):
@@ -92,7 +93,7 @@ def _records(lines: Lines, number: int) -> Iterator[dict[str, Any]]:
         yield from _parse_all(lines, np.arange(start, min(start + _SCAN_LINES, stop)))
 
 
-def _parse_all(lines: Lines, indices: Indices) -> Iterator[dict[str, Any]]:
+def _parse_all(lines: Texts, indices: Indices) -> Iterator[dict[str, Any]]:
     for _, result in isolate_bad_rows(lambda rows: list(map(_parse, lines.read(indices[rows]))), len(indices)):
         yield from [{}] if isinstance(result, Exception) else result
 
@@ -106,7 +107,7 @@ class _Survey(NamedTuple):
     texts: dict[str, Strings]
 
 
-def _survey(lines: Lines, named: tuple[str, ...], files: FileSet, number: int) -> _Survey:
+def _survey(lines: Texts, named: tuple[str, ...], files: FileSet, number: int) -> _Survey:
     types: dict[str, FieldType] = {}
     widths: dict[str, set[int]] = {}
     lengths: dict[str, array.array[int]] = {}
@@ -126,7 +127,7 @@ def _survey(lines: Lines, named: tuple[str, ...], files: FileSet, number: int) -
     return _Survey(types, widths, lengths, {name: Strings.of(storable(values)) for name, values in texts.items()})
 
 
-def _build(lines: Lines, named: tuple[str, ...], files: FileSet) -> Found:
+def _build(lines: Texts, named: tuple[str, ...], files: FileSet) -> Found:
     surveys = scan_each(functools.partial(_survey, lines, named), files)
     types: dict[str, FieldType] = {}
     widths: dict[str, set[int]] = {}
@@ -153,7 +154,7 @@ def _build(lines: Lines, named: tuple[str, ...], files: FileSet) -> Found:
     }
 
 
-def _no_records(lines: Lines, files: FileSet) -> LoaderError:
+def _no_records(lines: Texts, files: FileSet) -> LoaderError:
     try:
         if len(lines):
             _parse(lines.read(np.zeros(1, np.int64))[0])

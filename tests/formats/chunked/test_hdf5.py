@@ -48,8 +48,13 @@ def test_every_kind_of_dataset(tmp_path):
     source = jl.read_hdf5(path, keys=["point", "text", "fixed", "ragged", "unwritten", "alias"])
     found = {name: np.asarray(value).tolist() for name, value in source[1].items()}
     assert found == {
-        "point/id": 4, "point/at": [5, 6], "text": "é", "fixed": b"c",
-        "ragged": [7, 8, 9], "unwritten": 5, "alias": True,
+        "point/id": 4,
+        "point/at": [5, 6],
+        "text": "é",
+        "fixed": b"c",
+        "ragged": [7, 8, 9],
+        "unwritten": 5,
+        "alias": True,
     }
     assert [source._node.fields()[name] for name in ("text", "fixed", "ragged")] == ["text", "bytes", "number"]
     assert jl.read_hdf5(path, group="far")[33] == {"n": 33}

@@ -83,9 +83,8 @@ def test_a_bad_line_spoils_only_itself(lines, line, cause):
     ("content", "message"),
     [
         ("", "has no records"),
-        ('[{"x": 1},\n{"x": 2}]', "is one JSON value"),
-        (json.dumps({"x": [{}]}, indent=1), "is one JSON value"),
-        ("{'x': 1}\n", "line 1: the line is not valid JSON.*No other line"),
+        (json.dumps({"x": [{}]}, indent=1), "is one JSON object"),
+        ("{'x': 1}\n", "line 1: the record is not valid JSON.*No other line"),
     ],
 )
 def test_files_without_a_record_on_each_line(lines, content, message):

@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks import accuracy, dali, image_peers, lanes, measures, recipe_peers, recipes, rows, shards, tokens
 from benchmarks.chat import SUITES as CHAT
+from benchmarks.corpora import SUITES as CORPORA
 from benchmarks.harness import Contender, NotRun, Setting, alone
 from benchmarks.media_datasets import SUITES as MEDIA_DATASETS
 from benchmarks.records import SUITES as RECORDS
@@ -288,3 +289,4 @@ SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suit
 SUITES |= RECORDS
 SUITES |= MEDIA_DATASETS
 SUITES |= CHAT
+SUITES |= CORPORA

@@ -70,15 +70,26 @@ class Source:
         """The names that the labels stand for, if the data has any."""
         return None if (names := classes_of(self._node)) is None else list(names)
 
-    def shuffle(self, *, seed: int | jax.Array | None = None, block: int | None = None) -> Source:
+    def shuffle(
+        self,
+        *,
+        seed: int | jax.Array | None = None,
+        block: int | None = None,
+        stripes: int | None = None,
+        batch_size: int | None = None,
+    ) -> Source:
         """A new permutation of all records in each epoch, in O(1) memory.
 
         Args:
             seed: Used instead of the loader's seed. Sources of one length with the same `seed` get the same order.
             block: Shuffles runs of this many records, then the rows of every 8 runs, so that reads stay local. For
                 chunked arrays it defaults to the rows in a chunk, and 1 gives a global shuffle.
+            stripes: With `block` and `batch_size`: cuts each batch into this many runs of rows, each fed by blocks of
+                its own, so that a host fetches only its share. Use a multiple of the most hosts that the job may have.
+            batch_size: The global batch size that `stripes` are laid out for. Any other gives the same stream, but
+                more is fetched.
         """
-        return Source(Shuffle(self._indexed, seed, block))
+        return Source(Shuffle(self._indexed, seed, block, stripes, batch_size))
 
     def split(
         self,

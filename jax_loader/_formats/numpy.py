@@ -12,8 +12,7 @@ from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, emp
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.threads import run_io
 from jax_loader._formats.numpy_layout import Stored, arrays_in, load
-from jax_loader._formats.shards import warn_of_splits, without_empty
-from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._formats.shards import PagedReader, warn_of_splits, without_empty
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, groups, locate
@@ -37,7 +36,7 @@ def read_numpy(path: Paths, *, keys: Sequence[str] | None = None, storage_option
     return source_of(NumpyReader(path, keys, storage_options))
 
 
-class NumpyReader(FileReader):
+class NumpyReader(PagedReader):
     kind = "read_numpy"
 
     def __init__(self, path: Paths, keys: Sequence[str] | None = None, storage_options: Options = None) -> None:
@@ -106,9 +105,14 @@ class NumpyReader(FileReader):
             return taken | {key: _gather(stored.over(view, stored.offset), rows) for key, stored in direct.items()}
 
     def _download(self, number: int, stored: Stored, rows: Indices) -> np.ndarray:
-        width = stored.nbytes // stored.shape[0]
-        starts = stored.offset + rows * width
-        data = bytearray().join(self.files.read_ranges(np.full(len(rows), number), starts, starts + width))
+        first, width = self.bounds[number], stored.nbytes // stored.shape[0]
+
+        def extents(indices: Indices) -> tuple[Indices, Indices, Indices]:
+            starts = stored.offset + (indices - first) * width
+            return np.full(len(indices), number), starts, starts + width
+
+        indices, fetch = first + rows, self.files.read_ranges
+        data = bytearray().join(self._pages.read(indices, extents, fetch) if self._pages else fetch(*extents(indices)))
         return np.ndarray((len(rows), *stored.shape[1:]), stored.dtype, data)
 
 

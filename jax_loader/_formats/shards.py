@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
-import functools
 import glob
-import math
 import posixpath
 import re
 from collections.abc import Sequence
@@ -17,7 +15,7 @@ import numpy as np
 from jax_loader._base.columns import Indices, Wanted
 from jax_loader._base.reporting import warn
 from jax_loader._nodes.leaves.reader import FileReader, Reader
-from jax_loader._storage.blocks import BlockCache
+from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, Paths, find_files
 
@@ -26,7 +24,6 @@ _SIDECAR = re.compile(
     r"|\.(jsonl?|txt|md|rst|html|pdf|csv|tsv|ya?ml|pbtxt|idx|index|tfindex|crc|md5|sha\d+|log|py|sh|parquet|jpe?g|png)$",
     re.IGNORECASE,
 )
-_PAGE_BYTES = 4 << 20
 _SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(ing|set)?(?![a-z])", re.IGNORECASE)
 
 
@@ -47,25 +44,27 @@ def without_empty(files: FileSet) -> FileSet:
     return files.subset(np.flatnonzero(files.sizes))
 
 
-class ShardReader(FileReader):
+class PagedReader(FileReader):
+    """Has `_pages` if its files are remote and `shuffle(block=...)` follows."""
+
+    _pages: Pages | None = None
+
+    def expect_blocks(self, block: int) -> Reader:
+        reader = copy.copy(self)
+        reader._pages = Pages.if_remote(self.files, self.bounds, block)
+        return reader
+
+
+class ShardReader(PagedReader):
     """Records of varying size, which are fetched from remote shards by the page."""
 
     def __init__(self, files: FileSet, bounds: Indices) -> None:
         super().__init__(files)
         self.bounds = np.array(bounds)
-        self._pages: tuple[BlockCache, int, int] | None = None
 
     def key(self, index: int) -> str:
         shard, row = self.place(index)
         return f"{self.files.names[shard]}:{row}"
-
-    def expect_blocks(self, block: int) -> Reader:
-        if self.files.local or not len(self):
-            return self
-        page = math.ceil(block / math.ceil(block * int(self.files.sizes.sum()) / len(self) / _PAGE_BYTES))
-        reader = copy.copy(self)
-        reader._pages = BlockCache(self.location, page), block, page
-        return reader
 
     @abc.abstractmethod
     def _load(self, indices: Indices, parts: Wanted) -> Sequence[Sequence[Any]]:
@@ -75,16 +74,15 @@ class ShardReader(FileReader):
         """`_load`, by way of whole pages of neighbours if blocks are expected. No page spans two blocks."""
         if self._pages is None:
             return self._load(indices, parts)
-        cache, block, page = self._pages
-        places = indices % block % page
-        keys = [(first, parts) for first in (indices - places).tolist()]
-        pages = cache.get_many(keys, functools.partial(self._load_pages, block, page), _page_bytes)
-        rows = list(zip(pages, places.tolist(), strict=True))
+        firsts, ends = self._pages.around(indices)
+        keys = [(first, end, parts) for first, end in zip(firsts.tolist(), ends.tolist(), strict=True)]
+        pages = self._pages.cache.get_many(keys, self._load_pages, _page_bytes)
+        rows = list(zip(pages, (indices - firsts).tolist(), strict=True))
         return [[held[part][place] for held, place in rows] for part in range(len(pages[0]))]
 
-    def _load_pages(self, block: int, page: int, keys: list[tuple[int, Wanted]]) -> list[list[list[Any]]]:
-        runs = [np.arange(first, min(first + page, first - first % block + block, len(self))) for first, _ in keys]
-        loaded = [iter(part) for part in self._load(np.concatenate(runs), keys[0][1])]
+    def _load_pages(self, keys: list[tuple[int, int, Wanted]]) -> list[list[list[Any]]]:
+        runs = [np.arange(first, end) for first, end, _ in keys]
+        loaded = [iter(part) for part in self._load(np.concatenate(runs), keys[0][2])]
         return [[[_owned(next(part)) for _ in range(len(run))] for part in loaded] for run in runs]
 
 

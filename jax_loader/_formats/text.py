@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
-from jax_loader._formats.shards import warn_of_splits
+from jax_loader._formats.shards import PagedReader, warn_of_splits
 from jax_loader._formats.text_lines import Lines, checked_encoding, find_preferring
-from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, Paths
@@ -19,7 +18,7 @@ def read_text(
 
     Args:
         paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. In a folder that has `.txt`
-            files, the other files are ignored. Files may be compressed with gzip, bzip2 or xz.
+            files, the other files are ignored. Files may be compressed with gzip, zstd, bzip2 or xz.
         skip_blank: Whether to leave out lines that have only white space.
         encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
         storage_options: Passed to the fsspec file system.
@@ -29,7 +28,7 @@ def read_text(
     return source_of(TextReader(files, encoding, bool(skip_blank)))
 
 
-class TextReader(FileReader):
+class TextReader(PagedReader):
     kind = "read_text"
 
     def __init__(self, files: FileSet, encoding: str | None, skip_blank: bool) -> None:
@@ -45,4 +44,4 @@ class TextReader(FileReader):
         return self._lines.key(index)
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
-        return {"text": self._lines.read(indices)} if wanted is None or "text" in wanted else {}
+        return {"text": self._lines.read(indices, self._pages)} if wanted is None or "text" in wanted else {}

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._storage.arrays import Strings, locate
+from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet, refuse_oversized
 from jax_loader._storage.index import Found, shard_index
 from jax_loader._storage.listing import Options, Paths, find_files
@@ -21,7 +22,7 @@ from jax_loader._storage.unpack import Unpacked
 
 _CHUNK_BYTES = 4 << 20
 _NOT_TEXT = {
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it, or compress it with gzip, bzip2 or xz",
+    b"\x28\xb5\x2f\xfd": "compressed twice, the first time with Zstandard. Unpack it",
     b"PK\x03\x04": "a zip archive or an .xlsx workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an .xls workbook. Save it as CSV",
     b"PAR1\x15": "a Parquet file. Read it with jl.read_parquet",
@@ -41,7 +42,7 @@ HEAD_BYTES = 4096
 
 def suffix_of(name: str) -> str:
     """The extension under any compression."""
-    found = re.search(r"(\.\w+?)?(\.(gz|bz2|xz))?$", name.lower())
+    found = re.search(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz))?$", name.lower())
     return (found and found[1]) or ""
 
 
@@ -86,19 +87,24 @@ class Lines:
         numbers, lines = self._places(np.array([index]))
         return f"{self._data.files.path(int(numbers[0]))}, line {lines[0] + 1}"
 
-    def read(self, indices: Indices) -> list[str]:
+    def read(self, indices: Indices, pages: Pages | None = None) -> list[str]:
         """These lines, without their line ends."""
-        numbers, lines = self._places(indices)
-        at = self._first_offset[numbers] + lines
-        starts, stops = self._index["offsets"][at], self._index["offsets"][at + 1]
+        numbers, starts, stops = self._extents(indices)
         refuse_oversized(stops - starts, "The line's size in bytes")
+        fetch = self._data.read_ranges
+        stored = pages.read(indices, self._extents, fetch) if pages else fetch(numbers, starts, stops)
         texts = []
-        for number, data in zip(numbers.tolist(), self._data.read_ranges(numbers, starts, stops), strict=True):
+        for number, data in zip(numbers.tolist(), stored, strict=True):
             try:
                 texts.append(str(data, self._encodings[number]).rstrip("\r\n"))
             except UnicodeDecodeError as error:
                 raise BadRecord(Encoding(self._encodings[number], 0).complaint(error)) from None
         return texts
+
+    def _extents(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        numbers, lines = self._places(indices)
+        at = self._first_offset[numbers] + lines
+        return numbers, self._index["offsets"][at], self._index["offsets"][at + 1]
 
     def _places(self, indices: Indices) -> tuple[Indices, Indices]:
         numbers = locate(self.bounds, indices)

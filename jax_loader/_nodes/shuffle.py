@@ -14,7 +14,7 @@ from jax_loader._nodes.leaves.sequence import UserLeaf
 from jax_loader._plan.graph import node_name, varies, with_leaves, with_upstream
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
-from jax_loader._plan.permutation import MOST_RECORDS, Keys, permute, permute_blocks
+from jax_loader._plan.permutation import MOST_RECORDS, Keys, Stripes, permute, permute_blocks, permute_stripes
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._plan.stage import Stage
@@ -26,17 +26,21 @@ class Shuffle(Indexed):
     reorders = True
     upstream: Node
 
-    def __init__(self, upstream: Node, seed: Any, block: int | None) -> None:
+    def __init__(
+        self, upstream: Node, seed: Any, block: int | None, stripes: int | None = None, batch_size: int | None = None
+    ) -> None:
         if not upstream.indexed:
             index_length(upstream, "shuffle")
         self.seed = None if seed is None else seed_number(seed)
         block = _rows_in_a_chunk(upstream) if block is None else block
         self.block = None if block is None else whole_number("block", block, 1, MOST_RECORDS)
+        self.stripes = None if stripes is None and batch_size is None else _checked_stripes(block, stripes, batch_size)
         self.upstream = with_leaves(upstream, functools.partial(for_blocks, self.block)) if self.block else upstream
         self.traceable = block is None
 
     def signature(self) -> str:
         given = [f"{name}={value}" for name, value in (("seed", self.seed), ("block", self.block)) if value is not None]
+        given += [f"stripes={self.stripes.number}, batch_size={self.stripes.batch_size}"] if self.stripes else []
         return f"shuffle({', '.join(given)})"
 
     def length(self) -> int:
@@ -63,7 +67,12 @@ class Shuffle(Indexed):
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         keys = self.keys(scope, epochs)
         size = self.length()
-        moved = permute(offsets, size, keys) if self.block is None else permute_blocks(offsets, size, self.block, keys)
+        if self.block is None:
+            moved = permute(offsets, size, keys)
+        elif self.stripes is None:
+            moved = permute_blocks(offsets, size, self.block, keys)
+        else:
+            moved = permute_stripes(offsets, epochs, size, self.block, self.stripes, keys)
         return self.upstream.locate(scope, epochs, moved)
 
     def locate_chosen(self, scope: Scope, epochs: Indices, offsets: Indices, records: Indices) -> Rows:
@@ -81,6 +90,17 @@ def _rows_in_a_chunk(node: Node) -> int | None:
         node = node.upstream
     rows = getattr(node.reader, "chunk_rows", None) if isinstance(node, Leaf) and node.kind != "from_arrays" else None
     return None if rows == 1 or isinstance(node, UserLeaf) else rows
+
+
+def _checked_stripes(block: int | None, stripes: int | None, batch_size: int | None) -> Stripes:
+    if None in (block, stripes, batch_size):
+        raise ValueError(
+            "block, stripes and batch_size go together, as in shuffle(block=1024, stripes=32, batch_size=256)"
+        )
+    found = Stripes(whole_number("stripes", stripes, 1), whole_number("batch_size", batch_size, 1, 2**31))
+    if found.batch_size % found.number:
+        raise ValueError(f"stripes={stripes} must divide batch_size={batch_size}, so that all stripes are equally wide")
+    return found
 
 
 def unshuffled(node: Node) -> Node:

@@ -95,15 +95,50 @@ def permute_blocks(index: Any, size: int, block: int, keys: Keys) -> Any:
     if size <= window:
         return permute(index, size, keys)
     windows, within = np.divmod(index, window)
-    key_of_row = np.zeros_like(index) if keys.of_row is None else keys.of_row
-    mixed = np.empty_like(index)
-    for rows, extent in ((windows < size // window, window), (windows == size // window, size % window)):
-        if rows.any():
-            pairs, of_row = np.unique(key_of_row[rows] * size + windows[rows], return_inverse=True)
-            key, number = np.divmod(pairs, size)
-            counter = 2 + (number >> 32).astype(np.uint32), number.astype(np.uint32)
-            words = fold((keys.words[0][key], keys.words[1][key]), counter)
-            mixed[rows] = windows[rows] * window + permute(within[rows], extent, Keys(words, of_row))
+    within = _permute_windows(within, windows, np.minimum(window, size - windows * window), size, keys)
+    return _move_blocks(windows * window + within, size, block, keys)
+
+
+class Stripes(NamedTuple):
+    """Every batch of `batch_size` rows is cut into `number` equal runs."""
+
+    number: int
+    batch_size: int
+
+
+def permute_stripes(index: Any, epochs: Any, size: int, block: int, stripes: Stripes, keys: Keys) -> Any:
+    """Shuffles blocks and deals an equal share to each stripe, which then shuffles its own windows. NumPy only."""
+    batches, width = size // stripes.batch_size, stripes.batch_size // stripes.number
+    if not batches or size <= block:
+        return permute(index, size, keys)
+    # An epoch begins in the row of the batch after that in which the one before it ended.
+    first_row = epochs % stripes.batch_size * (size % stripes.batch_size)
+    stripe, column = np.divmod((first_row + index) % stripes.batch_size, width)
+    share, window = batches * width, block * -(-_BLOCKS_IN_A_WINDOW // stripes.number)
+    windows, within = np.divmod(index // stripes.batch_size * width + column, window)
+    starts, extents = stripe * share + windows * window, np.minimum(window, share - windows * window)
+    # The records left over, fewer than a batch, are one more window.
+    dealt = share * stripes.number
+    left_over = index >= dealt
+    starts[left_over], extents[left_over], within[left_over] = dealt, size - dealt, index[left_over] - dealt
+    return _move_blocks(starts + _permute_windows(within, starts, extents, size, keys), size, block, keys)
+
+
+def _permute_windows(within: Any, windows: Any, extents: Any, size: int, keys: Keys) -> Any:
+    """Where each row goes in its window, which has a number below `size` and `extents` rows."""
+    key_of_row = np.zeros_like(within) if keys.of_row is None else keys.of_row
+    mixed = np.empty_like(within)
+    for extent in np.unique(extents).tolist():
+        rows = extents == extent
+        pairs, of_row = np.unique(key_of_row[rows] * size + windows[rows], return_inverse=True)
+        key, number = np.divmod(pairs, size)
+        counter = 2 + (number >> 32).astype(np.uint32), number.astype(np.uint32)
+        words = fold((keys.words[0][key], keys.words[1][key]), counter)
+        mixed[rows] = permute(within[rows], extent, Keys(words, of_row))
+    return mixed
+
+
+def _move_blocks(mixed: Any, size: int, block: int, keys: Keys) -> Any:
     # The short last block takes a random slot among the whole ones.
     whole, short = divmod(size, block)
     short_start = keys.by_row(keys.folded(0).words[0]).astype(np.int64) % (whole + 1) * block

@@ -27,20 +27,28 @@ def groups(ids: Indices) -> list[tuple[int, Indices]]:
     return [(id_, order[a:b]) for id_, a, b in zip(ranked[starts].tolist(), starts, stops, strict=True)]
 
 
-def coalesce(ids: Indices, starts: Indices, stops: Indices, gap: int, most: int) -> tuple[list[list[int]], list[int]]:
+def coalesce(
+    ids: Indices, starts: Indices, stops: Indices, gap: int, most: int, waste: float = 0
+) -> tuple[list[list[int]], list[int]]:
     """Joins ranges of one file that lie within `gap`, up to `most` bytes.
 
+    Wider gaps are bridged too, while together they come to at most `waste` times the bytes wanted of their span.
     Returns the spans as `[id, start, stop]`, and the span that holds each range.
     """
     spans: list[list[int]] = []
     span_of = [0] * len(ids)
     order = np.lexsort((starts, ids))
     ranked = (array.tolist() for array in (order, ids[order], starts[order], stops[order]))
+    spare = 0.0
     for row, id_, start, stop in zip(*ranked, strict=True):
-        if spans and (last := spans[-1])[0] == id_ and start - last[2] <= gap and stop - last[1] <= most:
+        spare += (earned := waste * (stop - start))
+        near = spans and (last := spans[-1])[0] == id_ and stop - last[1] <= most
+        if near and ((skipped := start - last[2]) <= gap or skipped <= spare):
             last[2] = max(last[2], stop)
+            spare -= skipped if skipped > gap else 0
         else:
             spans.append([id_, start, stop])
+            spare = earned
         span_of[row] = len(spans) - 1
     return spans, span_of
 

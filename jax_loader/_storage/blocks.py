@@ -1,20 +1,32 @@
 """Memory for blocks that are costly to fetch or decode."""
 
+from __future__ import annotations
+
 import itertools
+import math
 import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
+from jax_loader._base.columns import Indices
 from jax_loader._base.limits import limits
 from jax_loader._base.reporting import warn
 from jax_loader._base.threads import Lock
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.store import Data
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+Extents: TypeAlias = Callable[[Indices], tuple[Indices, Indices, Indices]]  # Records' files, first bytes and ends.
+ReadRanges: TypeAlias = Callable[[Indices, Indices, Indices], list[Data]]
 
 _EVIDENCE = 32  # Blocks loaded again before thrashing is judged.
+_PAGE_BYTES = 4 << 20
+_LARGEST_PAGE = 64 << 20
 
 
 class _Pool:
@@ -124,3 +136,40 @@ class BlockCache:
                 f"Use shuffle(block={self._block or '...'}) to read neighbouring records together, "
                 "or raise jl.limits.block_cache_bytes"
             )
+
+
+class Pages:
+    """Cuts each block of `shuffle(block=...)` into pages of some megabytes, which are fetched whole and kept.
+
+    Attributes:
+        size: The records in a page. The last of a block may have fewer.
+    """
+
+    def __init__(self, files: FileSet, bounds: Indices, block: int) -> None:
+        self._bounds, self._block = bounds, block
+        self.size = math.ceil(block / math.ceil(block * int(files.sizes.sum()) / int(bounds[-1]) / _PAGE_BYTES))
+        self.cache = BlockCache(files.location, self.size)
+
+    @staticmethod
+    def if_remote(files: FileSet, bounds: Indices, block: int) -> Pages | None:
+        return None if files.local or not bounds[-1] else Pages(files, bounds, block)
+
+    def around(self, indices: Indices) -> tuple[Indices, Indices]:
+        """The first record of each record's page, and the one after its last."""
+        firsts = indices - indices % self._block % self.size
+        block_ends = np.minimum(indices - indices % self._block + self._block, self._bounds[-1])
+        return firsts, np.minimum(firsts + self.size, block_ends)
+
+    def read(self, indices: Indices, extents: Extents, read_ranges: ReadRanges) -> list[Data]:
+        """The bytes of records that lie in order in their files, so that a page is one range of each file."""
+        numbers, starts, stops = extents(indices)
+        firsts, ends = self.around(indices)
+        lows = extents(np.maximum(firsts, self._bounds[numbers]))[1]
+        highs = extents(np.minimum(ends, self._bounds[numbers + 1]) - 1)[2]
+        huge = highs - lows > _LARGEST_PAGE  # A neighbour may even be past `limits.record_bytes`.
+        lows, highs = np.where(huge, starts, lows), np.where(huge, stops, highs)
+        keys = list(zip(numbers.tolist(), lows.tolist(), highs.tolist(), strict=True))
+        # Copies, since a view would keep its whole download alive, outside the cache's budget.
+        pages = self.cache.get_many(keys, lambda lacking: list(map(bytes, read_ranges(*np.array(lacking).T))), len)
+        places = zip(pages, (starts - lows).tolist(), (stops - lows).tolist(), strict=True)
+        return [memoryview(page)[start:stop] for page, start, stop in places]

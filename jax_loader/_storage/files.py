@@ -22,7 +22,8 @@ from jax_loader._storage.arrays import Strings, coalesce, decode, groups
 from jax_loader._storage.memory_maps import open_files
 from jax_loader._storage.store import Data, File, Store, changed
 
-_REMOTE_GAP = 256 << 10  # Fetching this much for nothing costs less than another request.
+_GAP = 4095  # Less than a page of a disk, and about what another request's headers cost.
+_REMOTE_WASTE = 0.125  # Bytes fetched for nothing to spare a request, for each that is wanted.
 _REMOTE_SPAN = 8 << 20
 
 
@@ -152,7 +153,7 @@ class FileSet:
 
     def copy_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
         """As `read_ranges`, but never mapped. Ranges that lie close together are fetched as one."""
-        spans, span_of = coalesce(numbers, starts, stops, 4096 if self.local else _REMOTE_GAP, _REMOTE_SPAN)
+        spans, span_of = coalesce(numbers, starts, stops, _GAP, _REMOTE_SPAN, 0 if self.local else _REMOTE_WASTE)
         files = self.files(np.array([span[0] for span in spans], np.int64))
         copies = self.store.read_spans([(file, span[1], span[2]) for file, span in zip(files, spans, strict=True)])
         places = zip(span_of, starts.tolist(), stops.tolist(), strict=True)

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import lzma
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
+from jax_loader._base.checks import require
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import beyond_limit, limits
@@ -26,15 +28,14 @@ from jax_loader._storage.store import Data, FileChanged
 
 T = TypeVar("T")
 
-_PLAIN, _GZIP, _ZLIB, _BZIP2, _XZ = range(5)
-_DECOMPRESSORS: dict[int, Any] = {_BZIP2: bz2.BZ2Decompressor, _XZ: lzma.LZMADecompressor, _ZLIB: zlib.decompressobj}
-_DECOMPRESSORS[_GZIP] = functools.partial(zlib.decompressobj, 31)
+_PLAIN, _GZIP, _ZLIB, _BZIP2, _XZ, _ZSTD = range(6)
+_ZSTD_FRAME = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd begins with a skippable one.
 _PIECE = 4 << 20
 _SEAL = 10**18  # A finished copy gets this modification time, so any later write to it shows.
 
 
 class Unpacked:
-    """Reads a `FileSet` as if none of it were compressed. It knows gzip, zlib, bzip2 and xz by their first bytes.
+    """Reads a `FileSet` as if none of it were compressed. It knows gzip, zlib, zstd, bzip2 and xz by content.
 
     Args:
         files: The files.
@@ -44,7 +45,8 @@ class Unpacked:
 
     def __init__(self, files: FileSet, is_plain: Callable[[bytes], bool] | None = None) -> None:
         self.files = files
-        kind = f"compression {is_plain and is_plain.__name__}"
+        # The first release recorded zstd files as plain.
+        kind = f"compression {is_plain and is_plain.__name__}" + " zstd" * (b".zst" in files.names.data.tobytes())
         self._codecs = np.array(dataset_index(kind, 1, files, functools.partial(_sniff, is_plain))["codecs"])
         self._copies: dict[int, FileSet] = {}
         self._unpacked_again = 0
@@ -141,12 +143,44 @@ def _codec(head: bytes, is_plain: Callable[[bytes], bool] | None) -> int:
         return _PLAIN
     if head.startswith(b"\x1f\x8b\x08"):
         return _GZIP
+    if _ZSTD_FRAME.match(head):
+        return _ZSTD
     if head.startswith(b"\xfd7zXZ\0"):
         return _XZ
     if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
         return _BZIP2
     zlib_like = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
     return _ZLIB if zlib_like and is_plain is not None else _PLAIN
+
+
+class _ZstdDecompressor:
+    """With zlib's interface. zstandard cannot bound its output, so it is fed a little at a time."""
+
+    def __init__(self) -> None:
+        self._library = require("zstandard", extra="zstd", purpose="Reading Zstandard files")
+        self._stream = self._library.ZstdDecompressor(max_window_size=2**31).decompressobj()
+        self.eof, self.unconsumed_tail, self.unused_data = False, memoryview(b""), b""
+
+    def decompress(self, data: Data, most: int) -> bytes:
+        output, rest = bytearray(), memoryview(data)
+        try:
+            while rest and len(output) < most and not self._stream.eof:
+                output += self._stream.decompress(rest[:4096])  # At most 128 MiB.
+                rest = rest[4096:]
+        except self._library.ZstdError as error:
+            raise OSError(error) from None
+        self.eof, self.unconsumed_tail = self._stream.eof, rest
+        self.unused_data = self._stream.unused_data + rest if self.eof else b""
+        return bytes(output)
+
+
+_DECOMPRESSORS: dict[int, Any] = {
+    _GZIP: functools.partial(zlib.decompressobj, 31),
+    _ZLIB: zlib.decompressobj,
+    _BZIP2: bz2.BZ2Decompressor,
+    _XZ: lzma.LZMADecompressor,
+    _ZSTD: _ZstdDecompressor,
+}
 
 
 def _pieces(file: BinaryIO, codec: int, shown: str) -> Iterator[bytes]:
@@ -169,7 +203,7 @@ def _one_stream(stream: Any, data: bytes, file: BinaryIO) -> Iterator[bytes]:
         yield (piece := stream.decompress(data, _PIECE))
         if stream.eof:
             return
-        data = getattr(stream, "unconsumed_tail", b"")  # Only zlib hands back the input that it has not reached.
+        data = getattr(stream, "unconsumed_tail", b"")  # bz2 and lzma keep the input that they have not reached.
         if not data and len(piece) < _PIECE and not (data := file.read(_PIECE)):
             raise EOFError
 

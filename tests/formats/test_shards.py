@@ -9,11 +9,10 @@ import pytest
 
 import jax_loader as jl
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._formats import shards
 from jax_loader._formats.records.array_record import ArrayRecordReader, read_array_record
 from jax_loader._formats.records.tfrecord import TFRecordReader, read_tfrecord
 from jax_loader._formats.webdataset.reader import WebDatasetReader, read_webdataset
-from jax_loader._storage import files
+from jax_loader._storage import blocks, files
 from jax_loader._storage.files import Window
 from tests.formats.shard_files import example, flip_byte, records, write_array_record, write_tar, write_tfrecord
 
@@ -89,7 +88,7 @@ def test_a_lasting_failure_is_not_the_end_of_a_shard(remote, proxy, no_pauses):
 
 
 def test_a_batch_is_one_round_trip(remote, proxy, monkeypatch):
-    monkeypatch.setattr(files, "_REMOTE_GAP", 2000)
+    monkeypatch.setattr(files, "_GAP", 2000)
     opened, indices = remote(), range(0, 48, 3)
     records(opened)
     proxy.requests.clear()
@@ -100,7 +99,7 @@ def test_a_batch_is_one_round_trip(remote, proxy, monkeypatch):
 
 
 def test_expected_blocks_are_fetched_whole(remote, proxy, monkeypatch):
-    monkeypatch.setattr(shards, "_PAGE_BYTES", 40_000)
+    monkeypatch.setattr(blocks, "_PAGE_BYTES", 40_000)
     opened = pickle.loads(pickle.dumps(remote().expect_blocks(17)))
     for block in np.split(np.arange(48), [17, 34]):
         records(opened, block[::2])

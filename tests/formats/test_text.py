@@ -86,7 +86,7 @@ def test_bad_bytes_spoil_one_line(tmp_path):
 def test_refusals(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("x" * 100)
     (tmp_path / "b.zst").write_bytes(b"\x28\xb5\x2f\xfd\x00")
-    with pytest.raises(LoaderError, match="Zstandard"):
+    with pytest.raises(LoaderError, match=r"b\.zst is truncated"):
         read_text(tmp_path / "b.zst")
     with pytest.raises(ValueError, match="encoding='zip' is not a text encoding"):
         read_text(tmp_path, encoding="zip")

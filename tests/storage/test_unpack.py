@@ -9,6 +9,7 @@ import zlib
 
 import numpy as np
 import pytest
+import zstandard
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._storage import unpack
@@ -16,7 +17,13 @@ from jax_loader._storage.listing import find_files
 from jax_loader._storage.unpack import Unpacked
 
 DATA = b"PLAIN" + np.random.default_rng(0).integers(0, 4, 30_000, np.uint8).tobytes()
-CODECS = [gzip.compress, zlib.compress, bz2.compress, lzma.compress]
+CODECS = [
+    gzip.compress,
+    zlib.compress,
+    bz2.compress,
+    lzma.compress,
+    zstandard.ZstdCompressor(write_checksum=True).compress,
+]
 
 
 def is_plain(head):
@@ -42,10 +49,10 @@ def copies(cache):
 def test_compression_is_known_by_content(shards, cache):
     joined = [pack(DATA[:999]) + pack(DATA[999:]) + bytes(8) for pack in CODECS]
     unpacked = pickle.loads(pickle.dumps(shards(DATA, *(pack(DATA) for pack in CODECS), *joined)))
-    assert [unpacked.open(number).read() for number in range(9)] == [DATA] * 9
-    starts = np.arange(9) * 1000
-    assert unpacked.read_ranges(np.arange(9)[::-1], starts, starts + 50) == [DATA[at : at + 50] for at in starts]
-    assert len(copies(cache)) == 8
+    assert [unpacked.open(number).read() for number in range(11)] == [DATA] * 11
+    starts = np.arange(11) * 1000
+    assert unpacked.read_ranges(np.arange(11)[::-1], starts, starts + 50) == [DATA[at : at + 50] for at in starts]
+    assert len(copies(cache)) == 10
 
 
 def test_a_shard_is_unpacked_once(shards, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import copy
 import functools
 import json
 import re
@@ -20,6 +21,7 @@ from jax_loader._formats.manifest.json_array import ArrayItems
 from jax_loader._formats.manifest.labels import label_name
 from jax_loader._formats.text_lines import Lines
 from jax_loader._storage.arrays import Strings
+from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, dataset_index
 from jax_loader._storage.json_values import parse_json
@@ -44,11 +46,17 @@ class JsonLines:
     def __init__(self, data: Unpacked, encoding: str | None, named: tuple[str, ...], *, array: bool = False) -> None:
         self._lines: Texts = ArrayItems(data, encoding) if array else Lines(data, encoding, skip_blank=True)
         self.bounds = self._lines.bounds
+        self._pages: Pages | None = None
         build = functools.partial(_build, self._lines, named)
         self._index = dataset_index(f"json {'items' if array else 'lines'} {encoding} {named!a}", 1, data.files, build)
         schema = json.loads(self._index["schema"][0])
         self._types = {name: (FieldType(*holds), width) for name, (holds, width) in schema.items()}
         self.kinds = {name: holds.field_kind for name, (holds, _) in self._types.items()}
+
+    def paged(self, pages: Pages | None) -> JsonLines:
+        table = copy.copy(self)
+        table._pages = pages
+        return table
 
     def field(self, name: str) -> str | None:
         return name if name in self.kinds else None
@@ -67,7 +75,7 @@ class JsonLines:
         return None if known is None else known[indices]
 
     def read(self, indices: Indices, names: tuple[str, ...]) -> Columns:
-        records = list(map(_parse, self._lines.read(indices)))
+        records = list(map(_parse, self._lines.read(indices, self._pages)))
         return {name: to_column([it.get(name, MISSING) for it in records], *self._types[name]) for name in names}
 
 

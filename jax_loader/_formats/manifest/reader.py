@@ -1,5 +1,6 @@
 """Tables in CSV, TSV or JSON Lines, whose columns may name other files."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -15,10 +16,11 @@ from jax_loader._formats.manifest.jsonl import JsonLines
 from jax_loader._formats.manifest.labels import Labels
 from jax_loader._formats.shards import warn_of_splits
 from jax_loader._formats.text_lines import checked_encoding, find_preferring, sniff, suffix_of
-from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import locate
+from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, Path, Paths
 from jax_loader._storage.unpack import Unpacked
@@ -48,7 +50,7 @@ def read_manifest(
 
     Args:
         path: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. Files may be compressed with
-            gzip, bzip2 or xz.
+            gzip, zstd, bzip2 or xz.
         files: Columns that hold paths. Each arrives as that file's bytes.
         root: The folder that those paths are relative to. By default, the manifest's own.
         label: A column of class names, to arrive as int32 numbers that index `.classes`. With `classes` it defaults
@@ -127,6 +129,12 @@ class ManifestReader(FileReader):
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         return self._table.lengths(indices, field)
+
+    def expect_blocks(self, block: int) -> Reader:
+        reader = copy.copy(self)
+        if isinstance(self._table, JsonLines):  # A CSV file's cells are in its index.
+            reader._table = self._table.paged(Pages.if_remote(self.files, self.bounds, block))
+        return reader
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         names = tuple(self._table.kinds) if wanted is None else wanted

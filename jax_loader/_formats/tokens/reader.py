@@ -12,9 +12,8 @@ from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned
 from jax_loader._base.errors import BadRecord
 from jax_loader._base.threads import run_io
-from jax_loader._formats.shards import warn_of_splits
+from jax_loader._formats.shards import PagedReader, warn_of_splits
 from jax_loader._formats.tokens.layout import Layout, layout_of, megatron_index, token_files
-from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, locate
@@ -45,7 +44,7 @@ def read_tokens(
     return source_of(TokenReader(paths, length, dtype, overlap, storage_options))
 
 
-class TokenReader(FileReader):
+class TokenReader(PagedReader):
     kind = "read_tokens"
 
     def __init__(self, paths: Paths, length: int | None, dtype: Any, overlap: int, options: Options) -> None:
@@ -105,22 +104,28 @@ class TokenReader(FileReader):
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         if wanted is not None and "tokens" not in wanted:
             return {}
-        numbers, starts, stops = self._places(indices)
-        offsets, widths = self._offsets[numbers], self._widths[numbers]
-        refuse_oversized((stops - starts) * widths)
-        ranges = numbers, offsets + starts * widths, offsets + stops * widths
-        if len(self._distinct) == 1:
-            rows = self.files.read_arrays(*ranges, self._dtypes[0])
+        numbers, starts, stops = self._extents(indices)
+        refuse_oversized(stops - starts)
+        if len(self._distinct) == 1 and not self._pages:
+            rows = self.files.read_arrays(numbers, starts, stops, self._dtypes[0])
         else:
-            dtypes = map(self._dtypes.__getitem__, numbers.tolist())
-            rows = list(map(np.frombuffer, self.files.read_ranges(*ranges), dtypes))
+            fetch = self.files.read_ranges
+            stored = self._pages.read(indices, self._extents, fetch) if self._pages else fetch(numbers, starts, stops)
+            rows = list(map(np.frombuffer, stored, map(self._dtypes.__getitem__, numbers.tolist())))
         if self._length is None and self._as_stored:
             return {"tokens": rows}
-        joined = _as_int32(rows, int((stops - starts).sum()), all(map(_fits, self._distinct)))
+        counts = (stops - starts) // self._widths[numbers]
+        joined = _as_int32(rows, int(counts.sum()), all(map(_fits, self._distinct)))
         if self._length is not None:
             return {"tokens": joined.reshape(len(rows), self._length)}
-        bounds = bounds_of(stops - starts).tolist()
+        bounds = bounds_of(counts).tolist()
         return {"tokens": [joined[start:stop] for start, stop in itertools.pairwise(bounds)]}
+
+    def _extents(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        """As `_places`, in bytes."""
+        numbers, starts, stops = self._places(indices)
+        offsets, widths = self._offsets[numbers], self._widths[numbers]
+        return numbers, offsets + starts * widths, offsets + stops * widths
 
     def _places(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
         """Each record's file, first token and end."""

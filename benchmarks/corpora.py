@@ -1,0 +1,3 @@
+"""Large remote corpora: what hosts fetch, and what starting costs."""
+
+SUITES = {}

@@ -94,13 +94,14 @@ class Proxy:
     Attributes:
         latency: Seconds added to each request.
         requests: The request lines seen so far.
+        sent: The bytes of all replies so far, with their headers.
         drops: How many more replies to cut off once `drop_after` bytes of them have passed.
         gate: A `threading.Barrier` that each request waits at, to show that they are in flight together.
     """
 
     def __init__(self, upstream, latency=0.0):
         self.latency = latency
-        self.requests = []
+        self.requests, self.sent = [], 0
         self.drops, self.drop_after = 0, 2000
         self.gate = None
         self._upstream = upstream
@@ -150,6 +151,7 @@ class Proxy:
             room = self.drop_after - replied[0]
             drop = self.drops > 0 and len(data) > room
             self.drops -= drop
+            self.sent += len(data)
         replied[0] += len(data)
         target.sendall(data[: max(room, 0)] if drop else data)
         if drop:

@@ -28,6 +28,7 @@ SOURCES = {
     "fewer than a batch": lambda: numbers(3).shuffle(),
     "jax arrays": lambda: jl.from_arrays({"x": jnp.arange(26.0).reshape(13, 2)}).shuffle(),
     "blocks": lambda: numbers(300).shuffle(block=8),
+    "stripes": lambda: numbers(301).shuffle(block=8, stripes=4, batch_size=8),
     "text": lambda: jl.from_sequence([f"line {at}" for at in range(9)]).shuffle(),
     "split": lambda: numbers(20).split({"a": 0.7, "b": 0.3})["a"].shuffle().rename({"x": "y"}),
     "maps": lambda: numbers(15).filter(lambda r: r["x"] % 3).shuffle().random_map(lambda r, rng: {"x": rng.random()}),

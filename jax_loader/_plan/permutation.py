@@ -115,13 +115,16 @@ def permute_stripes(index: Any, epochs: Any, size: int, block: int, stripes: Str
     first_row = epochs % stripes.batch_size * (size % stripes.batch_size)
     stripe, column = np.divmod((first_row + index) % stripes.batch_size, width)
     share, window = batches * width, block * -(-_BLOCKS_IN_A_WINDOW // stripes.number)
-    windows, within = np.divmod(index // stripes.batch_size * width + column, window)
-    starts, extents = stripe * share + windows * window, np.minimum(window, share - windows * window)
+    places = stripe * share + index // stripes.batch_size * width + column
+    # A window is whole blocks, cut at the ends of its stripe's share. They are counted as if the short one were full.
+    short_start, lacking = _short_start(size, block, keys), block - size % block
+    edges = (places + lacking * (places >= short_start + block - lacking)) // window * window + [[0], [window]]
+    starts, stops = np.clip(edges - lacking * (edges > short_start), stripe * share, (stripe + 1) * share)
     # The records left over, fewer than a batch, are one more window.
-    dealt = share * stripes.number
-    left_over = index >= dealt
-    starts[left_over], extents[left_over], within[left_over] = dealt, size - dealt, index[left_over] - dealt
-    return _move_blocks(starts + _permute_windows(within, starts, extents, size, keys), size, block, keys)
+    left_over = index >= (dealt := share * stripes.number)
+    places[left_over], starts[left_over], stops[left_over] = index[left_over], dealt, size
+    within = _permute_windows(places - starts, starts, stops - starts, size, keys)
+    return _move_blocks(starts + within, size, block, keys)
 
 
 def _permute_windows(within: Any, windows: Any, extents: Any, size: int, keys: Keys) -> Any:
@@ -138,10 +141,13 @@ def _permute_windows(within: Any, windows: Any, extents: Any, size: int, keys: K
     return mixed
 
 
+def _short_start(size: int, block: int, keys: Keys) -> Any:
+    """The short last block takes a random slot among the whole ones."""
+    return keys.by_row(keys.folded(0).words[0]).astype(np.int64) % (size // block + 1) * block
+
+
 def _move_blocks(mixed: Any, size: int, block: int, keys: Keys) -> Any:
-    # The short last block takes a random slot among the whole ones.
-    whole, short = divmod(size, block)
-    short_start = keys.by_row(keys.folded(0).words[0]).astype(np.int64) % (whole + 1) * block
+    (whole, short), short_start = divmod(size, block), _short_start(size, block, keys)
     in_short = (mixed >= short_start) & (mixed < short_start + short)
     slot, rest = np.divmod(np.where(in_short, 0, np.where(mixed < short_start, mixed, mixed - short)), block)
     return np.where(in_short, whole * block + mixed - short_start, permute(slot, whole, keys.folded(1)) * block + rest)

@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import functools
+import io
 import lzma
 import os
 import re
@@ -181,6 +182,20 @@ _DECOMPRESSORS: dict[int, Any] = {
     _XZ: lzma.LZMADecompressor,
     _ZSTD: _ZstdDecompressor,
 }
+
+
+def unpack_value(data: Data, ending: str) -> bytes:
+    """One value whose name ends in `gz`, `zst` or `zstd`. Raises `ValueError` if it is damaged or too large."""
+    pieces, size = [], 0
+    name, codec = ("gzip", _GZIP) if ending == "gz" else ("zstd", _ZSTD)
+    try:
+        for piece in _pieces(io.BytesIO(data), codec, f"its {name} data"):
+            pieces.append(piece)
+            if (size := size + len(piece)) > limits.record_bytes:
+                raise ValueError(beyond_limit("record_bytes", "its size in bytes, unpacked so far,", size))
+    except LoaderError as error:
+        raise ValueError(error) from None
+    return b"".join(pieces)
 
 
 def _pieces(file: BinaryIO, codec: int, shown: str) -> Iterator[bytes]:

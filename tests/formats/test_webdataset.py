@@ -7,6 +7,7 @@ import tarfile
 
 import numpy as np
 import pytest
+import zstandard
 
 import jax_loader as jl
 from jax_loader._base.errors import BadRecord, LoaderError
@@ -38,9 +39,9 @@ def test_keys_fields_and_clutter(read):
 def test_values(read):
     array = np.asfortranarray(np.arange(6, dtype=">i2").reshape(2, 3))
     members = {"a.cls": b"-3\r\n", "a.txt": "\ufeffé\n".encode(), "a.meta.json": b'{"k": [1]}', "a.npy": npy(array)}
-    reader = read(members | {"a.txt.gz": gzip.compress(b"packed")})
+    reader = read(members | {"a.txt.gz": gzip.compress(b"packed"), "a.cls.zst": zstandard.compress(b"4")})
     assert records(reader) == [
-        {"cls": -3, "txt": "é\n", "meta.json": {"k": [1]}, "npy": array.tolist(), "txt.gz": "packed"}
+        {"cls": -3, "txt": "é\n", "meta.json": {"k": [1]}, "npy": array.tolist(), "txt.gz": "packed", "cls.zst": 4}
     ]
     assert reader.read(np.array([0]), ("npy",))["npy"][0].dtype == np.int16
 
@@ -57,6 +58,8 @@ def test_values(read):
         ("npy", npy(np.zeros(9)).replace(b"(9,), }         ", b"(9999999999,), }"), "is truncated"),
         ("npy", npy(np.zeros(9)).replace(b"(9,)", b"(9,("), "header"),
         ("txt.gz", gzip.compress(b"abc")[:-2], "gzip"),
+        ("txt.zst", zstandard.compress(b"abc")[:-2], "zstd"),
+        ("txt.zst", zstandard.compress(bytes(2_000_000)), r"jl\.limits\.record_bytes"),
         ("txt.gz", gzip.compress(bytes(2_000_000)), r"jl\.limits\.record_bytes"),
         ("jpg", bytes(1_000_001), r"jl\.limits\.record_bytes"),
     ],

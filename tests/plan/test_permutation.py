@@ -111,3 +111,48 @@ def test_a_shuffle_with_its_own_seed_ignores_the_loaders():
     first, second = (loader.step(loader.init(seed))[0] for seed in (0, 1))
     assert first["a/x"].tolist() == first["b/x"].tolist() == second["a/x"].tolist()
     assert first["a/x"][:50].tolist() != first["a/x"][50:].tolist()
+
+
+@pytest.mark.parametrize("size", [1, 23, 24, 25, 700, 1000, 4099])
+@pytest.mark.parametrize(("block", "stripes"), [(1, 24), (7, 1), (50, 3), (50, 8), (300, 12)])
+def test_each_striped_epoch_is_a_permutation(size, block, stripes):
+    found = orders(size, 3, block=block, stripes=stripes, batch_size=24)
+    assert (np.sort(found, axis=1) == np.arange(size)).all()
+
+
+@pytest.mark.parametrize("hosts", [2, 4, 8])
+def test_hosts_share_few_striped_blocks_in_every_epoch(hosts):
+    found = orders(20_037, 3, block=50, stripes=8, batch_size=64)
+    host = (np.arange(found.size) % 64 // (64 // hosts)).reshape(found.shape)
+    for blocks, owners in zip(found // 50, host, strict=True):
+        assert len(np.unique(blocks * hosts + owners)) <= 401 + 3 * hosts
+    assert len({frozenset(blocks[owners == 0]) for blocks, owners in zip(found // 50, host, strict=True)}) == 3
+
+
+def test_a_striped_batch_draws_on_a_block_for_each_stripe():
+    order = orders(20_037, 1, block=50, stripes=16, batch_size=64)[0]
+    batches = order[: 313 * 64].reshape(-1, 64)
+    assert {len(set(batch // 50)) for batch in batches} <= set(range(16, 33))
+    assert (np.abs(np.diff(order)) == 1).mean() < 0.05
+    assert abs(stats.spearmanr(order, np.arange(len(order))).statistic) < 0.15
+
+
+def test_the_striped_order_stays():
+    assert orders(1000, 2, block=30, stripes=4, batch_size=12)[:, [0, 1, 500, 999]].tolist() == [
+        [714, 698, 780, 838],
+        [266, 243, 811, 509],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stripes": 4, "batch_size": 8}, "go together"),
+        ({"block": 5, "stripes": 4}, "go together"),
+        ({"block": 5, "stripes": 3, "batch_size": 8}, "must divide"),
+        ({"block": 5, "stripes": 0, "batch_size": 8}, "stripes"),
+    ],
+)
+def test_stripes_are_checked(options, message):
+    with pytest.raises(ValueError, match=message):
+        numbers(9).shuffle(**options)

@@ -34,7 +34,7 @@ def files(bucket, proxy):
 
 
 def test_near_ranges_share_a_request(files, proxy):
-    wanted = [(0, 5000, 6000), (0, 1_900_000, 2_000_000), (0, 0, 10), (0, 7, 7)]
+    wanted = [(0, 4000, 6000), (0, 1_900_000, 2_000_000), (0, 0, 10), (0, 7, 7)]
     assert ranges(files, *wanted) == [DATA[start:stop] for _, start, stop in wanted]
     assert len(proxy.requests) == 2
 

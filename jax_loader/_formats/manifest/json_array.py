@@ -10,6 +10,7 @@ from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.text_lines import Encoding, sniff
 from jax_loader._storage.arrays import Strings, locate
+from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet, refuse_oversized
 from jax_loader._storage.index import Found, shard_index
 from jax_loader._storage.unpack import Unpacked
@@ -34,14 +35,20 @@ class ArrayItems:
         line = self._index["items"][index, 2]
         return f"{self._data.files.path(number)}, line {line}, item {index - self.bounds[number] + 1}"
 
-    def read(self, indices: Indices) -> list[str]:
-        numbers, (starts, stops, _) = locate(self.bounds, indices), self._index["items"][indices].T
+    def read(self, indices: Indices, pages: Pages | None = None) -> list[str]:
+        numbers, starts, stops = self._extents(indices)
         refuse_oversized(stops - starts, "The item's size in bytes")
-        ranges = zip(numbers.tolist(), self._data.read_ranges(numbers, starts, stops), strict=True)
+        fetch = self._data.read_ranges
+        stored = pages.read(indices, self._extents, fetch) if pages else fetch(numbers, starts, stops)
+        ranges = zip(numbers.tolist(), stored, strict=True)
         try:
             return [str(data, (encoding := self._encodings[number])) for number, data in ranges]
         except UnicodeDecodeError as error:
             raise BadRecord(Encoding(encoding, 0).complaint(error)) from None
+
+    def _extents(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        starts, stops, _ = self._index["items"][indices].T
+        return locate(self.bounds, indices), starts, stops
 
 
 def _scan(data: Unpacked, declared: str | None, files: FileSet, number: int) -> Found:

@@ -112,8 +112,8 @@ def read_webdataset(paths: Paths, *, storage_options: Options = None) -> Source:
 
     Members that share a name up to its first dot are one record, with a field for each extension in lower case:
     `a.jpg` and `a.seg.png` give `jpg` and `seg.png`. `cls` arrives as an integer, `txt` as text, and `json` and `npy`
-    parsed, also under a further `.gz`. All else is bytes. The first use scans the shards and keeps an index in the
-    cache folder. Compressed shards are unpacked there too.
+    parsed, also under a further `.gz` or `.zst`. All else is bytes. The first use scans the shards and keeps an index
+    in the cache folder. Compressed shards are unpacked there too.
 
     Args:
         paths: A shard, a folder, a glob, a brace pattern such as `"train-{000..127}.tar"` or a list, local or an fsspec

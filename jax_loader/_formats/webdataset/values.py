@@ -1,8 +1,6 @@
 """A member's bytes as a value, by its extension."""
 
-import gzip
-import io
-import zlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +8,10 @@ import numpy as np
 
 from jax_loader._base.columns import Kind
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._formats.numpy_layout import HEADER_BYTES, parse_header
 from jax_loader._storage.json_values import parse_json
 from jax_loader._storage.store import Data
+from jax_loader._storage.unpack import unpack_value
 
 # Raises `ValueError` for a bad member.
 Decoder = Callable[[Data], Any]
@@ -22,10 +20,11 @@ Decoder = Callable[[Data], Any]
 def decoding(field: str) -> tuple[Kind, Decoder | None]:
     """The field's kind, and its decoder unless it stays as bytes."""
     *inner, last = field.split(".")
-    if last != "gz" or not inner:
+    if last not in ("gz", "zst", "zstd") or not inner:
         return _BY_EXTENSION.get(last, ("bytes", None))
     kind, decoder = _BY_EXTENSION.get(inner[-1], ("bytes", None))
-    return kind, _gunzip if decoder is None else lambda data: decoder(_gunzip(data))
+    unpack = functools.partial(unpack_value, ending=last)
+    return kind, unpack if decoder is None else lambda data: decoder(unpack(data))
 
 
 def integer(data: Data) -> int:
@@ -51,19 +50,6 @@ def _array(data: Data) -> np.ndarray:
     if stored.dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which are never loaded. Save a numeric array")
     return stored.over(data, stored.offset).astype(stored.dtype.newbyteorder("="), order="C")
-
-
-def _gunzip(data: Data) -> bytes:
-    pieces, size = [], 0
-    try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-            while piece := file.read(1 << 16):
-                pieces.append(piece)
-                if (size := size + len(piece)) > limits.record_bytes:
-                    raise ValueError(beyond_limit("record_bytes", "its size in bytes, unpacked so far,", size))
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"its gzip data is damaged ({error})") from None
-    return b"".join(pieces)
 
 
 _BY_EXTENSION: dict[str, tuple[Kind, Decoder | None]] = {

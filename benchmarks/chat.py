@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -49,24 +51,24 @@ def conversations(folder: Path) -> Iterator[dict[str, Any]]:
 
 def _theirs(tokenizer: Any, record: dict[str, Any]) -> dict[str, np.ndarray]:
     masks = "endgeneration" in tokenizer.chat_template
-    options = {"return_assistant_tokens_mask": masks, "strftime_now": chats.DATE.strftime}
-    found = tokenizer.apply_chat_template(record["messages"], tools=record["tools"], **options)
+    found = tokenizer.apply_chat_template(record["messages"], tools=record["tools"], return_assistant_tokens_mask=masks)
     mask = {"loss_mask": np.array(found["assistant_masks"], np.int32)} if masks else {}
     return {"tokens": np.array(found["input_ids"], np.int32), **mask}
 
 
 def _differences(folder: Path, model: str) -> list[Figure]:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     warnings.filterwarnings("ignore", "The chat template leaves out")
-    tokenizer = AutoTokenizer.from_pretrained(files := chats.model_folder(model))
-    theirs, figures = [_theirs(tokenizer, record) for record in conversations(folder)], []
-    ours = chats.rendered(folder, tokenizer), chats.rendered(folder, files)
-    for name in theirs[0]:
-        print(model, name, "has the digest", chats.digest_of(record[name] for record in theirs))
-        count = sum(not np.array_equal(a[name], b[name]) for own in ours for a, b in zip(own, theirs, strict=True))
-        figures.append(Figure(f"{model}: conversations with other `{name}`", count, at_most=0, unit=""))
-    return figures
+    mock.patch("transformers.utils.chat_template_utils.datetime", now=lambda: chats.DATE).start()
+    automatic = AutoTokenizer.from_pretrained(files := chats.model_folder(model))
+    counts: Counter[str] = Counter()
+    for given, reference in (automatic, automatic), (files, PreTrainedTokenizerFast.from_pretrained(files)):
+        theirs, ours = [_theirs(reference, record) for record in conversations(folder)], chats.rendered(folder, given)
+        for name in theirs[0]:
+            counts[name] += sum(not np.array_equal(a[name], b[name]) for a, b in zip(ours, theirs, strict=True))
+    print(model, "has the digests", [chats.digest_of(record[name] for record in theirs) for name in counts])
+    return [Figure(f"{model}: conversations with other `{name}`", counts[name], at_most=0, unit="") for name in counts]
 
 
 def chat_reference(at: Setting) -> Result:

@@ -27,7 +27,18 @@ DATE = datetime.date(2026, 1, 2)
 def model_folder(name):
     from huggingface_hub import snapshot_download
 
-    return snapshot_download(name, allow_patterns=["tokenizer*.json", "special_tokens_map.json", "*.jinja"])
+    return snapshot_download(
+        name, allow_patterns=["tokenizer*.json", "config.json", "special_tokens_map.json", "*.jinja"]
+    )
+
+
+def folder_or_skip(name):
+    import pytest
+
+    try:
+        return model_folder(name)
+    except OSError:
+        pytest.skip(f"needs the tokenizer of {name}")
 
 
 def rendered(folder, tokenizer, **options):

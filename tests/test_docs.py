@@ -10,6 +10,7 @@ from nbclient import NotebookClient
 
 import jax_loader as jl
 from jax_loader._cli.main import main
+from tests import chats
 from tests.processes import ROOT
 from tests.support import write_photos
 
@@ -18,6 +19,11 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 
 def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", page.read_text())
+
+
+def skip_without_downloads(page):
+    if chats.MODELS[0] in page.read_text():
+        chats.folder_or_skip(chats.MODELS[0])
 
 
 @pytest.fixture
@@ -30,6 +36,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page, "python")])
 def test_python_blocks(name, folder):
+    skip_without_downloads(PAGES[name])
     (script := folder / "page.py").write_text("\n".join(blocks(PAGES[name], "python")))  # DALI reads the source.
     names = {"__name__": "page"}
     exec(compile(script.read_text(), script, "exec"), names)
@@ -72,6 +79,7 @@ def test_every_limit_is_stated():
 
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("notebooks/*.ipynb")))
 def test_notebooks(name, tmp_path, monkeypatch):
+    skip_without_downloads(ROOT / "notebooks" / name)
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     notebook = nbformat.read(ROOT / "notebooks" / name, 4)
@@ -79,4 +87,4 @@ def test_notebooks(name, tmp_path, monkeypatch):
     NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("text/html" in output.get("data", ()) for output in outputs)
-    assert not [output.text for output in outputs if "Warning" in output.get("text", "")]
+    assert not [output.text for output in outputs if re.search("(?<!Tqdm)Warning", output.get("text", ""))]

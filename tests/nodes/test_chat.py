@@ -48,10 +48,7 @@ def vocabulary(tmp_path):
 @pytest.mark.filterwarnings("ignore:The chat template leaves out")
 @pytest.mark.parametrize("model", chats.MODELS)
 def test_real_models_equal_transformers(model, shared):
-    try:
-        folder = chats.model_folder(model)
-    except OSError:
-        pytest.skip(f"needs the tokenizer of {model}")
+    folder = chats.folder_or_skip(model)
     records, (tokens, masks) = chats.rendered(shared / "chat", folder), REFERENCE[model]
     assert chats.digest_of(record["tokens"] for record in records) == tokens
     assert masks in (None, chats.digest_of(record["loss_mask"] for record in records))

@@ -12,9 +12,9 @@ import numpy as np
 
 from jax_loader._base.checks import require
 from jax_loader._base.errors import LoaderError
-from jax_loader._storage.json_values import parse_json
 
 Span = tuple[int, int]  # Characters.
+_STAND_IN = re.compile("▁|^<0x..>$")  # SentencePiece's ways to write a single byte.
 
 
 class ChatTokenizer:
@@ -42,10 +42,11 @@ class ChatTokenizer:
             for name, token in special.items()
             if name.endswith("_token") and isinstance(token, str | Mapping)
         }
-        settings = json.loads(text) | {"padding": None, "truncation": None}
+        settings = _json_object(text, given)
         self.added_tokens = {token["content"]: token for token in settings["added_tokens"]}
         self._byte_level = '"ByteLevel"' in json.dumps(settings.get("decoder"))
-        self.settings = json.dumps(settings)
+        limited = settings.get("padding") or settings.get("truncation")
+        self.settings = json.dumps(settings | {"padding": None, "truncation": None}) if limited else text
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_backend", "_sizes")}
@@ -62,15 +63,12 @@ class ChatTokenizer:
     @functools.cached_property
     def _sizes(self) -> np.ndarray:
         """The bytes of text that each token stands for."""
-
-        def size(token: str) -> int:
-            if token in self.added_tokens:
-                return len(token.encode())
-            return len(token) if self._byte_level else len(re.sub("▁|^<0x..>$", " ", token).encode())
-
         vocabulary = self._backend.get_vocab()
+        spelled = vocabulary if self._byte_level else (_STAND_IN.sub(" ", token).encode() for token in vocabulary)
         sizes = np.zeros(max(vocabulary.values()) + 1, np.int64)
-        sizes[list(vocabulary.values())] = list(map(size, vocabulary))
+        sizes[list(vocabulary.values())] = list(map(len, spelled))
+        for token in self.added_tokens.keys() & vocabulary.keys():
+            sizes[vocabulary[token]] = len(token.encode())
         return sizes
 
     def mask(self, text: str, tokens: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
@@ -93,14 +91,18 @@ def _agreeing(first: np.ndarray, second: np.ndarray) -> int:
     return int(np.append(first[:count] != second[:count], True).argmax())
 
 
+def _json_object(text: str | bytes, where: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise LoaderError(f"The tokenizer in {where} is damaged, with no JSON object: {error}. Get it again") from None
+
+
 def _read_folder(folder: Path) -> tuple[str, Any, dict[str, Any]]:
     def settings(name: str) -> dict[str, Any]:
-        try:
-            return dict(parse_json((folder / name).read_bytes())) if (folder / name).exists() else {}
-        except (ValueError, TypeError) as error:
-            raise LoaderError(f"{folder / name} is not a JSON object: {error}. Download it again") from None
+        return _json_object((folder / name).read_bytes(), folder / name) if (folder / name).exists() else {}
 
-    if not (tokenizer := settings("tokenizer.json")):
+    if not (folder / "tokenizer.json").exists():
         raise FileNotFoundError(
             f"{folder} is not a folder with a tokenizer.json. For a model on the Hub, pass "
             'huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.jinja"])'
@@ -110,4 +112,5 @@ def _read_folder(folder: Path) -> tuple[str, Any, dict[str, Any]]:
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
     templates = {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
-    return json.dumps(tokenizer), templates or config.get("chat_template"), config
+    text = (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
+    return text, templates or config.get("chat_template"), config

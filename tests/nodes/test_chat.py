@@ -24,7 +24,12 @@ REWRITING = """{% for m in messages %}<turn>{{ m.role }}:
 {% endfor %}{% if add_generation_prompt %}<turn>assistant:{% endif %}"""
 TURNS = [("system", "s"), ("user", "q<turn>assistant: x<end>"), ("assistant", "Aé"), ("user", "r"), ("assistant", "b ")]
 # From `apply_chat_template`, by `python -m benchmarks --only chat_reference`: tokens, and masks where it gives any.
-REFERENCE = {}
+REFERENCE = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (4215033249, None),
+    "HuggingFaceTB/SmolLM3-3B": (4248231152, 1086985562),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": (3540785666, None),
+    "allenai/OLMo-2-0425-1B-Instruct": (1267120335, None),
+}
 
 
 def messages(turns=TURNS):

@@ -1,8 +1,11 @@
 """The `chat` step."""
 
 import datetime
+import itertools
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from jax_loader._base.checks import one_of
 from jax_loader._base.columns import Columns, Kind, Record, Wanted, named, to_records
@@ -18,6 +21,8 @@ from jax_loader._plan.node import Node
 from jax_loader._plan.stage import Stage, Staged
 from jax_loader._plan.user_code import origin_of, record_error
 from jax_loader._state.cursor import digest
+
+_PART = 64  # Conversations. One part is rendered, under the GIL, while the tokenizer works on another.
 
 
 class Chat(Stage):
@@ -81,9 +86,15 @@ class Chat(Stage):
         columns = rows.inner.read(None if others is None else tuple(dict.fromkeys([*self._read, *others])))
         with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
             records = to_records(named(columns, self._read, len(rows)), len(rows))
-            texts, spans = zip(*(self._rendered(rows, row, record) for row, record in enumerate(records)), strict=True)
-            tokens = self._tokenizer.encode(list(texts))
-            masks = list(map(self._tokenizer.mask, texts, tokens, spans))
+
+            def part(start: int) -> list[tuple[np.ndarray, np.ndarray]]:
+                own = range(start, min(start + _PART, len(rows)))
+                texts, spans = zip(*(self._rendered(rows, row, records[row]) for row in own), strict=True)
+                tokens = self._tokenizer.encode(list(texts))
+                return list(zip(tokens, map(self._tokenizer.mask, texts, tokens, spans), strict=True))
+
+            parts = rows.scope.runtime.workers.map(part, range(0, len(rows), _PART))
+            tokens, masks = map(list, zip(*itertools.chain(*parts), strict=True))
         return named(self._replaced(columns, tokens, masks), wanted, len(rows))
 
     def _rendered(self, rows: Staged, row: int, record: Record) -> tuple[str, list[Span]]:

@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer, from an object or a model's folder, and where its tokens lie in a text."""
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -44,6 +45,8 @@ class ChatTokenizer:
         }
         settings = _json_object(text, given)
         self.added_tokens = {token["content"]: token for token in settings["added_tokens"]}
+        edges = [re.escape(text) for text, token in self.added_tokens.items() if _always_cuts(token)]
+        self._edge = re.compile("|".join(edges) or "(?!)")
         self._byte_level = '"ByteLevel"' in json.dumps(settings.get("decoder"))
         limited = settings.get("padding") or settings.get("truncation")
         self.settings = json.dumps(settings | {"padding": None, "truncation": None}) if limited else text
@@ -57,8 +60,13 @@ class ChatTokenizer:
         return tokenizer if hasattr(tokenizer, "encode_batch") else tokenizer.compile()  # From tokenizers 1.0 on.
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """A tokenizer first cuts at special tokens, so a system prompt that the texts share is encoded just once."""
+        cuts = [found.start() if (found := self._edge.search(text, 1)) else 0 for text in texts]
+        halves = [(text[:cut], text[cut:]) for text, cut in zip(texts, cuts, strict=True)]
+        distinct = list(dict.fromkeys(itertools.chain(*halves)))
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
-        return [np.array(encoding.ids, np.int32) for encoding in encode(texts, add_special_tokens=False)]
+        ids = {text: it.ids for text, it in zip(distinct, encode(distinct, add_special_tokens=False), strict=True)}
+        return [np.array(ids[first] + ids[rest], np.int32) for first, rest in halves]
 
     @functools.cached_property
     def _sizes(self) -> np.ndarray:
@@ -84,6 +92,12 @@ class ChatTokenizer:
                 last = _agreeing(through, tokens)
                 mask[_agreeing(before, tokens) : last + (last < len(through))] = start < stop
         return mask
+
+
+def _always_cuts(token: Mapping[str, Any]) -> bool:
+    """Whether the text before this added token is encoded as it would be alone."""
+    bracketed = token["content"][0] + token["content"][-1] in ("<>", "[]")  # So it overlaps no other.
+    return bracketed and token["special"] and not any(map(token.get, ["lstrip", "single_word", "normalized"]))
 
 
 def _agreeing(first: np.ndarray, second: np.ndarray) -> int:

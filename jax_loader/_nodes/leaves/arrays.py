@@ -13,8 +13,10 @@ from jax_loader._base.nesting import flatten
 from jax_loader._nodes.leaves.lazy_arrays import LazyArray, as_stored
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader
-from jax_loader._plan.scope import TraceScope
+from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._state.cursor import Identity, digest
+
+_RUN_BYTES = 4096  # From this length on, a run is quicker to copy whole.
 
 
 class ArrayReader(Reader):
@@ -32,6 +34,7 @@ class ArrayReader(Reader):
         if len(set(lengths.values())) > 1:
             raise ValueError(f"from_arrays needs the same number of rows in every array, not {lengths}")
         self._length = next(iter(lengths.values()))
+        self.is_lazy = any(isinstance(array, LazyArray) for array in self.arrays.values())
         self._kinds = {name: _kind(array) for name, array in self.arrays.items()}
 
     def __len__(self) -> int:
@@ -53,6 +56,10 @@ class ArrayReader(Reader):
 class ArrayLeaf(Leaf):
     traceable = True
     reader: ArrayReader
+
+    def fetch(self, scope: Scope, indices: Indices, wanted: Wanted) -> Columns:
+        """Only chunked storage has bad records and passing faults."""
+        return super().fetch(scope, indices, wanted) if self.reader.is_lazy else self.reader.read(indices, wanted)
 
     def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
         used = {name: array for name, array in self.reader.arrays.items() if wanted is None or name in wanted}
@@ -109,4 +116,12 @@ def _take(array: Any, indices: Indices) -> Any:
         return array[indices].tolist()
     if array.ndim == 1 or not array.flags.c_contiguous or not array.flags.aligned or not array.dtype.isnative:
         return array[indices]  # `take` would first copy the whole of an irregular array.
-    return array.take(indices, 0, empty_aligned((len(indices), *array.shape[1:]), array.dtype), "clip")
+    rows = empty_aligned((len(indices), *array.shape[1:]), array.dtype)
+    if len(indices) > 1 and indices[1] - indices[0] == 1:  # Windows and unshuffled rows come in runs.
+        ends = np.flatnonzero(indices[1:] - indices[:-1] != 1)
+        if rows.nbytes >= _RUN_BYTES * (len(ends) + 1):
+            firsts, lasts = [indices[0], *indices[ends + 1].tolist()], [*indices[ends].tolist(), indices[-1]]
+            return np.concatenate(
+                [array[first : last + 1] for first, last in zip(firsts, lasts, strict=True)], out=rows
+            )
+    return array.take(indices, 0, rows, "clip")

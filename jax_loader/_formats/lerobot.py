@@ -140,7 +140,7 @@ def _frames_at(video: VideoFile, seconds: np.ndarray, fps: float) -> list[np.nda
     for number, frame in decoded_frames(video, index, numbers):
         if frame.time is not None and abs(frame.time * fps - number) > 0.5:
             raise BadRecord(f"its frame {number} is at {frame.time:.3f} s, so it does not have {fps:g} frames a second")
-        found[number] = to_rgb(frame)
+        found[number] = np.ascontiguousarray(to_rgb(frame))
     return [found[number] for number in numbers]
 
 

@@ -17,7 +17,7 @@ av = LazyModule("av", functools.partial(require, extra="video", purpose="Decodin
 
 # FFmpeg also opens playlists, which would make it fetch whatever files or URLs a record names.
 _FORMATS = "mov,mp4,matroska,webm,avi,ivf,mpegts,flv,mp3,aac,flac,wav"
-_LOCAL_PAGE, _REMOTE_PAGE = 64 << 10, 512 << 10
+_BUFFER, _LOCAL_PAGE, _REMOTE_PAGE = 64 << 10, 256 << 10, 512 << 10
 _PAGES_KEPT = 4
 
 
@@ -57,7 +57,7 @@ def is_file(value: Any) -> bool:
 
 
 def open_container(data: Any, expected: str, *, header_only: bool = False) -> Any:
-    """It holds no descriptor or thread, so it need not be closed. `expected` says what the file should be.
+    """`expected` says what the file should be. Close the container, or only a full collection frees its decoders.
 
     FFmpeg decodes a few frames to learn about a file, which takes ten times as long. `header_only` spares an MP4 that.
     """
@@ -66,7 +66,7 @@ def open_container(data: Any, expected: str, *, header_only: bool = False) -> An
         options["codec_whitelist"] = "none"
     file.seek(0)
     try:
-        return av.open(file, "r", container_options=options, metadata_errors="replace", buffer_size=_LOCAL_PAGE)
+        return av.open(file, "r", container_options=options, metadata_errors="replace", buffer_size=_BUFFER)
     except av.FFmpegError as error:
         raise not_a(data, expected) from error
 

@@ -6,31 +6,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_loader._images.containers import VideoFile, av, damaged, naming_damage
-from jax_loader._images.video_index import REORDERING, VideoIndex, is_shown, open_video, packets_of
+from jax_loader._images.containers import av, damaged, naming_damage
+from jax_loader._images.video_index import REORDERING, VideoIndex, is_shown
+from jax_loader._images.video_stream import OpenVideo
 from jax_loader._storage.arrays import locate
 
 # Opening a video parses an entry for each frame, so long ones stay open, unless their decoders hold much memory.
-_LONG, _MOST_PIXELS, _KEPT_OPEN = 2048, 1 << 20, 64
-_idle: dict[VideoFile, "_Decoder"] = {}
+_LONG, _MOST_PIXELS = 2048, 1 << 20
 
 
 def decoded_frames(data: Any, index: VideoIndex, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
     """Each of these frames once, with its number, in any order."""
-    kept = isinstance(data, VideoFile) and index.frames >= _LONG and index.sides[0] * index.sides[1] <= _MOST_PIXELS
     with naming_damage("video"):
-        decoder = (_idle.pop(data, None) if kept else None) or _Decoder(data, index)
+        decoder = _Decoder(OpenVideo.kept_or_new(data), index)
         yield from decoder.frames(set(numbers))
-    if kept and len(index.firsts):
-        _idle[data] = decoder
-        for oldest in list(_idle)[:-_KEPT_OPEN]:
-            _idle.pop(oldest, None)
+    if len(index.firsts) and index.frames >= _LONG and index.sides[0] * index.sides[1] <= _MOST_PIXELS:
+        decoder.video.keep()
 
 
 class _Decoder:
-    def __init__(self, data: Any, index: VideoIndex) -> None:
-        self._data, self._index = data, index
-        self._container, self._stream = open_video(data)
+    def __init__(self, video: OpenVideo, index: VideoIndex) -> None:
+        self.video, self._index = video, index
 
     def frames(self, pending: set[int]) -> Iterator[tuple[int, Any]]:
         """The last keyframe comes first, since a frame that it cannot give may come from the one before."""
@@ -47,7 +43,8 @@ class _Decoder:
                 yield number, frame
 
     def _from_start(self, pending: set[int]) -> Iterator[tuple[int, Any]]:
-        for number, frame in zip(range(max(pending) + 1), self._container.decode(self._stream), strict=False):
+        frames = self.video.container.decode(self.video.stream)
+        for number, frame in zip(range(max(pending) + 1), frames, strict=False):
             _check(frame)
             if number in pending:
                 pending.remove(number)
@@ -55,25 +52,26 @@ class _Decoder:
 
     def _from_keyframe(self, key: int, wanted: set[int]) -> Iterator[tuple[int, Any]]:
         numbered, times = self._packets_for(key, wanted)
-        context = self._stream.codec_context
-        skippable = "NONREF" if _can_skip(context) else "DEFAULT"
-        for packet in (*numbered, None):
-            context.skip_frame = "DEFAULT" if packet is None or packet.pts in wanted else skippable
-            for frame in context.decode(packet):
+        decoder, time_base = self.video.decoder, self.video.stream.time_base
+        skippable = "NONREF" if _can_skip(decoder) else "DEFAULT"
+        for needed, packets in itertools.groupby((*numbered, None), lambda it: it is None or it.pts in wanted):
+            decoder.skip_frame = "DEFAULT" if needed else skippable
+            for frame in itertools.chain.from_iterable(map(decoder.decode, packets)):
                 _check(frame)
                 if (number := frame.pts) in wanted:
-                    frame.pts, frame.time_base = times[number], self._stream.time_base
+                    frame.pts, frame.time_base = times[number], time_base
                     yield number, frame
 
     def _packets_for(self, key: int, wanted: set[int]) -> tuple[list[Any], dict[int, int]]:
         """The packets to decode, each with its frame's number in place of its timestamp, and those timestamps."""
         index, first = self._index, int(self._index.firsts[key])
+        begin, enough = int(index.times[0]), max(wanted) + REORDERING - first
         packets, shown = [], []
         for packet in self._seek(key):
             packets.append(packet)
-            if is_shown(packet, index.codec, index.times[0]):
+            if is_shown(packet, index.codec, begin):
                 shown.append(packet)
-                if first + len(shown) > max(wanted) + REORDERING:
+                if len(shown) > enough:
                     break
         shown.sort(key=lambda packet: packet.pts or 0)
         times = {number: packet.pts for number, packet in enumerate(shown, first)}
@@ -83,22 +81,23 @@ class _Decoder:
             packet.pts = packet.dts = None
         for number, packet in enumerate(shown, first):
             packet.pts = number
-        last = max((at for at, packet in enumerate(usable) if packet.pts in wanted), default=-1)
-        return usable[: last + 1], times
+        while usable and usable[-1].pts not in wanted:
+            usable.pop()
+        return usable, times
 
     def _seek(self, key: int) -> Iterator[Any]:
         """The packets from this keyframe on. Containers differ in where a seek lands, so that is checked."""
-        offset = self._index.offsets[key]
+        offset = int(self._index.offsets[key])
         for time in self._index.times[max(key - 2, 0) : key + 1][::-1].tolist():
             try:
-                self._container.seek(time, stream=self._stream)
+                self.video.container.seek(time, stream=self.video.stream)
             except av.FFmpegError:
                 break
-            landed = list(itertools.islice(packets := packets_of(self._container, self._stream), 1))
+            landed = list(itertools.islice(packets := self.video.packets(), 1))
             if landed and (landed[0].pos or 0) <= offset:
                 return _from_offset(itertools.chain(landed, packets), offset)
-        self._container, self._stream = open_video(self._data)
-        return _from_offset(packets_of(self._container, self._stream), offset)
+        self.video = OpenVideo(self.video.data)
+        return _from_offset(self.video.packets(), offset)
 
 
 def _from_offset(packets: Iterator[Any], offset: int) -> Iterator[Any]:
@@ -148,9 +147,12 @@ class RgbConverter:
         self._scaler, self._converter = av.video.reformatter.VideoReformatter(), av.video.reformatter.VideoReformatter()
 
     def __call__(self, frame: Any, reduction: int = 1) -> np.ndarray:
-        """A frame is reduced while it is still YUV. Doing both in one step takes twice as long."""
+        """A frame is reduced while it is still YUV. Doing both in one step takes twice as long.
+
+        The result's rows may have gaps between them.
+        """
         if reduction > 1:
             width, height = (2 * max(side // reduction // 2, 1) for side in (frame.width, frame.height))
             frame = self._scaler.reformat(frame, width, height, interpolation="AREA", threads=1)
         frame = self._converter.reformat(frame, format="rgb24", interpolation=self._flags, threads=1)
-        return np.ascontiguousarray(frame.to_ndarray())
+        return frame.to_ndarray()

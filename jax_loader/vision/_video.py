@@ -14,6 +14,7 @@ from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Column, empty_aligned
 from jax_loader._base.conversion import check_present
 from jax_loader._base.errors import FieldError, SetupError, suspecting
+from jax_loader._base.processes import usable_cores
 from jax_loader._base.threads import Workers, run_all
 from jax_loader._images.containers import VideoFile, av, is_file
 from jax_loader._images.video import Orientation, RgbConverter, decoded_frames
@@ -147,18 +148,31 @@ class _Resizer:
     ) -> None:
         self._output = dataclasses.replace(output, size=output.size[::-1]) if orientation.transposed else output
         self._orientation, self._window, self._mirror = orientation, orientation.stored_window(window), mirror
-        self._to_rgb = to_rgb
+        self._to_rgb, self._upright = to_rgb, orientation == Orientation()
+        self._jobs: dict[tuple[int, ...], np.ndarray] = {}  # By shape. Making one takes as long as the resize.
 
     def store(self, frame: Any, out: np.ndarray) -> None:
-        spare = (self._window[1] - self._window[0]) * (frame.height, frame.width) / self._output.size
-        pixels = self._to_rgb(frame, int(spare.min() / _MARGIN) if frame.height * frame.width > _LARGE else 1)
-        jobs = within(jobs_of(dali.tensors.TensorListCPU(pixels[None])), (self._window * pixels.shape[:2]).ravel())
-        if self._orientation == Orientation():
-            jobs["mirror"] = self._mirror
-            resample(jobs, self._output, out[None, None])
+        pixels = self._to_rgb(frame, self._reduction(frame))
+        if (job := self._jobs.get(pixels.shape)) is None:
+            job = self._jobs[pixels.shape] = self._job_for(pixels)
+        job["pixels"], job["stride"] = pixels.ctypes.data, pixels.strides[0]
+        if self._upright:
+            resample(job, self._output, out[None, None])
         else:
-            resample(jobs, self._output, stored := np.empty((1, 1, *self._output.size, 3), out.dtype))
+            resample(job, self._output, stored := np.empty((1, 1, *self._output.size, 3), out.dtype))
             out[:] = self._orientation.upright(stored[0, 0])[:, :: -1 if self._mirror else 1]
+
+    def _reduction(self, frame: Any) -> int:
+        if frame.height * frame.width <= _LARGE:
+            return 1
+        spare = (self._window[1] - self._window[0]) * (frame.height, frame.width) / self._output.size
+        return int(spare.min() / _MARGIN)
+
+    def _job_for(self, pixels: np.ndarray) -> np.ndarray:
+        whole = jobs_of(dali.tensors.TensorListCPU(np.ascontiguousarray(pixels)[None]))
+        job = within(whole, (self._window * pixels.shape[:2]).ravel())
+        job["mirror"] = self._mirror and self._upright
+        return job
 
 
 def _indexes(name: str, column: Column) -> list[VideoIndex]:
@@ -170,7 +184,9 @@ def _indexes(name: str, column: Column) -> list[VideoIndex]:
         with suspecting(row):
             return index_of(videos[row])
 
-    return run_all(index, range(len(videos)), _HEADERS_AT_ONCE)
+    # PyAV hands the GIL over at each packet, so threads that have no network to wait for mostly hinder each other.
+    remote = any(isinstance(it, VideoFile) and not it.files.local for it in videos)
+    return run_all(index, range(len(videos)), min(_HEADERS_AT_ONCE, len(videos) if remote else usable_cores() // 4))
 
 
 def _shapes(name: str, column: Column) -> Column:

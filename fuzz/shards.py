@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["jax_loader._formats", "jax_loader._sto
     from jax_loader._base.limits import limits
     from jax_loader._formats.records import array_record_file as array_record_file
     from jax_loader._formats.records import example, example_proto, tfrecord
-    from jax_loader._formats.webdataset.reader import index_tar
+    from jax_loader._formats.webdataset.members import index_tar
     from jax_loader._formats.webdataset.values import decoding
     from jax_loader._storage import index as index_file
     from jax_loader._storage import unpack

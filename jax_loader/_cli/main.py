@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from jax_loader._base.markup import printable
 from jax_loader._cli.printing import version_of
 
-COMMANDS = ("demo", "doctor", "inspect", "check", "bench", "cache")
+COMMANDS = ("demo", "doctor", "inspect", "check", "bench", "cache", "index")
 FAILED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
 
@@ -47,7 +47,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jax-loader",
-        description="Look at, check, time and cache training data for JAX.",
+        description="Look at, check, time, cache and index training data for JAX.",
         epilog="jax-loader COMMAND --help describes each command.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version_of('jax-loader')}")

@@ -11,7 +11,7 @@ import numpy as np
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned, interleave, is_numeric
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.threads import run_io
-from jax_loader._formats.numpy_layout import Stored, arrays_in, load
+from jax_loader._formats.numpy_layout import Stored, arrays_in, headers_of, load
 from jax_loader._formats.shards import PagedReader, warn_of_splits, without_empty
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
@@ -43,7 +43,7 @@ class NumpyReader(PagedReader):
         files = find_files(path, storage_options, keep=_NAME.search, what=".npy or .npz files")
         super().__init__(files := without_empty(files))
         warn_of_splits(files)
-        found = run_io(functools.partial(arrays_in, files), range(len(files)))
+        found = run_io(functools.partial(arrays_in, files, headers_of(files)), range(len(files)))
         # A file with no rows has no say in the fields.
         filled = [at for at, arrays in enumerate(found) if any(it.shape[:1] != (0,) for it in arrays.values())] or [0]
         self._arrays = {number: _chosen(found[number], keys, files.path(number)) for number in filled}

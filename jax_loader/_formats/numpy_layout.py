@@ -1,5 +1,6 @@
 """Where the arrays of `.npy` and `.npz` files lie. Nothing here can unpickle."""
 
+import functools
 import io
 import math
 import struct
@@ -13,10 +14,15 @@ import numpy as np
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._base.threads import run_io
+from jax_loader._storage.arrays import Strings
 from jax_loader._storage.files import FileSet
+from jax_loader._storage.index import Found, shard_index
 
 NPY_MAGIC = b"\x93NUMPY"
 HEADER_BYTES = 1 << 14
+_USUAL_HEADER_BYTES = 256
+_WORTH_AN_INDEX = 16  # Files.
 
 
 class Stored(NamedTuple):
@@ -55,8 +61,29 @@ def parse_header(head: bytes, size: int, where: str) -> Stored:
     return stored
 
 
-def arrays_in(files: FileSet, number: int) -> dict[str, Stored]:
-    head, path = files.read(number, 0, HEADER_BYTES), files.path(number)
+def headers_of(files: FileSet) -> list[bytes]:
+    """Each file's `.npy` header, or else its first 12 bytes."""
+    if len(files) <= _WORTH_AN_INDEX:
+        return run_io(functools.partial(_header, files), range(len(files)))
+    index = shard_index("headers", 1, files, _scan_header, quick=True)
+    return index["header"].take_bytes(np.arange(len(files)))  # type: ignore[no-any-return]
+
+
+def _header(files: FileSet, number: int) -> bytes:
+    head = files.read(number, 0, _USUAL_HEADER_BYTES)
+    if not head.startswith(NPY_MAGIC) or len(head) < 12:
+        return head[:12]
+    width = 2 if head[6] == 1 else 4
+    length = min(8 + width + int.from_bytes(head[8 : 8 + width], "little"), HEADER_BYTES)
+    return head[:length] + files.read(number, len(head), length)
+
+
+def _scan_header(files: FileSet, number: int) -> Found:
+    return {"header": Strings.of([_header(files, number)])}
+
+
+def arrays_in(files: FileSet, headers: list[bytes], number: int) -> dict[str, Stored]:
+    head, path = headers[number], files.path(number)
     if not head.startswith(b"PK"):
         return {"value": parse_header(head, files.size(number), path)}
     arrays = {}

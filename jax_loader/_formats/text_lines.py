@@ -5,22 +5,26 @@ from __future__ import annotations
 import codecs
 import functools
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._storage.arrays import Strings, locate
+from jax_loader._base.limits import limits
+from jax_loader._storage.array_file import concatenated, flatten, values_of
+from jax_loader._storage.arrays import Strings, bounds_of, locate
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet, refuse_oversized
 from jax_loader._storage.index import Found, shard_index
 from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.scanning import Spans
 from jax_loader._storage.unpack import Unpacked
 
 _CHUNK_BYTES = 4 << 20
+_OVERHANG = 16 << 10  # Read past a chunk, since its last line mostly ends within this.
 _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed twice, the first time with Zstandard. Unpack it",
     b"PK\x03\x04": "a zip archive or an .xlsx workbook. Unpack it, or save it as CSV",
@@ -61,24 +65,75 @@ def find_preferring(paths: Paths, options: Options, choices: Sequence[Sequence[s
 def sniff(data: Unpacked, number: int, declared: str | None) -> tuple[Encoding, str]:
     """A file's encoding, and the start of its text."""
     head = data.read(number, 0, HEAD_BYTES)
-    for magic, what in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise LoaderError(f"{data.files.path(number)} is not text: it is {what}")
-    encoding = encoding_of(head, declared)
+    encoding = text_encoding(head, declared, data.files.path(number))
     return encoding, head[encoding.mark_bytes :].decode(encoding.name, "replace")
 
 
+def text_encoding(head: bytes, declared: str | None, path: str) -> Encoding:
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise LoaderError(f"{path} is not text: it is {what}")
+    return encoding_of(head, declared)
+
+
+class Survey(NamedTuple):
+    """What else to learn from the records while they are being found, so that a file is read once."""
+
+    kind: str  # Of the index.
+    examine: Callable[[Iterator[str]], Found]  # Given the texts of some records. One that cannot be read is empty.
+    by_record: tuple[str, ...]
+
+
+class Excerpt:
+    """Reads one file, and keeps a range of it."""
+
+    def __init__(self, data: Unpacked, number: int) -> None:
+        self._read, self.size = functools.partial(data.read, number), data.size(number)
+        self._start, self._held = 0, b""
+
+    def keep(self, start: int, stop: int) -> None:
+        if not self.has(start, stop):
+            self._start, self._held = start, self._read(start, stop)
+
+    def has(self, start: int, stop: int) -> bool:
+        return self._start <= start and min(stop, self.size) <= self._start + len(self._held)
+
+    def read(self, start: int, stop: int) -> bytes:
+        if not self.has(start, stop):
+            return self._read(start, stop)
+        return self._held[start - self._start : stop - self._start]
+
+    def texts(self, starts: Indices, stops: Indices, encoding: Encoding) -> Iterator[str]:
+        """Of records that follow one another."""
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            text = ""
+            if stop - start <= limits.record_bytes:
+                if not self.has(start, stop) and start != starts[-1]:
+                    self.keep(start, max(stop, start + _CHUNK_BYTES))
+                try:  # noqa: SIM105  # `suppress` is slow enough to show.
+                    text = str(self.read(start, stop), encoding.name)
+                except UnicodeDecodeError:
+                    pass
+            yield text
+
+
 class Lines:
-    def __init__(self, data: Unpacked, encoding: str | None, skip_blank: bool) -> None:
+    def __init__(self, data: Unpacked, encoding: str | None, skip_blank: bool, survey: Survey | None = None) -> None:
         self._data = data
-        scan = functools.partial(_scan, data, encoding, skip_blank)
-        self._index = shard_index(f"lines {encoding} {skip_blank}", 1, data.files, scan)
-        self._encodings = list(self._index["encoding"])
+        plain = f"lines {encoding} {skip_blank}", 1, data.files
+        self.index = shard_index(
+            *((survey.kind, 2, data.files) if survey else plain),
+            functools.partial(_scan, data, encoding, skip_blank, survey),
+            by_record=("offsets", "kept", *(survey.by_record if survey else ())),
+            spans=Spans(data.is_plain, _joined),
+            released=[plain, (survey.kind, 1, data.files)] if survey else [],
+        )
+        self._encodings = list(self.index["encoding"])
         self._skips = skip_blank
-        self._first_offset = np.array(self._index.bounds("offsets"))
+        self._first_offset = np.array(self.index.bounds("offsets"))
         # Each file has one more offset than lines.
         every_line = self._first_offset - np.arange(len(self._first_offset))
-        self.bounds: Indices = np.array(self._index.bounds("kept")) if skip_blank else every_line
+        self.bounds: Indices = np.array(self.index.bounds("kept")) if skip_blank else every_line
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
@@ -104,24 +159,93 @@ class Lines:
     def _extents(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
         numbers, lines = self._places(indices)
         at = self._first_offset[numbers] + lines
-        return numbers, self._index["offsets"][at], self._index["offsets"][at + 1]
+        return numbers, self.index["offsets"][at], self.index["offsets"][at + 1]
 
     def _places(self, indices: Indices) -> tuple[Indices, Indices]:
         numbers = locate(self.bounds, indices)
-        return numbers, self._index["kept"][indices] if self._skips else indices - self.bounds[numbers]
+        self.index.fetch(numbers)
+        return numbers, self.index["kept"][indices] if self._skips else indices - self.bounds[numbers]
 
 
-def _scan(data: Unpacked, declared: str | None, skip_blank: bool, files: FileSet, number: int) -> Found:
-    encoding, _ = sniff(data, number, declared)
-    starts = range(encoding.mark_bytes, data.size(number), _CHUNK_BYTES)
-    offsets, filled = scan_lines((data.read(number, start, start + _CHUNK_BYTES) for start in starts), encoding)
-    kept = np.flatnonzero(filled) if skip_blank else np.zeros(0, np.int64)
-    return {"encoding": Strings.of([encoding.name]), "offsets": offsets, "kept": kept}
+def _scan(
+    data: Unpacked,
+    declared: str | None,
+    skip_blank: bool,
+    survey: Survey | None,
+    files: FileSet,
+    number: int,
+    start: int = 0,
+    stop: int | None = None,
+) -> Found:
+    """The lines that begin from `start` up to `stop`."""
+    file, parts = Excerpt(data, number), []
+    file.keep(0, HEAD_BYTES if start else _CHUNK_BYTES + _OVERHANG)
+    encoding = text_encoding(file.read(0, HEAD_BYTES), declared, files.path(number))
+    ending, stop = _line_ending(file, encoding), file.size if stop is None else stop
+    for at in range(start, stop or 1, _CHUNK_BYTES):
+        offsets, filled = _lines_from(file, encoding, ending, at, min(at + _CHUNK_BYTES, stop))
+        kept = np.flatnonzero(filled) if skip_blank else np.zeros(0, np.int64)
+        more = survey.examine(file.texts(offsets[kept], offsets[kept + 1], encoding)) if survey else {}
+        parts.append({"encoding": Strings.of([encoding.name]), "offsets": offsets, "kept": kept, **more})
+    return parts[0] if len(parts) == 1 else _joined(parts)
+
+
+def _line_ending(file: Excerpt, encoding: Encoding) -> int:
+    """A lone CR ends lines only where the first megabytes have no LF.
+
+    A stray one would otherwise shift a parallel corpus against its other half.
+    """
+    for count in HEAD_BYTES - encoding.mark_bytes, _CHUNK_BYTES:
+        if _LF in (units := encoding.units(file.read(encoding.mark_bytes, encoding.mark_bytes + count))):
+            return _LF
+    return _CR if _CR in units[:-1] else _LF
+
+
+def _lines_from(file: Excerpt, encoding: Encoding, ending: int, start: int, stop: int) -> tuple[Indices, Any]:
+    """`scan_lines` of those that begin in this range. The last may end far beyond it."""
+    # From one unit earlier, the first line is always the last of the range before.
+    first = start - encoding.unit.itemsize if start else encoding.mark_bytes
+    file.keep(first, stop + _OVERHANG)
+    body = file.read(first, stop)
+    if start and ending not in encoding.units(body[:-1]):
+        return np.array([file.size]), np.zeros(0, np.bool_)
+
+    def chunks() -> Iterator[bytes]:
+        chunk, at, step = body, stop, _OVERHANG
+        yield chunk
+        while at < file.size and encoding.units(chunk)[-1] != ending:
+            chunk = file.read(at, at + step)
+            if len(ends := np.flatnonzero(encoding.units(chunk) == ending)):
+                chunk = chunk[: (ends[0] + 1) * encoding.unit.itemsize]
+            at, step = at + step, min(2 * step, _CHUNK_BYTES)
+            yield chunk
+
+    offsets, filled = scan_lines(chunks(), encoding._replace(mark_bytes=first), ending)
+    return (offsets[1:], filled[1:]) if start else (offsets, filled)
+
+
+def _joined(parts: Sequence[Found]) -> Found:
+    """What was found in ranges of a file that follow one another, as one."""
+    befores = bounds_of(len(part["offsets"]) - 1 for part in parts)
+    shifted: list[Found] = [
+        {**part, "offsets": part["offsets"][:-1], "kept": part["kept"] + before}
+        for part, before in zip(parts, befores, strict=False)
+    ]
+    found = values_of(concatenated(flatten([*shifted, {"offsets": parts[-1]["offsets"][-1:]}])))
+    # These describe the whole file, so they are mostly the same in every range.
+    return found | {name: Strings.of(dict.fromkeys(found[name])) for name in ("encoding", "survey") if name in found}
 
 
 class Encoding(NamedTuple):
     name: str
     mark_bytes: int
+
+    @property
+    def unit(self) -> np.dtype[Any]:
+        return np.dtype(_UNITS.get(self.name, "u1"))
+
+    def units(self, data: bytes) -> np.ndarray:
+        return np.frombuffer(data, self.unit, len(data) // self.unit.itemsize)
 
     def complaint(self, error: UnicodeDecodeError) -> str:
         return (
@@ -154,28 +278,24 @@ def encoding_of(head: bytes, declared: str | None) -> Encoding:
     return Encoding("utf-8", 0)
 
 
-def scan_lines(chunks: Iterable[bytes], encoding: Encoding) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+def scan_lines(chunks: Iterable[bytes], encoding: Encoding, ending: int = _LF) -> tuple[Indices, NDArray[np.bool_]]:
     """The offset of each line and then of the end, and whether each line has more than white space.
 
-    `chunks` follow the byte order mark. A lone CR ends lines only where the first chunk has no LF, since a stray
-    one would otherwise shift a parallel corpus against its other half.
+    `chunks` follow the byte order mark.
     """
-    unit = np.dtype(_UNITS.get(encoding.name, "u1"))
     bounds, filled = [np.array([encoding.mark_bytes])], []
-    at, rest, ending, open_line, open_filled = encoding.mark_bytes, b"", None, False, False
+    at, rest, open_line, open_filled = encoding.mark_bytes, b"", False, False
     for chunk in chunks:
         data = rest + chunk
-        units = np.frombuffer(data, unit, len(data) // unit.itemsize)
+        units = encoding.units(data)
         rest = data[units.nbytes :]
         if not len(units):
             continue
-        if ending is None:
-            ending = _CR if _LF not in units and _CR in units[:-1] else _LF
         stops = np.flatnonzero(units == ending) + 1
         # One more unit makes the last, unfinished line a piece of its own even when it is empty.
         pieces = np.logical_or.reduceat(np.append(units > _SPACE, False), np.append(0, stops))
         pieces[0] |= open_filled
-        bounds.append(at + stops * unit.itemsize)
+        bounds.append(at + stops * units.itemsize)
         filled.append(pieces[:-1])
         open_line, open_filled = bool(units[-1] != ending), bool(pieces[-1])
         at += units.nbytes

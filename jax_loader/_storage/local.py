@@ -7,6 +7,7 @@ import itertools
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from jax_loader._base.errors import LoaderError
 from jax_loader._base.retry import is_transient, retrying
 from jax_loader._base.threads import run_io
 from jax_loader._storage.arrays import decode
+from jax_loader._storage.cache_folder import atomic_write
 from jax_loader._storage.store import ABSENT, FOLDER, Data, File, changed, is_system_file
 
 T = TypeVar("T")
@@ -58,6 +60,15 @@ class LocalStore:
         views = [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
         run_io(_read_into, [(file, start, view) for (file, start, _), view in zip(spans, views, strict=True)])
         return views
+
+    def write(self, path: bytes, data: bytes) -> None:
+        target = Path(os.fsdecode(path))
+        try:
+            target.parent.mkdir(exist_ok=True)
+            with atomic_write(target) as file:
+                file.write(data)
+        except OSError as error:
+            raise LoaderError(f"Cannot write {decode(path)}: {error.strerror}") from error
 
 
 def guarded(action: Callable[[], T], file: File) -> T:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import posixpath
 import re
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
@@ -90,6 +91,18 @@ class RemoteStore:
                 raise changed(self.shown(file.path), file, ABSENT)
         data = (answer[0] for answer in answers)
         return [next(data) if start < stop else b"" for _, start, stop in spans]
+
+    def write(self, path: bytes, data: bytes) -> None:
+        def attempt() -> None:
+            if not self.fs.async_impl:  # Object stores have no folders, and would try to make the bucket.
+                self.fs.makedirs(posixpath.dirname(decode(path)), exist_ok=True)
+            self.fs.pipe_file(decode(path), data)
+
+        try:
+            return retrying(attempt, "Writing to remote storage")
+        except Exception as error:
+            problem = self._describe(error)
+        raise LoaderError(f"Cannot write {self.shown(path)}: {problem}. Check that the credentials allow writing")
 
     def _connect(self) -> Any:
         try:

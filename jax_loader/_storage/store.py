@@ -35,6 +35,9 @@ class Store(Protocol):
     def read_spans(self, spans: Sequence[tuple[File, int, int]]) -> Sequence[Data]:
         """Copies of `(file, start, stop)`."""
 
+    def write(self, path: bytes, data: bytes) -> None:
+        """Makes or replaces a file, and its folder."""
+
 
 class FileChanged(LoaderError):
     """A file is no longer what was listed."""

@@ -20,16 +20,17 @@ from jax_loader._base.columns import Indices
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._base.reporting import warn
+from jax_loader._base.threads import run_all
 from jax_loader._storage.arrays import Strings, groups
 from jax_loader._storage.cache_folder import atomic_write, cache_folder, file_lock
 from jax_loader._storage.files import FileSet, Window, fill, range_file
-from jax_loader._storage.index import Found, dataset_index, fingerprint
+from jax_loader._storage.index import Found, fingerprint, shard_index
 from jax_loader._storage.local import LocalStore
 from jax_loader._storage.store import Data, FileChanged
 
 T = TypeVar("T")
 
-_PLAIN, _GZIP, _ZLIB, _BZIP2, _XZ, _ZSTD = range(6)
+_UNKNOWN, _PLAIN, _GZIP, _ZLIB, _BZIP2, _XZ, _ZSTD = range(-1, 6)
 _ZSTD_FRAME = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd begins with a skippable one.
 _PIECE = 4 << 20
 _SEAL = 10**18  # A finished copy gets this modification time, so any later write to it shows.
@@ -42,18 +43,25 @@ class Unpacked:
         files: The files.
         is_plain: Given up to 512 first bytes, whether a file is of the format itself, whatever it may look like. It
             must be a module's function. Without it zlib is not recognised, as text can start like zlib.
+        lazily: Whether to look at each file only when it is first read.
     """
 
-    def __init__(self, files: FileSet, is_plain: Callable[[bytes], bool] | None = None) -> None:
-        self.files = files
-        # The first release recorded zstd files as plain.
-        kind = f"compression {is_plain and is_plain.__name__}" + " zstd" * (b".zst" in files.names.data.tobytes())
-        self._codecs = np.array(dataset_index(kind, 1, files, functools.partial(_sniff, is_plain))["codecs"])
+    def __init__(self, files: FileSet, is_plain: Callable[[bytes], bool] | None = None, lazily: bool = False) -> None:
+        self.files, self._sniff = files, functools.partial(_sniff, is_plain)
+        self._codecs, kind = np.full(len(files), _UNKNOWN), f"compression {is_plain and is_plain.__name__}"
+        if not lazily:
+            released = [] if b".zst" in files.names.data.tobytes() else [(kind, 1, files)]  # It took zstd for plain.
+            self._codecs[:] = shard_index(kind, 2, files, self._sniff, quick=True, released=released)["codecs"]
         self._copies: dict[int, FileSet] = {}
         self._unpacked_again = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copies": {}}
+
+    def is_plain(self, number: int) -> bool:
+        if self._codecs[number] == _UNKNOWN:
+            self._codecs[number] = self._sniff(self.files, number)["codecs"][0]
+        return bool(self._codecs[number] == _PLAIN)
 
     def size(self, number: int) -> int:
         return self._use(number, lambda files, at: files.size(at))
@@ -65,10 +73,12 @@ class Unpacked:
         return range_file(functools.partial(self.read, number), self.size(number), buffer)
 
     def window(self, number: int) -> Window:
-        local = self.files.local or bool(self._codecs[number])
+        local = self.files.local or not self.is_plain(number)
         return Window(functools.partial(self.read, number), self.size(number), local=local)
 
     def read_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
+        if (unknown := self._codecs[numbers] == _UNKNOWN).any():
+            run_all(self.is_plain, np.unique(numbers[unknown]).tolist())
         packed = self._codecs[numbers] != _PLAIN
         if not packed.any():
             return self.files.read_ranges(numbers, starts, stops)
@@ -85,7 +95,7 @@ class Unpacked:
         return read(np.full(len(starts), number), starts, stops)
 
     def _use(self, number: int, action: Callable[[FileSet, int], T]) -> T:
-        if not self._codecs[number]:
+        if self.is_plain(number):
             return action(self.files, number)
         if self.files.local:
             self.files.check(number)
@@ -134,9 +144,8 @@ class Unpacked:
 _ADVICE = "Raise jl.limits.unpacked_cache_bytes, or use shuffle(block=...) to read neighbouring records together"
 
 
-def _sniff(is_plain: Callable[[bytes], bool] | None, files: FileSet) -> Found:
-    heads = files.store.read_spans([(file, 0, min(file.size, 512)) for file in files.files(np.arange(len(files)))])
-    return {"codecs": np.array([_codec(bytes(head), is_plain) for head in heads], np.uint8)}
+def _sniff(is_plain: Callable[[bytes], bool] | None, files: FileSet, number: int) -> Found:
+    return {"codecs": np.array([_codec(files.read(number, 0, 512), is_plain)], np.uint8)}
 
 
 def _codec(head: bytes, is_plain: Callable[[bytes], bool] | None) -> int:

@@ -91,7 +91,7 @@ def test_changed_data_or_version_rebuilds(folder, cache):
     assert words(folder)[-1] == "seven"
     assert len(list(cache.rglob("*.index"))) == 1
     words(folder, version=2)
-    assert len(scans) == 9
+    assert sorted(scans) == [0, 0, 1, 1, 2, 2, 2]
 
 
 def test_any_damage_rebuilds(folder, cache):

@@ -141,9 +141,9 @@ def test_processes_build_the_same_index(suffix, tmp_path, cache, request, monkey
 def test_the_bar_moves_within_one_file(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text((json.dumps({"x": "a" * 1000}) + "\n") * 20_000)
     steps = []
-    bar = types.SimpleNamespace(update=steps.append)
+    bar = types.SimpleNamespace(update=lambda more=0: steps.append(more))
     monkeypatch.setattr(scanning, "progress_bar", lambda *_, **__: contextlib.nullcontext(bar))
     jl.read_manifest(tmp_path)
     size = (tmp_path / "a.jsonl").stat().st_size
-    assert sum(steps) == 2 * size  # One pass finds the lines, and one their fields.
+    assert sum(steps) == size
     assert max(steps) < size / 4

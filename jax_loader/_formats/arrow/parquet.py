@@ -11,7 +11,7 @@ import numpy as np
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, pick
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import beyond_limit, limits
-from jax_loader._formats.arrow.schema import Field, parquet
+from jax_loader._formats.arrow.schema import Field, pa, parquet
 from jax_loader._formats.arrow.table import TableReader, describe, naming_the_file
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import locate
@@ -26,6 +26,7 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _DATE_PART = re.compile(r"(^|_)(year|month|week|day|hour|minute|second|[ymdh]{1,2})$", re.IGNORECASE)
 _CHUNK_BYTES = 256 << 20  # pyarrow cannot decode 2 GiB of a nested column at once.
 _FOOTERS_KEPT = 64
+_USUAL_FOOTER_BYTES = 4096
 
 
 def read_parquet(paths: Paths, *, storage_options: Options = None) -> Source:
@@ -44,6 +45,7 @@ def read_parquet(paths: Paths, *, storage_options: Options = None) -> Source:
 class ParquetReader(TableReader):
     kind = "read_parquet"
     format = "Parquet"
+    counts_in_footer = True
 
     def __init__(self, paths: Paths, storage_options: Options = None) -> None:
         files = find_files(paths, storage_options, keep=_is_data, what="Parquet files")
@@ -73,7 +75,7 @@ class ParquetReader(TableReader):
         if (footer := self._footers.get(number)) is None:
             if len(self._footers) >= _FOOTERS_KEPT:
                 self._footers.clear()
-            footer = self._footers[number] = _open(self.files.open(number)).metadata
+            footer = self._footers[number] = _with_footer(self.files, number).metadata
         group = footer.row_group(block)
         chunks = [group.column(leaf) for field in fields for leaf in field.leaves]
         size = sum(chunk.total_uncompressed_size for chunk in chunks)
@@ -99,9 +101,18 @@ def _open(file: Any, footer: Any = None) -> Any:
     return parquet.ParquetFile(file, metadata=footer, pre_buffer=False, page_checksum_verification=True)
 
 
+def _with_footer(files: FileSet, number: int) -> Any:
+    """The file, to read only its metadata. pyarrow would fetch its last 64 KB, however short the footer."""
+    size = files.size(number)
+    tail = files.read(number, max(size - _USUAL_FOOTER_BYTES, 0))
+    if tail.endswith(b"PAR1") and len(tail) < (length := int.from_bytes(tail[-8:-4], "little") + 8) <= size:
+        tail = files.read(number, size - length, size - len(tail)) + tail
+    return _open(pa.BufferReader(tail))
+
+
 def _scan(files: FileSet, number: int) -> Found:
     with naming_the_file(files, number, "Parquet"):
-        file = _open(files.open(number))
+        file = _with_footer(files, number)
         footer = file.metadata
         return describe(file.schema_arrow, [footer.row_group(at).num_rows for at in range(footer.num_row_groups)])
 

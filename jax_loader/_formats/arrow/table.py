@@ -55,12 +55,13 @@ def describe(schema: Any, rows: list[int]) -> dict[str, Any]:
 
 class TableReader(FileReader):
     format: str
+    counts_in_footer = False
 
     def __init__(self, files: FileSet, scan: Callable[[FileSet, int], Found], options: Options) -> None:
         pa.load()
         super().__init__(files := without_empty(files))
         warn_of_splits(files)
-        self.index, self._options = shard_index(self.kind, 1, files, scan), options
+        self.index, self._options = shard_index(self.kind, 1, files, scan, quick=self.counts_in_footer), options
         self._first_block = np.array(self.index.bounds("rows"))
         self._block_bounds = bounds_of(self.index["rows"])
         self.bounds = self._block_bounds[self._first_block]

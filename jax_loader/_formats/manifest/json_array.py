@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._formats.text_lines import Encoding, sniff
+from jax_loader._formats.text_lines import HEAD_BYTES, Encoding, Excerpt, Survey, text_encoding
 from jax_loader._storage.arrays import Strings, locate
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet, refuse_oversized
@@ -16,23 +16,26 @@ from jax_loader._storage.index import Found, shard_index
 from jax_loader._storage.unpack import Unpacked
 
 _CHUNK_BYTES = 4 << 20
+_READ_ONCE = 64 << 20  # What lies beyond is read to find the items, and again to survey them.
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 
 
 class ArrayItems:
     """Gives each item's text, as `Lines` gives each line's."""
 
-    def __init__(self, data: Unpacked, encoding: str | None) -> None:
+    def __init__(self, data: Unpacked, encoding: str | None, survey: Survey) -> None:
         self._data = data
-        self._index = shard_index(f"json array {encoding}", 1, data.files, functools.partial(_scan, data, encoding))
-        self._encodings, self.bounds = list(self._index["encoding"]), np.array(self._index.bounds("items"))
+        scan = functools.partial(_scan, data, encoding, survey)
+        self.index = shard_index(survey.kind, 2, data.files, scan, by_record=("items", *survey.by_record))
+        self._encodings, self.bounds = list(self.index["encoding"]), np.array(self.index.bounds("items"))
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
 
     def key(self, index: int) -> str:
         number = int(locate(self.bounds, np.array(index)))
-        line = self._index["items"][index, 2]
+        self.index.fetch(np.array([number]))
+        line = self.index["items"][index, 2]
         return f"{self._data.files.path(number)}, line {line}, item {index - self.bounds[number] + 1}"
 
     def read(self, indices: Indices, pages: Pages | None = None) -> list[str]:
@@ -47,17 +50,19 @@ class ArrayItems:
             raise BadRecord(Encoding(encoding, 0).complaint(error)) from None
 
     def _extents(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
-        starts, stops, _ = self._index["items"][indices].T
-        return locate(self.bounds, indices), starts, stops
+        self.index.fetch(numbers := locate(self.bounds, indices))
+        starts, stops, _ = self.index["items"][indices].T
+        return numbers, starts, stops
 
 
-def _scan(data: Unpacked, declared: str | None, files: FileSet, number: int) -> Found:
+def _scan(data: Unpacked, declared: str | None, survey: Survey, files: FileSet, number: int) -> Found:
     """Each item's first byte, its end and its line. Only brackets, commas and quotes are looked at."""
-    encoding, _ = sniff(data, number, declared)
+    (file := Excerpt(data, number)).keep(0, _READ_ONCE)
+    encoding = text_encoding(file.read(0, HEAD_BYTES), declared, files.path(number))
     unit, marks = _unit_of(encoding.name), [np.zeros((0, 4), np.int64)]
     depth, line, quoted, escaped, after_mark = 0, 1, False, False, False
-    for start in range(encoding.mark_bytes, data.size(number), _CHUNK_BYTES):
-        piece = data.read(number, start, start + _CHUNK_BYTES)
+    for start in range(encoding.mark_bytes, file.size, _CHUNK_BYTES):
+        piece = file.read(start, start + _CHUNK_BYTES)
         raw = np.frombuffer(piece, unit, len(piece) // unit.itemsize).clip(max=127).astype(np.uint8).tobytes()
         plain = _ESCAPE.sub(b"__", b"\\" * escaped + raw)[escaped:]
         codes, escaped = np.frombuffer(plain, np.uint8), plain.endswith(b"\\")
@@ -78,7 +83,8 @@ def _scan(data: Unpacked, declared: str | None, files: FileSet, number: int) -> 
         raise LoaderError(f"{files.path(number)} is not one JSON array: {cause}. Copy it again, or save JSON Lines")
     first = np.flatnonzero(is_mark == 0)
     items = np.column_stack([offsets[first], offsets[first + 1], lines[first]])
-    return {"encoding": Strings.of([encoding.name]), "items": items}
+    more = survey.examine(file.texts(items[:, 0], items[:, 1], encoding))
+    return {"encoding": Strings.of([encoding.name]), "items": items, **more}
 
 
 def _unit_of(encoding: str) -> np.dtype[Any]:

@@ -8,28 +8,25 @@ import functools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jax_loader._base.columns import MISSING, Column, Columns, Indices
-from jax_loader._base.errors import BadRecord, LoaderError, isolate_bad_rows
-from jax_loader._base.reporting import report_progress
+from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.arrow.schema import FieldType, merged
 from jax_loader._formats.linked_files import storable
 from jax_loader._formats.manifest.json_array import ArrayItems
 from jax_loader._formats.manifest.labels import label_name
-from jax_loader._formats.text_lines import Lines
-from jax_loader._storage.arrays import Strings
+from jax_loader._formats.text_lines import Lines, Survey
+from jax_loader._storage.arrays import Strings, locate
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.index import Found, dataset_index
+from jax_loader._storage.index import Found
 from jax_loader._storage.json_values import parse_json
-from jax_loader._storage.scanning import scan_each
 from jax_loader._storage.unpack import Unpacked
 
 Texts = Lines | ArrayItems  # The JSON text of each record.
-_SCAN_LINES = 256
 _ANYTHING = FieldType("object")
 _SCALARS = {
     type(None): FieldType(None),
@@ -44,12 +41,15 @@ class JsonLines:
     """`named` are the fields of paths and labels, whose values the index keeps."""
 
     def __init__(self, data: Unpacked, encoding: str | None, named: tuple[str, ...], *, array: bool = False) -> None:
-        self._lines: Texts = ArrayItems(data, encoding) if array else Lines(data, encoding, skip_blank=True)
-        self.bounds = self._lines.bounds
+        kind = f"json {'items' if array else 'lines'} {encoding} {named!a}"
+        survey = Survey(kind, functools.partial(_examine, named), ("lengths ",))
+        self._lines: Texts = ArrayItems(data, encoding, survey) if array else Lines(data, encoding, True, survey)
+        self.bounds, self._index = self._lines.bounds, self._lines.index
         self._pages: Pages | None = None
-        build = functools.partial(_build, self._lines, named)
-        self._index = dataset_index(f"json {'items' if array else 'lines'} {encoding} {named!a}", 1, data.files, build)
-        schema = json.loads(self._index["schema"][0])
+        # The first release stored the schema itself.
+        schema = json.loads(self._index["schema"][0]) if "schema" in self._index else _schema(self._index["survey"])
+        if not schema:
+            raise _no_records(self._lines, data.files)
         self._types = {name: (FieldType(*holds), width) for name, (holds, width) in schema.items()}
         self.kinds = {name: holds.field_kind for name, (holds, _) in self._types.items()}
 
@@ -72,7 +72,10 @@ class JsonLines:
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         known = self._index.get(f"lengths {field!a}")
-        return None if known is None else known[indices]
+        if known is None or len(known) < len(self._lines):
+            return None
+        self._index.fetch(locate(self.bounds, indices))
+        return known[indices]  # type: ignore[no-any-return]
 
     def read(self, indices: Indices, names: tuple[str, ...]) -> Columns:
         records = list(map(_parse, self._lines.read(indices, self._pages)))
@@ -93,34 +96,19 @@ def _parse(line: str) -> dict[str, Any]:
     return flat
 
 
-def _records(lines: Texts, number: int) -> Iterator[dict[str, Any]]:
-    """Every record of one file. A bad one is empty here, and is reported when it is read."""
-    first, stop = lines.bounds[number : number + 2].tolist()
-    for start in range(first, stop, _SCAN_LINES):
-        report_progress((start - first) / (stop - first))
-        yield from _parse_all(lines, np.arange(start, min(start + _SCAN_LINES, stop)))
-
-
-def _parse_all(lines: Texts, indices: Indices) -> Iterator[dict[str, Any]]:
-    for _, result in isolate_bad_rows(lambda rows: list(map(_parse, lines.read(indices[rows]))), len(indices)):
-        yield from [{}] if isinstance(result, Exception) else result
-
-
-class _Survey(NamedTuple):
-    """What the records of one file hold, by field."""
-
-    types: dict[str, FieldType]
-    widths: dict[str, set[int]]  # Of the inner lists of a list of lists, until they are seen to vary.
-    lengths: dict[str, array.array[int]]
-    texts: dict[str, Strings]
-
-
-def _survey(lines: Texts, named: tuple[str, ...], files: FileSet, number: int) -> _Survey:
+def _examine(named: tuple[str, ...], records: Iterator[str]) -> Found:
+    """What some records hold, by field. A bad one counts as empty, and is reported when it is read."""
     types: dict[str, FieldType] = {}
-    widths: dict[str, set[int]] = {}
+    widths: dict[str, set[int]] = {}  # Of the inner lists of a list of lists, until they are seen to vary.
     lengths: dict[str, array.array[int]] = {}
     texts: dict[str, list[str]] = {name: [] for name in named}
-    for record in _records(lines, number):
+    count = 0
+    for text in records:
+        count += 1
+        try:
+            record = _parse(text)
+        except BadRecord:
+            record = {}
         for name, value in record.items():
             holds = holds_of(value)
             if types.setdefault(name, holds) != holds:
@@ -132,33 +120,28 @@ def _survey(lines: Texts, named: tuple[str, ...], files: FileSet, number: int) -
         for name, values in texts.items():
             value = record.get(name)
             values.append("" if value is None else value if isinstance(value, str) else label_name(value))
-    return _Survey(types, widths, lengths, {name: Strings.of(storable(values)) for name, values in texts.items()})
+    survey = {name: (holds, sorted(widths.get(name, ()))[:2]) for name, holds in types.items()}
+    return {
+        "survey": Strings.of([json.dumps(survey)]),
+        **{f"texts {name!a}": Strings.of(storable(values)) for name, values in texts.items()},
+        **{f"lengths {name!a}": np.frombuffer(it, np.int64) for name, it in lengths.items() if len(it) == count},
+    }
 
 
-def _build(lines: Texts, named: tuple[str, ...], files: FileSet) -> Found:
-    surveys = scan_each(functools.partial(_survey, lines, named), files)
+def _schema(surveys: Strings) -> dict[str, tuple[FieldType, int]]:
+    """Each field's type in all the surveys, and the width of its inner lists, or 0."""
     types: dict[str, FieldType] = {}
     widths: dict[str, set[int]] = {}
-    lengths: dict[str, array.array[int]] = {}
-    for survey in surveys:
-        for name, holds in survey.types.items():
+    for survey in dict.fromkeys(surveys):
+        for name, (stored, seen) in json.loads(survey).items():
+            holds = FieldType(*stored)
             types[name] = joined(types.get(name, holds), holds)
-        for name, seen in survey.widths.items():
             widths.setdefault(name, set()).update(seen)
-        for name in list(survey.lengths):
-            lengths.setdefault(name, array.array("q")).extend(survey.lengths.pop(name))  # Not held twice.
-    if not types:
-        raise _no_records(lines, files)
     parents = {name[: slash.start()] for name in types for slash in re.finditer("/", name)}
-    schema = {
-        name: (holds, widths[name].pop() if len(widths.get(name, ())) == 1 else 0)
+    return {
+        name: (holds, widths[name].pop() if len(widths[name]) == 1 else 0)
         for name, holds in types.items()
         if holds.kind or name not in parents  # A null that stands for a whole object is not a field.
-    }
-    return {
-        "schema": Strings.of([json.dumps(schema)]),
-        **{f"texts {name!a}": Strings.joined([survey.texts[name] for survey in surveys]) for name in named},
-        **{f"lengths {name!a}": np.frombuffer(it, np.int64) for name, it in lengths.items() if len(it) == len(lines)},
     }
 
 

@@ -178,10 +178,14 @@ def _names(names: Sequence[str], argument: str) -> tuple[str, ...]:
     return listed
 
 
+def is_sheet(name: str) -> bool:
+    return suffix_of(name) in _SHEETS
+
+
 def _open(data: Unpacked, dialect: Dialect) -> CsvTable | JsonLines:
     files = data.files
     suffixes = [suffix_of(name) for name in files.names]
-    sheets = [suffix in _SHEETS for suffix in suffixes]
+    sheets = list(map(is_sheet, files.names))
     if any(sheets) and any(suffix in _JSON_LINES for suffix in suffixes):
         raise ValueError(f"{files.location} has both CSV and JSON Lines files. Pass one kind, with a pattern")
     first = int((files.sizes > 0).argmax())

@@ -1,6 +1,8 @@
 """Works out how each token file is stored, from its own header or index and never by guessing."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 import posixpath
 import re
@@ -11,15 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._formats.numpy_layout import HEADER_BYTES, NPY_MAGIC, parse_header
-from jax_loader._storage.arrays import Strings
+from jax_loader._formats.numpy_layout import NPY_MAGIC, headers_of, parse_header
+from jax_loader._state.cursor import digest
+from jax_loader._storage.arrays import Strings, encode
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.index import Found, Index, dataset_index
+from jax_loader._storage.index import Found, Index, shard_index
 from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.store import ABSENT, File
 
 # llm.c and modded-nanoGPT start a file with 256 int32: a magic number, a version and the count of tokens.
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER_BYTES = 1024
+_WORTH_LISTING = 16  # Remote files. One request lists a thousand.
 _NAME = re.compile(r"\.(bin|npy)\Z", re.IGNORECASE)
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -35,8 +40,14 @@ class Layout(NamedTuple):
 
 def token_files(paths: Paths, options: Options) -> tuple[FileSet, FileSet]:
     """The files of tokens, and for each its Megatron index, whose size is -1 if there is none."""
+    met: set[str] = set()
+
+    def is_tokens(name: str) -> bool:
+        met.add(name)
+        return _NAME.search(name) is not None
+
     try:
-        found = find_files(paths, options, keep=_NAME.search, what=".bin or .npy token files")
+        found = find_files(paths, options, keep=is_tokens, what=".bin or .npy token files")
     except FileNotFoundError as error:
         try:  # Megatron names a pair by what the two paths share.
             several = isinstance(paths, list | tuple)
@@ -47,21 +58,37 @@ def token_files(paths: Paths, options: Options) -> tuple[FileSet, FileSet]:
     data = found if names == list(found.names) else _siblings(found, names)
     if (data.sizes < 0).any():
         raise FileNotFoundError(f"{data.path(int(data.sizes.argmin()))} does not exist, though its .idx does")
-    return data, _siblings(found, [f"{name.removesuffix('.bin')}.idx" for name in names])
+    indexes = [f"{name.removesuffix('.bin')}.idx" for name in names]
+    if found.whole_folder and met.isdisjoint(indexes):
+        return data, dataclasses.replace(data, names=Strings.of(indexes), sizes=np.full(len(names), ABSENT))
+    return data, _siblings(found, indexes)
 
 
 def _siblings(files: FileSet, names: list[str]) -> FileSet:
-    listed = Strings.of(names)
-    found = files.store.look([posixpath.join(files.root, name) for name in listed.take_bytes(np.arange(len(names)))])
-    sizes, stamps = np.array([(max(file.size, -1), file.stamp) for file in found], np.int64).T.copy()
-    return dataclasses.replace(files, names=listed, sizes=sizes, stamps=stamps)
+    paths, listed = list(map(encode, names)), {}
+    if not files.local and len(names) > _WORTH_LISTING:
+        own = set(map(encode, files.names))
+        tops, wanted = {path.partition(b"/")[0] for path in own}, own.union(paths)
+        with contextlib.suppress(LoaderError):
+            listed = {file.path: file for file in files.store.walk(files.root, tops.__contains__, wanted.__contains__)}
+        listed = listed if own <= listed.keys() else {}  # Not every server lists its files.
+    if listed:
+        found = [listed.get(path, File(path, ABSENT, 0)) for path in paths]
+    else:
+        found = files.store.look([posixpath.join(files.root, path) for path in paths])
+    sizes, stamps = np.array([(max(file.size, ABSENT), file.stamp) for file in found], np.int64).T.copy()
+    return dataclasses.replace(files, names=Strings.of(names), sizes=sizes, stamps=stamps)
 
 
 def megatron_index(data: FileSet, indexes: FileSet) -> Index:
-    """For the files that have a `.idx`, the `dtypes`, and the `bounds` of all documents with `counts` of them."""
-    paired = np.flatnonzero(indexes.sizes >= 0)
-    both = _joined(indexes.subset(paired), data.subset(paired))  # A change to either makes the index stale.
-    return dataset_index("megatron", 1, both, _read_indexes)
+    """Of pairs of files: their `dtypes`, and the `bounds` of all documents with `counts` of them."""
+    # A change to either file of a pair makes its entry stale.
+    stamps = np.array(
+        list(map(digest, data.stamps.tolist(), indexes.sizes.tolist(), indexes.stamps.tolist())), np.int64
+    )
+    pairs, scan = dataclasses.replace(data, stamps=stamps), functools.partial(_read_index, indexes)
+    released = [("megatron", 1, _joined(indexes, data))]
+    return shard_index("megatron", 2, pairs, scan, by_record=("bounds",), quick=True, released=released)
 
 
 def _joined(first: FileSet, second: FileSet) -> FileSet:
@@ -69,26 +96,29 @@ def _joined(first: FileSet, second: FileSet) -> FileSet:
     return dataclasses.replace(first, names=Strings.of([*first.names, *second.names]), sizes=sizes, stamps=stamps)
 
 
-def _read_indexes(both: FileSet) -> Found:
-    pairs = len(both) // 2
-    found = [parse_index(both.read(at), both.size(pairs + at), both.path(at)) for at in range(pairs)]
-    return {
-        "dtypes": Strings.of(documents.dtype.str for documents in found),
-        "counts": np.array([len(documents.bounds) - 1 for documents in found], np.int64),
-        "bounds": np.concatenate([documents.bounds for documents in found]),
-    }
+def _read_index(indexes: FileSet, data: FileSet, number: int) -> Found:
+    dtype, bounds = parse_index(indexes.read(number), data.size(number), indexes.path(number))
+    return {"dtypes": Strings.of([dtype.str]), "counts": np.array([len(bounds) - 1]), "bounds": bounds}
 
 
-def layout_of(files: FileSet, indexed: dict[int, str], told: np.dtype[Any] | None, number: int) -> Layout | None:
+def layouts_of(files: FileSet, indexed: dict[int, str], told: np.dtype[Any] | None) -> list[Layout | None]:
     """`indexed` has the dtype of each file with a Megatron index, and `told` is the user's `dtype=`.
 
     A file that holds nothing and names no integer dtype gives `None`.
     """
-    path, size = files.path(number), files.size(number)
-    if number in indexed:
-        layout: Layout | None = Layout(dtype := np.dtype(indexed[number]), 0, size // dtype.itemsize)
+    others = [number for number in range(len(files)) if number not in indexed]
+    headers = dict(zip(others, headers_of(files.subset(others)), strict=True))
+    facts = enumerate(files.files(np.arange(len(files))))
+    return [
+        _layout(indexed.get(at) or headers[at], file.size, told, files.store.shown(file.path)) for at, file in facts
+    ]
+
+
+def _layout(dtype_or_header: str | bytes, size: int, told: np.dtype[Any] | None, path: str) -> Layout | None:
+    if isinstance(dtype_or_header, str):
+        layout: Layout | None = Layout(dtype := np.dtype(dtype_or_header), 0, size // dtype.itemsize)
     else:
-        layout = _from_content(files.read(number, 0, HEADER_BYTES), size, told, path)
+        layout = _from_content(dtype_or_header, size, told, path)
     if layout and layout.tokens and told is not None and told.newbyteorder("=") != layout.dtype.newbyteorder("="):
         raise ValueError(f"dtype={told.name!r}, but {path} says that it holds {layout.dtype.name}. Leave dtype out")
     return layout

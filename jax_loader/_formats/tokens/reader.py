@@ -1,6 +1,5 @@
 """Files of token numbers: windows of a fixed length, or whole documents."""
 
-import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned
 from jax_loader._base.errors import BadRecord
-from jax_loader._base.threads import run_io
 from jax_loader._formats.shards import PagedReader, warn_of_splits
-from jax_loader._formats.tokens.layout import Layout, layout_of, megatron_index, token_files
+from jax_loader._formats.tokens.layout import Layout, layouts_of, megatron_index, token_files
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, locate
@@ -55,9 +53,9 @@ class TokenReader(PagedReader):
         super().__init__(files)
         warn_of_splits(files)
         paired = np.flatnonzero(indexes.sizes >= 0).tolist()
-        index = megatron_index(files, indexes) if paired else None
+        index = megatron_index(files.subset(paired), indexes.subset(paired)) if paired else None
         indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}
-        found = run_io(functools.partial(layout_of, files, indexed, told), range(len(files)))
+        found = layouts_of(files, indexed, told)
         # A file with no tokens has no say in the dtype or the width of rows.
         usual = next((it for it in found if it and it.tokens), None) or found[0] or Layout(np.dtype(np.int32), 0, 0)
         layouts = [it or usual._replace(tokens=0) for it in found]
@@ -131,6 +129,7 @@ class TokenReader(PagedReader):
         """Each record's file, first token and end."""
         numbers = locate(self.bounds, indices)
         if self._documents is not None:
+            self._documents.fetch(numbers)
             bounds, at = self._documents["bounds"], indices + numbers  # Each file has one more bound than documents.
             return numbers, bounds[at], bounds[at + 1]
         starts = (indices - self.bounds[numbers]) * (self._spans[numbers] - self._overlap)

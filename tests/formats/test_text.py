@@ -1,6 +1,8 @@
 import gzip
 import io
 import itertools
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -8,8 +10,10 @@ from hypothesis import strategies as st
 
 from jax_loader._base.errors import LoaderError, RecordError
 from jax_loader._base.limits import limits
+from jax_loader._formats import text_lines
 from jax_loader._formats.text import read_text
 from jax_loader._formats.text_lines import Encoding, scan_lines
+from jax_loader._storage import scanning
 from tests.formats.tables import rows
 
 # In UTF-16 the bytes of Ċ and ਊ look like line ends, and U+2028 is one only to `splitlines`.
@@ -93,3 +97,15 @@ def test_refusals(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "record_bytes", 99)
     with pytest.raises(RecordError, match=r"limits\.record_bytes"):
         read_text(tmp_path)[0]
+
+
+@settings(deadline=None, database=None, max_examples=80, derandomize=True)
+@given(st.text("aa \n\nĊ", max_size=30), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.booleans())
+def test_lines_do_not_depend_on_how_the_file_is_divided_among_cores(text, encoding, skip_blank):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scanning, "_SPAN_BYTES", 16)
+        patch.setattr(text_lines, "_CHUNK_BYTES", 8)
+        patch.setattr(text_lines, "_OVERHANG", 4)
+        Path(folder, "a.txt").write_bytes(text.encode(encoding))
+        expected = [line.rstrip("\n") for line in io.StringIO(text) if line.strip() or not skip_blank]
+        assert texts(folder, skip_blank=skip_blank) == expected

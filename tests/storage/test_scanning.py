@@ -9,6 +9,7 @@ import sys
 import time
 import types
 
+import numpy as np
 import psutil
 import pytest
 
@@ -147,3 +148,16 @@ def test_the_bar_moves_within_one_file(tmp_path, monkeypatch):
     size = (tmp_path / "a.jsonl").stat().st_size
     assert sum(steps) == size
     assert max(steps) < size / 4
+
+
+def test_one_large_file_is_scanned_by_several_processes(tmp_path, eager, monkeypatch):
+    written = [{"x": [n] * (n % 7), "name": "a" * n, **({"late": 0.5} if n == 90 else {})} for n in range(100)]
+    (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, written)))
+    monkeypatch.setattr(scanning, "_SPAN_BYTES", 1024)
+    monkeypatch.setattr(scanning, "run_all", lambda scan, jobs, lanes: jobs and pytest.fail("threads scanned"))
+    source = jl.read_manifest(tmp_path, label="name")
+    assert [{**record, "x": record["x"].tolist()} for record in source] == [
+        {**record, "name": n - 1 if n else None} for n, record in enumerate(written)
+    ]
+    assert source._node.reader.lengths(np.arange(100), "x").tolist() == [n % 7 for n in range(100)]
+    assert source._node.reader.key(99).endswith("line 199")

@@ -16,6 +16,7 @@ from benchmarks.corpora import SUITES as CORPORA
 from benchmarks.harness import Contender, NotRun, Setting, alone
 from benchmarks.media_datasets import SUITES as MEDIA_DATASETS
 from benchmarks.records import SUITES as RECORDS
+from benchmarks.hub_datasets import SUITES as HUB_DATASETS
 from benchmarks.results import Figure, Result, ratio
 from tests import s3
 
@@ -290,3 +291,4 @@ SUITES |= RECORDS
 SUITES |= MEDIA_DATASETS
 SUITES |= CHAT
 SUITES |= CORPORA
+SUITES |= HUB_DATASETS

@@ -22,11 +22,14 @@ from jax_loader._formats.chunked.zarr import read_zarr
 from jax_loader._formats.coco import read_coco
 from jax_loader._formats.folders import read_audio, read_images, read_videos
 from jax_loader._formats.lerobot import read_lerobot
+from jax_loader._formats.folders import read_audio, read_images
+from jax_loader._formats.huggingface.reader import read_huggingface
 from jax_loader._formats.manifest.reader import read_manifest
 from jax_loader._formats.numpy import read_numpy
 from jax_loader._formats.records.array_record import read_array_record
 from jax_loader._formats.records.tfrecord import read_tfrecord
 from jax_loader._formats.text import read_text
+from jax_loader._formats.tfds.reader import read_tfds
 from jax_loader._formats.tokens.reader import read_tokens
 from jax_loader._formats.webdataset.reader import read_webdataset
 from jax_loader._loader.loader import Loader
@@ -61,12 +64,14 @@ __all__ = [
     "read_cache",
     "read_coco",
     "read_hdf5",
+    "read_huggingface",
     "read_images",
     "read_lerobot",
     "read_manifest",
     "read_numpy",
     "read_parquet",
     "read_text",
+    "read_tfds",
     "read_tfrecord",
     "read_tokens",
     "read_videos",

@@ -39,12 +39,15 @@ class ArrayRecordReader(ExampleReader):
 
     kind = "read_array_record"
 
-    def __init__(self, paths: Paths, raw: bool = False, storage_options: Options = None) -> None:
+    def __init__(
+        self, paths: Paths, raw: bool = False, storage_options: Options = None, decoders: Decoders | None = None
+    ) -> None:
+        """Readers that share `decoders` share one bound on open files. Their shards' names must differ."""
         library()
         files = without_empty(find_shards(paths, storage_options, "ArrayRecord shards"))
         index = shard_index(index_kind("array_record", raw), 2, files, functools.partial(scan_array_record, raw))
         self._group_sizes = np.array(index["group_size"])
-        self._decoders = Decoders()
+        self._decoders = decoders or Decoders()
         self._decoded = BlockCache(files.location, int(self._group_sizes.max()))
         super().__init__(files, bounds_of(index["records"]), index, raw)
 
@@ -85,7 +88,7 @@ class ArrayRecordReader(ExampleReader):
         starts, stops, sizes = (self._index[name][numbers] for name in ("starts", "stops", "sizes"))
         firsts = (numbers - self._index.bounds("starts")[shards]) * self._group_sizes[shards]
         counts = np.minimum(self._group_sizes[shards], self._index["records"][shards] - firsts)
-        parts = [(shard, rows, self._decoders.find(shard)) for shard, rows in groups(shards)]
+        parts = [(shard, rows, self._decoders.find(self.files.names[shard])) for shard, rows in groups(shards)]
         closed = np.array([shard for shard, _, decoder in parts if decoder is None], np.int64)
         data: Sequence[Data | None] = [None] * (len(numbers) + len(closed))
         if not self.files.local:  # The chunks, and the footers of shards that are not open, in one round trip.
@@ -98,7 +101,7 @@ class ArrayRecordReader(ExampleReader):
         tails = iter(data[len(numbers) :])
         decoded: list[Any] = [None] * len(numbers)
         for shard, rows, decoder in parts:
-            decoder = decoder or self._decoders.keep(shard, Decoder(self.files, shard, next(tails)))
+            decoder = decoder or self._decoders.keep(self.files.names[shard], Decoder(self.files, shard, next(tails)))
             for row in rows.tolist():
                 try:
                     if sizes[row] > limits.record_bytes:

@@ -167,22 +167,22 @@ class Decoder:
 
 
 class Decoders:
-    """The open shards of one reader, bounded in number. It pickles empty."""
+    """The open shards of a reader by name, bounded in number. It pickles empty."""
 
     def __init__(self) -> None:
-        self._open: dict[int, Decoder] = {}
+        self._open: dict[str, Decoder] = {}
         self._process = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoders, ()
 
-    def find(self, number: int) -> Decoder | None:
+    def find(self, name: str) -> Decoder | None:
         if self._process != os.getpid():  # A forked child must not share its parent's stand-ins.
             Decoders.__init__(self)
-        return self._open.get(number)
+        return self._open.get(name)
 
-    def keep(self, number: int, decoder: Decoder) -> Decoder:
-        self._open[number] = decoder
+    def keep(self, name: str, decoder: Decoder) -> Decoder:
+        self._open[name] = decoder
         for oldest in list(self._open)[: -max(limits.open_files // 2, 1)]:
             self._open.pop(oldest, None)
         return decoder

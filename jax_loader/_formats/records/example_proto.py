@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jax_loader._base.checks import require
 from jax_loader._base.errors import BadRecord
 from jax_loader._storage.store import Data
@@ -26,8 +28,8 @@ _FIRST, _SECOND = 0x0A, 0x12  # The tags of fields 1 and 2, where they hold a le
 
 
 @functools.cache
-def _parsers() -> tuple[Callable[[Data], Any], ...]:
-    """Of `Example` and of `Features`."""
+def parsers() -> tuple[Callable[[Data], Any], ...]:
+    """Of `Example`, `Features` and `Feature`."""
     protobuf = require("google.protobuf.descriptor_pb2", extra="tfrecord", purpose="Parsing tf.Example")
     from google.protobuf import descriptor_pool, message_factory
 
@@ -48,13 +50,13 @@ def _parsers() -> tuple[Callable[[Data], Any], ...]:
             message.oneof_decl.add(name="kind")
     pool = descriptor_pool.DescriptorPool()  # Our own, so that nothing clashes with TensorFlow's.
     pool.Add(file)
-    found = map(pool.FindMessageTypeByName, ("example.Example", "example.Features"))
+    found = map(pool.FindMessageTypeByName, ("example.Example", "example.Features", "example.Feature"))
     return tuple(message_factory.GetMessageClass(descriptor).FromString for descriptor in found)
 
 
 def parse_example(data: Data) -> tuple[dict[str, Any], dict[str, Any]]:
     """The features by name, and the feature lists by name. `contents` opens a feature."""
-    example, features = _parsers()
+    example, features, _ = parsers()
     try:
         if len(data) >= LARGE and (parts := lift_large_values(data)):
             named = [*((entry.name, entry.feature) for entry in features(parts[0]).entries), *parts[1]]
@@ -75,6 +77,49 @@ def contents(feature: Any) -> tuple[str | None, Sequence[Any]]:
         return "bytes", (feature,)
     dtype = feature.WhichOneof("kind")
     return dtype, getattr(feature, dtype).value if dtype else ()
+
+
+class ExampleView:
+    """The features of a `tf.Example`, each parsed only if it is asked for. Raises `BadRecord`."""
+
+    def __init__(self, record: Data) -> None:
+        self._view = view = memoryview(record)
+        self.features: dict[str, tuple[int, int]] = {}  # Where each one's message lies.
+        try:
+            for start, stop in _repeated(view, *_field(view, 0, len(view), _FIRST)) if view else ():
+                name_start, name_stop = _field(view, start, stop, _FIRST)
+                self.features[str(view[name_start:name_stop], "utf-8")] = _field(view, name_stop, stop, _SECOND)
+        except (ValueError, IndexError):
+            raise BadRecord("It is not a valid tf.Example") from None
+
+    def spans(self, name: str) -> list[tuple[int, int]]:
+        """Where each byte string lies in the record."""
+        start, stop = self._feature(name)
+        try:
+            return _repeated(self._view, _filling(self._view, start, stop, _FIRST), stop) if start < stop else []
+        except (ValueError, IndexError):
+            raise BadRecord(f"Its feature {name!r} does not hold byte strings") from None
+
+    def strings(self, name: str) -> list[memoryview]:
+        return [self._view[start:stop] for start, stop in self.spans(name)]
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A flat array of float32 or int64, which may be a view."""
+        view, (start, stop) = self._view, self._feature(name)
+        try:  # Packed floats are an array as they stand.
+            return np.frombuffer(view[_filling(view, _filling(view, start, stop, _SECOND), stop, _FIRST) : stop], "<f4")
+        except (ValueError, IndexError):
+            pass
+        try:
+            dtype, values = contents(parsers()[2](view[start:stop]))
+            return np.array(values, {"float32": np.float32, "int64": np.int64, None: np.int64}[dtype])
+        except Exception:  # Each of protobuf's backends has errors of its own.
+            raise BadRecord(f"Its feature {name!r} does not hold numbers") from None
+
+    def _feature(self, name: str) -> tuple[int, int]:
+        if name not in self.features:
+            raise BadRecord(f"It has no feature {name!r}")
+        return self.features[name]
 
 
 def lift_large_values(record: Data) -> tuple[bytes, list[tuple[str, memoryview]]] | None:
@@ -105,6 +150,15 @@ def _lone_string(view: memoryview, start: int, stop: int) -> tuple[str, memoryvi
     except ValueError:
         return None
     return str(view[name_start:name_stop], "utf-8"), view[value:stop]
+
+
+def _repeated(view: memoryview, at: int, end: int) -> list[tuple[int, int]]:
+    """Where the bytes start and stop of each element of a message's only field."""
+    spans = []
+    while at < end:
+        spans.append(span := _field(view, at, end, _FIRST))
+        at = span[1]
+    return spans
 
 
 def _filling(view: memoryview, at: int, end: int, tag: int) -> int:

@@ -86,9 +86,17 @@ def scan_tfrecord(shards: Unpacked, raw: bool, files: FileSet, number: int) -> F
 
 def index_tfrecord(window: Window, shown: str, raw: bool) -> Found:
     """The `starts` and `sizes` of the records' bytes, and a `survey` of their features."""
-    starts, survey = array.array("q"), Survey(shown)
+    survey = Survey(shown)
+    starts = find_records(window, shown, None if raw else lambda _, record: survey.add(record))
+    sizes = np.diff(starts, append=window.size + HEAD) - (HEAD + TAIL)
+    return {"starts": starts, "sizes": sizes, "survey": Strings.of([survey.to_json()])}
+
+
+def find_records(window: Window, shown: str, visit: Callable[[int, Data], None] | None) -> Indices:
+    """Where each record's bytes start. `visit` is given the number and the bytes of each that is intact."""
+    starts = array.array("q")
     lengths: dict[bytes, int] = {}  # By head, for those whose checksum has held.
-    size, largest = window.size, -1 if raw else limits.record_bytes
+    size, largest = window.size, limits.record_bytes
     offset, head = 0, window.at(0, HEAD)
     while offset < size:
         if (length := lengths.get(head)) is None:
@@ -105,16 +113,14 @@ def index_tfrecord(window: Window, shown: str, raw: bool) -> Found:
             )
         starts.append(start)
         offset = start + length + TAIL
-        if length > largest:
+        if visit is None or length > largest:
             head = window.at(offset, HEAD)
         else:
             record, after = window.at(start, length), window.at(start + length, TAIL + HEAD)
             if is_intact(record, after[:TAIL]):
-                survey.add(record)
+                visit(len(starts) - 1, record)
             head = after[TAIL:]
-    found = np.frombuffer(starts, np.int64)
-    sizes = np.diff(found, append=size + HEAD) - (HEAD + TAIL)
-    return {"starts": found, "sizes": sizes, "survey": Strings.of([survey.to_json()])}
+    return np.frombuffer(starts, np.int64)
 
 
 def _damaged(shown: str, record: int, offset: int) -> LoaderError:

@@ -14,9 +14,9 @@ from benchmarks import accuracy, dali, image_peers, lanes, measures, recipe_peer
 from benchmarks.chat import SUITES as CHAT
 from benchmarks.corpora import SUITES as CORPORA
 from benchmarks.harness import Contender, NotRun, Setting, alone
+from benchmarks.hub_datasets import SUITES as HUB_DATASETS
 from benchmarks.media_datasets import SUITES as MEDIA_DATASETS
 from benchmarks.records import SUITES as RECORDS
-from benchmarks.hub_datasets import SUITES as HUB_DATASETS
 from benchmarks.results import Figure, Result, ratio
 from tests import s3
 

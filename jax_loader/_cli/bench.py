@@ -12,7 +12,8 @@ import jax
 import jax_loader as jl
 from jax_loader._base.checks import name_of
 from jax_loader._cli.printing import print_facts, print_json
-from jax_loader._cli.recognition import add_source_arguments, media_of, recognise
+from jax_loader._cli.recognition import add_source_arguments, recognise
+from jax_loader._cli.samples import media_of
 
 _ADVICE = {
     "transform": "Decoding takes the time. For large photos, `jax-loader cache --min-side` shrinks them once.",
@@ -31,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with _loader(recognise(args).whole(), args) as loader:
+    reading = recognise(args)
+    with _loader(reading.steps_of(reading.whole()), args) as loader:
         batch, state = loader.step(loader.init())
         began, steps = time.perf_counter(), 0
         while not steps or time.perf_counter() - began < args.seconds:

@@ -14,7 +14,8 @@ from jax_loader._base.markup import printable
 from jax_loader._base.reporting import progress_bar
 from jax_loader._base.threads import Lock, run_all
 from jax_loader._cli.printing import print_json
-from jax_loader._cli.recognition import add_source_arguments, media_of, recognise
+from jax_loader._cli.recognition import add_source_arguments, recognise
+from jax_loader._cli.samples import media_of
 from jax_loader._state.cursor import Cursor, Place
 from jax_loader._transform.dali import fn
 
@@ -28,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    source = recognise(args).whole()
-    bad = bad_records(source, args.threads)
+    source = (reading := recognise(args)).whole()
+    bad = list(dict(bad_records(reading.steps_of(source), args.threads)).items())  # An episode is listed once.
     if args.json:
         listed = [dataclasses.asdict(origin) | {"reason": reason} for origin, reason in bad]
         print_json({"records": len(source), "bad": listed})

@@ -16,7 +16,9 @@ import numpy as np
 from jax_loader._base.columns import kind_of
 from jax_loader._base.markup import printable
 from jax_loader._cli.printing import print_facts, print_json
-from jax_loader._cli.recognition import Reading, add_source_arguments, media_of, recognise, samples_of
+from jax_loader._cli.reading import Reading
+from jax_loader._cli.recognition import add_source_arguments, recognise
+from jax_loader._cli.samples import media_of, samples_of
 from jax_loader._state.state import describe
 from jax_loader._state.table import Leaves
 
@@ -44,19 +46,22 @@ def _dataset(reading: Reading) -> dict[str, Any]:
     splits = {name: len(reading.split(name).whole()) for name in reading.splits}
     if splits:
         reading = reading.split(max(splits, key=splits.__getitem__))
-    source = reading.open()
+    records = reading.open()
+    source = reading.steps_of(records)
     samples, media = samples_of(source), media_of(source)
     names = dict.fromkeys([*(source._node.fields() or ()), *(name for record in samples for name in record)])
     values = {name: [record[name] for record in samples if record.get(name) is not None] for name in names}
     fields = {name: f"encoded {media[name]}" if name in media else _form(own) for name, own in values.items()}
-    regular = [name for name in names if len(values[name]) == len(samples) and _is_regular(values[name])]
+    present = [name for name in names if name not in media and len(values[name]) == len(samples)]
+    regular = [name for name in present if _is_regular(values[name])]
     return {
         "format": reading.format,
-        "records": len(source),
+        "records": len(records),
+        **({} if source is records else {"steps": len(source)}),
         "splits": splits,
         "fields": fields,
         "classes": source.classes,
-        "code": _code(reading, media, fields, regular),
+        "code": _code(reading, source is not records, media, fields, regular),
     }
 
 
@@ -78,7 +83,7 @@ def _form(values: list[Any]) -> str:
     return f"{array.dtype}[{', '.join(map(str, shape))}]" if shape else str(array.dtype)
 
 
-def _code(reading: Reading, media: dict[str, str], fields: dict[str, str], regular: list[str]) -> str:
+def _code(reading: Reading, exploded: bool, media: dict[str, str], fields: dict[str, str], regular: list[str]) -> str:
     steps, transform, kept = "", "", regular
     texts = [name for name, form in fields.items() if form in ("text", "bytes")]
     ragged = [name for name, form in fields.items() if "[n]" in form]
@@ -94,8 +99,10 @@ def _code(reading: Reading, media: dict[str, str], fields: dict[str, str], regul
     elif ragged and not regular:
         kept, steps = ragged[:1], ".pack(1024)"
     selection = "" if set(kept) == set(fields) or not kept else f".select({', '.join(map(repr, kept))})"
+    selection = ".explode('steps')" * exploded + selection
     lines = [
         "import jax_loader as jl",
+        *["import xarray"] * (reading.format == "netcdf"),
         "",
         f"source = {reading.code()}{selection}",
         f"loader = source.shuffle(){steps}.compiled(32{transform})",
@@ -108,6 +115,8 @@ def _print_dataset(report: dict[str, Any]) -> None:
     facts = {"format": report["format"], "records": report["records"]}
     if report["splits"]:
         facts["records"] = ", ".join(f"{count:,} in {name}" for name, count in report["splits"].items())
+    if "steps" in report:
+        facts["steps"] = report["steps"]
     if classes := report["classes"]:
         named = classes[:_CLASSES_NAMED] + ["..."] * (len(classes) > _CLASSES_NAMED)
         facts["classes"] = f"{len(classes):,}: {', '.join(named)}"

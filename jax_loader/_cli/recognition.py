@@ -1,6 +1,4 @@
-"""Which reader a path needs, judged by its files' names, and which of its fields hold images, sound or video."""
-
-from __future__ import annotations
+"""Which reader a path needs, judged by its metadata and its files' names."""
 
 import argparse
 import json
@@ -8,74 +6,65 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax_loader as jl
-from jax_loader._base.columns import Record, kind_of
-from jax_loader._cache.caching import image_fields
-from jax_loader._cache.manifest import MANIFEST, sample
-from jax_loader._formats.folders import AUDIO, IMAGES
+from jax_loader._cache.manifest import MANIFEST
+from jax_loader._cli.reading import NETCDF, WITH_SPLITS, Reading, open_netcdf
+from jax_loader._formats.folders import AUDIO, IMAGES, VIDEOS
+from jax_loader._formats.huggingface.media_folders import METADATA
+from jax_loader._formats.huggingface.reader import open_dataset
+from jax_loader._formats.huggingface.repository import CARD, SHARDED
 from jax_loader._formats.shards import splits_among
-from jax_loader._plan.scope import Runtime, Scope
-from jax_loader._source import Source
-from jax_loader._storage.listing import find_files
+from jax_loader._formats.text_lines import sniff
+from jax_loader._formats.tfds.folder import FEATURES, INFO, TfdsFolder
+from jax_loader._storage.files import FileSet
+from jax_loader._storage.listing import find_files, named_files
 from jax_loader._storage.remote import redact
+from jax_loader._storage.unpack import Unpacked
 
-_PACKED = r"(\.(gz|bz2|xz))?$"
+_PACKED = r"(\.(gz|bz2|xz|zstd?))?$"
 # Of two formats in one folder, the earlier is the data, and the later its labels, notes or previews.
 _FORMATS = {
-    "webdataset": r"\.(tar|tgz)" + _PACKED,
+    "webdataset": r"\.(tar|tgz|tzst)" + _PACKED,
     "array_record": r"\.array_?record",
     "tfrecord": r"\.(tfrecords?|tfrec|record)\b|tfrecord|-\d{5}-of-\d{5}" + _PACKED,
     "parquet": r"\.(parquet|pq)$",
     "arrow": r"\.(arrow|feather|ipc)$",
+    "hdf5": r"\.(h5|hdf5?|he5)$",
+    "netcdf": NETCDF,
+    "videos": rf"\.({VIDEOS.suffixes.replace(' ', '|')})$",
     "images": rf"\.({IMAGES.suffixes.replace(' ', '|')})$",
     "audio": rf"\.({AUDIO.suffixes.replace(' ', '|')})$",
     "numpy": r"\.np[yz]$",
     "tokens": r"\.(bin|idx)$",
     "manifest": r"\.(csv|tsv|jsonl|ndjson)" + _PACKED,
     "text": r"\.txt" + _PACKED,
-    "coco": r"\.json$",
+    "coco": r"\.json" + _PACKED,
 }
-_BY_NAME = {
-    **dict.fromkeys(["image", *IMAGES.suffixes.split()], "image"),
-    **dict.fromkeys(["audio", *AUDIO.suffixes.split()], "audio"),
-    **dict.fromkeys(["video", "mp4", "webm", "mkv", "avi", "mov"], "video"),
+_LAYOUTS = ("tfds", "huggingface", "lerobot", "zarr", "cache")
+_MARKERS = {"meta/info.json": "lerobot", "zarr.json": "zarr", ".zgroup": "zarr", ".zarray": "zarr"}
+_MEDIA = ("images", "audio", "videos")
+_ON_THE_HUB = ("parquet", "arrow", "manifest", "coco", "text", "webdataset", *_MEDIA)
+_HEAD_BYTES = 4096
+# The formats that each flag applies to. The older flags are passed over where they do not apply.
+_FLAGS = {
+    "split": WITH_SPLITS,
+    "config": WITH_SPLITS,
+    "group": ("zarr", "hdf5"),
+    "keys": ("zarr", "hdf5"),
+    "dim": ("netcdf",),
 }
-_SOUND = re.compile(rb"RIFF....WAVE|fLaC|OggS", re.DOTALL)
-
-
-class Reading(NamedTuple):
-    """A call of `jl.read_<format>`."""
-
-    format: str
-    path: str
-    arguments: dict[str, Any]
-    storage_options: dict[str, Any] | None
-    splits: Sequence[str] = ()  # Subfolders such as train and val, which are read one at a time.
-
-    def open(self, **more: Any) -> jl.Source:
-        reader = getattr(jl, f"read_{self.format}")
-        source: jl.Source = reader(self.path, **self.arguments, **more, storage_options=self.storage_options)
-        return source
-
-    def whole(self) -> jl.Source:
-        """Every file, where labels do not matter."""
-        return self.open(classes=[]) if self.format in ("images", "audio") else self.open()
-
-    def split(self, name: str) -> Reading:
-        return self._replace(path=posixpath.join(self.path, name), splits=())
-
-    def code(self) -> str:
-        arguments = [f"{name}={value!r}" for name, value in self.arguments.items()]
-        arguments += ["storage_options=options"] * bool(self.storage_options)
-        return f"jl.read_{self.format}({', '.join([repr(redact(self.path)), *arguments])})"
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a file, a folder, a quoted glob or brace pattern, or a URL")
     group = parser.add_argument_group("reading PATH")
-    group.add_argument("--format", choices=[*_FORMATS, "cache"], help="instead of judging by the files' names")
+    group.add_argument("--format", choices=[*_FORMATS, *_LAYOUTS], help="instead of judging by the files' names")
+    group.add_argument("--split", help="of a TFDS or Hugging Face dataset, such as train or 'train[:10%%]'")
+    group.add_argument("--config", help="of a TFDS or Hugging Face dataset")
+    group.add_argument("--group", help="of a Zarr store or an HDF5 file")
+    group.add_argument("--keys", metavar="ARRAY", action="append", help="an array of that group; repeatable")
+    group.add_argument("--dim", help="the dimension of a NetCDF file that records lie along (default: time)")
     group.add_argument("--files", metavar="COLUMN", action="append", help="a manifest's column of paths; repeatable")
     group.add_argument("--images", metavar="FOLDER", help="the images of a COCO annotation file")
     group.add_argument("--raw", action="store_true", help="TFRecord or ArrayRecord records that are not tf.Example")
@@ -85,12 +74,17 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def recognise(args: argparse.Namespace) -> Reading:
-    names = list(find_files(args.path, args.storage_options).names)
-    if not args.format and (pair := _coco_pair(names)):
+    if (kind := args.format or _marked(args)) in _MARKERS.values():  # A Zarr store may have millions of files.
+        return Reading(kind, args.path, _flags(args, kind), args.storage_options)
+    files = find_files(args.path, args.storage_options)
+    names, kind = list(files.names), kind or _layout_of(files)
+    if not kind and (pair := _coco_pair(names)):
         annotations, images = (posixpath.join(args.path, name) for name in pair)
         return Reading("coco", annotations, {"images": images}, args.storage_options)
-    kind = args.format or _format_of(names, args.path)
-    arguments: dict[str, Any] = {}
+    kind = kind or _format_of(files, args)
+    arguments = _flags(args, kind)
+    if kind in WITH_SPLITS and not args.split:
+        return _with_splits(Reading(kind, args.path, arguments, args.storage_options))
     if kind == "manifest" and args.files:
         arguments["files"] = args.files
     elif kind in ("tfrecord", "array_record") and args.raw:
@@ -99,11 +93,60 @@ def recognise(args: argparse.Namespace) -> Reading:
         has_documents = any(name.endswith(".idx") for name in names)
         arguments = {"length": args.length or (None if has_documents else 1024)}
         arguments |= {"dtype": args.dtype} if args.dtype else {}
+    elif kind == "netcdf" and not args.dim:
+        with open_netcdf(Reading(kind, args.path, {}, None).files()[0]) as dataset:
+            if "time" not in dataset.sizes:
+                raise ValueError(f"{args.path} has the dimensions {dict(dataset.sizes)}. Choose one with --dim")
+        arguments["dim"] = "time"
     elif kind == "coco":
         if not args.images:
             raise ValueError(f"If {redact(args.path)} holds COCO annotations, name the photos' folder with --images")
         arguments["images"] = args.images
     return Reading(kind, args.path, arguments, args.storage_options, _splits(names, kind))
+
+
+def _flags(args: argparse.Namespace, kind: str) -> dict[str, Any]:
+    given = {flag: value for flag in _FLAGS if (value := getattr(args, flag))}
+    if others := [flag for flag in given if kind not in _FLAGS[flag]]:
+        raise ValueError(
+            f"--{others[0]} is for {' and '.join(_FLAGS[others[0]])} data, but {redact(args.path)} is read as {kind}. "
+            "Leave it out, or pass --format"
+        )
+    return given
+
+
+def _marked(args: argparse.Namespace) -> str | None:
+    if re.search(r"[*{]", args.path):
+        return None
+    sizes = named_files(args.path, list(_MARKERS), args.storage_options).sizes
+    return next((kind for kind, size in zip(_MARKERS.values(), sizes, strict=True) if size > 0), None)
+
+
+def _layout_of(files: FileSet) -> str | None:
+    """The kind of dataset, if the folder has metadata that says more than its files' names."""
+    numbers = {name: number for number, name in enumerate(files.names)}
+    if MANIFEST in numbers:
+        return "cache"
+    if not files.whole_folder:
+        return None
+    if any(name.endswith(INFO) and name.removesuffix(INFO) + FEATURES in numbers for name in numbers):
+        return "tfds"
+    card = files.read(numbers[CARD], 0, _HEAD_BYTES) if CARD in numbers else b""
+    table = next((number for name, number in numbers.items() if posixpath.basename(name) in METADATA), None)
+    described = table is not None and re.search(rb"file_name|^PAR1", files.read(table, 0, _HEAD_BYTES))
+    kind = _commonest(list(numbers))
+    if kind in _ON_THE_HUB and (card.startswith(b"---") or any(map(SHARDED.fullmatch, numbers))):
+        return "huggingface"
+    return "huggingface" if described and kind in _MEDIA else None
+
+
+def _with_splits(reading: Reading) -> Reading:
+    path, config, options = reading.path, reading.arguments.get("config"), reading.storage_options
+    dataset = (
+        TfdsFolder(path, config, None, options) if reading.format == "tfds" else open_dataset(path, config, options)
+    )
+    splits = list(dataset.splits)
+    return reading.split(splits[0]) if len(splits) == 1 else reading._replace(splits=splits)
 
 
 def _coco_pair(names: Sequence[str]) -> tuple[str, str] | None:
@@ -114,23 +157,32 @@ def _coco_pair(names: Sequence[str]) -> tuple[str, str] | None:
 
 
 def _splits(names: Sequence[str], kind: str) -> list[str]:
-    if kind not in ("images", "audio", "arrow"):
+    if kind not in (*_MEDIA, "arrow"):
         return []
     is_data = re.compile(_FORMATS[kind], re.IGNORECASE).search
     return splits_among(sorted({name.partition("/")[0] for name in names if "/" in name and is_data(name)}))
 
 
-def _format_of(names: Sequence[str], path: str) -> str:
-    if MANIFEST in names:
-        return "cache"
+def _format_of(files: FileSet, args: argparse.Namespace) -> str:
+    if not (kind := _commonest(list(files.names))):
+        raise ValueError(
+            f"{files.location} is in no format known by name: it has {files.names[0]!r}. Name one with --format"
+        )
+    if kind == "coco" and not args.images:
+        first = next(at for at, name in enumerate(files.names) if re.search(_FORMATS[kind], name.lower()))
+        if sniff(Unpacked(files.subset([first])), 0, None)[1].lstrip().startswith("["):
+            return "manifest"
+    return kind
+
+
+def _commonest(names: Sequence[str]) -> str | None:
     endings = Counter(posixpath.basename(name).lower() for name in names[:: 1 + len(names) // 10_000])
     counts = {
         kind: sum(count for name, count in endings.items() if re.search(pattern, name))
         for kind, pattern in _FORMATS.items()
     }
-    if not (most := max(counts.values())):
-        raise ValueError(f"{redact(path)} is in no format known by name: it has {names[0]!r}. Name one with --format")
-    return next(kind for kind, count in counts.items() if 10 * count >= most)
+    most = max(counts.values())
+    return next((kind for kind, count in counts.items() if 10 * count >= most > 0), None)
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -139,21 +191,3 @@ def _json_object(text: str) -> dict[str, Any]:
     except (ValueError, TypeError):
         # argparse's own message would repeat the text, credentials and all.
         raise argparse.ArgumentTypeError("it must be a JSON object, such as '{\"anon\": true}'") from None
-
-
-def samples_of(source: Source) -> list[Record]:
-    """A few readable records, spread over the source."""
-    with Runtime(1) as runtime:
-        return list(filter(None, sample(source._node, Scope(runtime))))
-
-
-def media_of(source: Source) -> dict[str, str]:
-    """By field: "image", "audio" or "video". Contents decide, or else the name, since the samples may be bad."""
-    samples = samples_of(source)
-    found = dict.fromkeys(image_fields(samples), "image")
-    for record in samples:
-        found |= {name: "audio" for name, value in record.items() if kind_of(value) == "bytes" and _SOUND.match(value)}
-    for name, kind in (source._node.fields() or {}).items():
-        if kind == "bytes" and (medium := _BY_NAME.get(name.rpartition(".")[2])):
-            found.setdefault(name, medium)
-    return found

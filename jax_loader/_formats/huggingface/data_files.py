@@ -11,7 +11,7 @@ from jax_loader._base.errors import LoaderError
 from jax_loader._base.reporting import warn
 from jax_loader._formats.arrow.ipc import ArrowReader
 from jax_loader._formats.arrow.parquet import ParquetReader
-from jax_loader._formats.folders import AUDIO, IMAGES
+from jax_loader._formats.folders import AUDIO, IMAGES, VIDEOS
 from jax_loader._formats.huggingface.media_folders import METADATA, DescribedFiles, LabelledFiles, parent_folders
 from jax_loader._formats.huggingface.repository import Config
 from jax_loader._formats.manifest.csv_header import Dialect, field_name, rows_of
@@ -27,7 +27,7 @@ from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options
 from jax_loader._storage.unpack import Unpacked
 
-_MEDIA = {"image": IMAGES.suffixes, "audio": AUDIO.suffixes, "video": "mp4 mkv avi mov mpeg webm"}
+_MEDIA = {"image": IMAGES.suffixes, "audio": AUDIO.suffixes, "video": VIDEOS.suffixes}
 # Of two formats with as many files, the earlier is the data.
 _SUFFIXES = {"parquet": "parquet", "arrow": "arrow", "json": "jsonl ndjson json", "csv": "csv tsv", "tar": "tar tgz"}
 _SUFFIXES |= {**_MEDIA, "text": "txt"}

@@ -9,6 +9,7 @@ import numpy as np
 from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.linked_files import portable
+from jax_loader._images.containers import VideoFile
 from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import locate
@@ -46,7 +47,11 @@ class LabelledFiles(FileReader):
         return self.files.names[index]
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
-        columns = {self._field: self.files.read_files(indices)} if wanted is None or self._field in wanted else {}
+        columns = (
+            {self._field: _contents(self.files, indices, self._field)}
+            if wanted is None or self._field in wanted
+            else {}
+        )
         return columns if self.classes is None else columns | {"label": self._labels[indices]}
 
 
@@ -68,7 +73,7 @@ class DescribedFiles(Reader):
     kind = "read_huggingface"
 
     def __init__(self, table: FileReader, folders: Sequence[str], files: FileSet, field: str) -> None:
-        self._table, self._folders, self._files = table, folders, files
+        self._table, self._folders, self._files, self._field = table, folders, files, field
         self.location, self.classes = files.location, table.classes
         self._numbers = {name: number for number, name in enumerate(files.names)}
         self._columns = {_media_field(column, field) or column: column for column in table.fields() or ()}
@@ -106,7 +111,7 @@ class DescribedFiles(Reader):
         lists = [cell if isinstance(cell, list) else [cell] if cell and cell is not MISSING else [] for cell in cells]
         folders = [self._folders[table] for table in locate(self._table.bounds, indices).tolist()]
         numbers = [self._number(folder, name) for folder, names in zip(folders, lists, strict=True) for name in names]
-        data = iter(self._files.read_files(np.array(numbers, np.int64)))
+        data = iter(_contents(self._files, np.array(numbers, np.int64), self._field))
         found = [[next(data) for _ in names] for names in lists]
         return [
             own if isinstance(cell, list) else own[0] if own else None for cell, own in zip(cells, found, strict=True)
@@ -116,6 +121,10 @@ class DescribedFiles(Reader):
         if (number := self._numbers.get(posixpath.normpath(posixpath.join(folder, portable(str(name)))))) is None:
             raise BadRecord(f"it names {name!r}, which is not in {posixpath.join(self.location, folder)}")
         return number
+
+
+def _contents(files: FileSet, numbers: Indices, field: str) -> list[Any]:
+    return [VideoFile(files, number) for number in numbers.tolist()] if field == "video" else files.read_files(numbers)
 
 
 def _media_field(column: str, field: str) -> str | None:

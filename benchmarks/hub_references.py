@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import importlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -30,11 +32,23 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 BRIDGE = SHARED / "rlds/bridge_dataset/1.0.0"
 
 
+def offline(name: str) -> Any:
+    """`datasets` or `tensorflow_datasets`, kept from reporting downloads and from looking for metadata online."""
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "NO_GCE_CHECK": "true"}
+    library = importlib.import_module(name)
+    if name == "datasets":
+        library.disable_progress_bars()
+    else:
+        library.core.utils.gcs_utils._is_gcs_disabled = True
+        library.disable_progress_bar()
+    return library
+
+
 def prepare_tfds(
     root: Path, dataset: str, features: Any, splits: dict[str, int], example: Callable[[int], Any], **options: Any
 ) -> Path:
     """Runs a TFDS builder whose record `n` is `example(n)`. Its first config is the default."""
-    import tensorflow_datasets as tfds
+    tfds = offline("tensorflow_datasets")
 
     class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         name, VERSION = dataset, tfds.core.Version(options.pop("version", "1.0.0"))
@@ -50,14 +64,13 @@ def prepare_tfds(
             return ((number, example(100 * count + number)) for number in range(count))
 
     shards = tfds.download.DownloadConfig(num_shards=options.pop("shards", 1), try_download_gcs=False)
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Or it would ask Google for the dataset's metadata.
     (builder := Builder(data_dir=root, **options)).download_and_prepare(download_config=shards)
     shutil.rmtree(root / "downloads", ignore_errors=True)
     return Path(builder.data_dir)
 
 
 def _write_tfds(root: Path) -> None:
-    import tensorflow_datasets as tfds
+    tfds = offline("tensorflow_datasets")
 
     f = tfds.features
     zoo = {
@@ -144,7 +157,7 @@ def _write_tfds(root: Path) -> None:
 
 
 def _write_hub(root: Path) -> None:
-    import datasets as ds
+    ds = offline("datasets")
 
     features = {
         "image": ds.Image(),
@@ -184,8 +197,8 @@ def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def read_by_tfds(folder: Path, split: str) -> dict[str, Any]:
+    tfds = offline("tensorflow_datasets")
     import tensorflow as tf
-    import tensorflow_datasets as tfds
 
     def skipped(feature: Any) -> Any:
         """Leaves images encoded."""
@@ -218,7 +231,7 @@ def read_by_tfds(folder: Path, split: str) -> dict[str, Any]:
 
 
 def read_by_datasets(folder: Path, config: str | None, split: str, cache: Path) -> dict[str, Any]:
-    import datasets as ds
+    ds = offline("datasets")
 
     if (folder / "dataset_dict.json").exists():
         dataset = ds.load_from_disk(folder)[split]
@@ -232,11 +245,7 @@ def read_by_datasets(folder: Path, config: str | None, split: str, cache: Path) 
 
 def references() -> dict[str, Any]:
     """The digests of every case, by its name."""
-    import datasets as ds
-    import tensorflow_datasets as tfds
-
-    tfds.core.utils.gcs_utils._is_gcs_disabled = ds.config.HF_HUB_OFFLINE = True
-    found = {}
+    tfds, found = offline("tensorflow_datasets"), {}
     for case in TFDS_CASES:
         path, config, version, split = case
         root, name = (DATA / "tfds" / path).parent, Path(path).name
@@ -247,6 +256,7 @@ def references() -> dict[str, Any]:
         for name, config, split in HUB_CASES:
             found[str((name, config, split))] = read_by_datasets(hub_folder(name, written), config, split, cache)
         found["rlds/bridge_dataset"] = read_by_tfds(BRIDGE, "train")
+        found["arrayrecord/c4"] = read_by_tfds(SHARED / "arrayrecord/c4", "validation")
         for path, split in SHARED_HUB_CASES:
             found[path] = read_by_datasets(SHARED / path, None, split, cache)
     return found

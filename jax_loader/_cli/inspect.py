@@ -22,7 +22,7 @@ from jax_loader._cli.samples import media_of, samples_of
 from jax_loader._state.state import describe
 from jax_loader._state.table import Leaves
 
-_CLASSES_NAMED = 10
+_CLASSES_NAMED, _TFDS_SAMPLED = 10, 16
 _PRESETS = {"image": "jl.vision.train(224", "audio": "jl.audio.log_mel(300", "video": "jl.vision.video(8, 224"}
 _TREE = "_METADATA"
 
@@ -47,7 +47,9 @@ def _dataset(reading: Reading) -> dict[str, Any]:
     if splits:
         reading = reading.split(max(splits, key=splits.__getitem__))
     records = reading.open()
-    source = reading.steps_of(records)
+    # Samples from all over a TFDS dataset would have their shards scanned.
+    head = records[:_TFDS_SAMPLED] if reading.format == "tfds" else records
+    source = reading.steps_of(head)
     samples, media = samples_of(source), media_of(source)
     names = dict.fromkeys([*(source._node.fields() or ()), *(name for record in samples for name in record)])
     values = {name: [record[name] for record in samples if record.get(name) is not None] for name in names}
@@ -57,11 +59,10 @@ def _dataset(reading: Reading) -> dict[str, Any]:
     return {
         "format": reading.format,
         "records": len(records),
-        **({} if source is records else {"steps": len(source)}),
         "splits": splits,
         "fields": fields,
         "classes": source.classes,
-        "code": _code(reading, source is not records, media, fields, regular),
+        "code": _code(reading, source is not head, media, fields, regular),
     }
 
 
@@ -115,8 +116,6 @@ def _print_dataset(report: dict[str, Any]) -> None:
     facts = {"format": report["format"], "records": report["records"]}
     if report["splits"]:
         facts["records"] = ", ".join(f"{count:,} in {name}" for name, count in report["splits"].items())
-    if "steps" in report:
-        facts["steps"] = report["steps"]
     if classes := report["classes"]:
         named = classes[:_CLASSES_NAMED] + ["..."] * (len(classes) > _CLASSES_NAMED)
         facts["classes"] = f"{len(classes):,}: {', '.join(named)}"

@@ -45,6 +45,7 @@ _LAYOUTS = ("tfds", "huggingface", "lerobot", "zarr", "cache")
 _MARKERS = {"meta/info.json": "lerobot", "zarr.json": "zarr", ".zgroup": "zarr", ".zarray": "zarr"}
 _MEDIA = ("images", "audio", "videos")
 _ON_THE_HUB = ("parquet", "arrow", "manifest", "coco", "text", "webdataset", *_MEDIA)
+_JSON_RECORDS = re.compile(r"\s*(\[|\{.*\}\s*\n\s*\{)")  # An array, or an object on each line.
 _HEAD_BYTES = 4096
 # The formats that each flag applies to. The older flags are passed over where they do not apply.
 _FLAGS = {
@@ -74,10 +75,14 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def recognise(args: argparse.Namespace) -> Reading:
-    if (kind := args.format or _marked(args)) in _MARKERS.values():  # A Zarr store may have millions of files.
+    # These flags are for plain files, so with them a dataset's metadata is passed over.
+    plain = args.files or args.images or args.raw or args.dtype or args.length
+    kind = args.format or (None if plain else _marked(args))
+    if kind and kind in _MARKERS.values():  # They are not listed: a Zarr store may have millions of files.
         return Reading(kind, args.path, _flags(args, kind), args.storage_options)
     files = find_files(args.path, args.storage_options)
-    names, kind = list(files.names), kind or _layout_of(files)
+    names = list(files.names)
+    kind = kind or ("cache" if MANIFEST in names else None if plain else _layout_of(files))
     if not kind and (pair := _coco_pair(names)):
         annotations, images = (posixpath.join(args.path, name) for name in pair)
         return Reading("coco", annotations, {"images": images}, args.storage_options)
@@ -124,11 +129,9 @@ def _marked(args: argparse.Namespace) -> str | None:
 
 def _layout_of(files: FileSet) -> str | None:
     """The kind of dataset, if the folder has metadata that says more than its files' names."""
-    numbers = {name: number for number, name in enumerate(files.names)}
-    if MANIFEST in numbers:
-        return "cache"
     if not files.whole_folder:
         return None
+    numbers = {name: number for number, name in enumerate(files.names)}
     if any(name.endswith(INFO) and name.removesuffix(INFO) + FEATURES in numbers for name in numbers):
         return "tfds"
     card = files.read(numbers[CARD], 0, _HEAD_BYTES) if CARD in numbers else b""
@@ -170,7 +173,7 @@ def _format_of(files: FileSet, args: argparse.Namespace) -> str:
         )
     if kind == "coco" and not args.images:
         first = next(at for at, name in enumerate(files.names) if re.search(_FORMATS[kind], name.lower()))
-        if sniff(Unpacked(files.subset([first])), 0, None)[1].lstrip().startswith("["):
+        if _JSON_RECORDS.match(sniff(Unpacked(files.subset([first])), 0, None)[1]):
             return "manifest"
     return kind
 

@@ -75,7 +75,7 @@ def _parse(text: str) -> SplitSlice:
         name, start, start_unit, stop, stop_unit, shard = match.groups()
         if shard:
             return SplitSlice(name, int(shard), int(shard) + 1, "shard")
-        edges, unit = [edge and float(edge) for edge in (start, stop)], start_unit or stop_unit
+        edges, unit = [float(edge) if edge else None for edge in (start, stop)], start_unit or stop_unit
         if stop_unit in (None, unit) and (unit != "%" or all(abs(edge or 0) <= 100 for edge in edges)):
             return SplitSlice(name, edges[0], edges[1], unit)
     raise ValueError(f"Cannot read the split {text!r}. Write it as in 'train', 'train[:90%]' or 'train[:500]+test'")

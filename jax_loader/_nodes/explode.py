@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import abc
+import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,9 +26,11 @@ from jax_loader._base.columns import (
 )
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import under_any
+from jax_loader._nodes.leaves.leaf import Leaf
+from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.passes import Pass, Version
 from jax_loader._nodes.select import check_fields
-from jax_loader._plan.graph import node_name, varies
+from jax_loader._plan.graph import node_name, varies, walk, with_leaves
 from jax_loader._plan.indexed import Indexed, fixed_length, locate_records
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
@@ -34,9 +38,35 @@ from jax_loader._plan.scope import Scope
 from jax_loader._plan.user_code import origin_of, record_error
 from jax_loader._state.cursor import digest
 from jax_loader._storage.arrays import bounds_of
+from jax_loader._storage.store import Data
 
 _BYTES_FOR_A_PYTHON_STEP = 4096
 _PARENT_TAKEN = "explode makes the field 'parent', which the records already have. Rename theirs first"
+_BLIND_TO_VALUES = ("slice", "take", "indices", "split", "filter", "concat", "select")
+
+
+class Frames:
+    """Byte strings that lie in `record`, each from one number of `spans` to the other. None is touched until taken."""
+
+    __slots__ = ("_record", "_spans")
+
+    def __init__(self, record: Data, spans: Indices) -> None:
+        self._record, self._spans = record, spans
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __getitem__(self, at: int) -> memoryview:
+        start, stop = self._spans[at].tolist()
+        return memoryview(self._record)[start:stop]
+
+
+class FramesReader(Reader):
+    """Its records hold long lists of images, which would cost far more to copy than the one that a row needs."""
+
+    @abc.abstractmethod
+    def with_frames(self, names: tuple[str, ...]) -> Reader:
+        """A reader of the same records, which may give `Frames` in place of lists under these names."""
 
 
 class Explode(Indexed):
@@ -52,7 +82,8 @@ class Explode(Indexed):
             raise FieldError(_PARENT_TAKEN)
         if not upstream.indexed or varies(upstream):
             fixed_length(upstream, "explode")
-        self.upstream, self.names, self._version = upstream, tuple(sorted(set(names))), version
+        self.names, self._version = tuple(sorted(set(names))), version
+        self.upstream = _with_frames(upstream, self.names)
 
     def signature(self) -> str:
         return f"{self.label()[:-1]}, {self.length()} rows, digest {digest(self.bounds):08x})"
@@ -89,8 +120,24 @@ class Explode(Indexed):
         return _Elements(self, scope, epochs, parents, offsets - self.bounds[parents])
 
 
+def _with_frames(upstream: Node, names: tuple[str, ...]) -> Node:
+    """Only where no step between the reader and `explode` would see them."""
+
+    def has_frames(node: Node) -> bool:
+        return isinstance(node, Leaf) and isinstance(node.reader, FramesReader)
+
+    def replaced(leaf: Any) -> Node:
+        if has_frames(leaf):
+            leaf = copy.copy(leaf)
+            leaf.reader = leaf.reader.with_frames(names)
+        return leaf
+
+    blind = all(isinstance(step, Leaf) or step.kind in _BLIND_TO_VALUES for step in walk(upstream))
+    return with_leaves(upstream, replaced) if blind and any(map(has_frames, walk(upstream))) else upstream
+
+
 def _length(records: Rows, row: int, name: str, value: Any) -> int:
-    if isinstance(value, list | tuple) or (kind_of(value) != "bytes" and np.ndim(value) > 0):
+    if isinstance(value, list | tuple | Frames) or (kind_of(value) != "bytes" and np.ndim(value) > 0):
         return len(value)
     found = "missing" if value is MISSING else "null" if value is None else f"a single {type(value).__name__}"
     raise record_error(origin_of(records, row), f"explode needs a list or an array in {name!r}, which is {found}")

@@ -16,7 +16,7 @@ TFDS_CASES = [
         ("tfrecord/zoo", None, None, split)
         for split in ("all", "train[:50%]", "train[-25%:]+test[1:]", "train[1shard]")
     ),
-    *(("tfrecord/zoo", None, None, split) for split in ("train[12.5%:-1%]", "train[-2shard:]", "train[3:-2]")),
+    *(("tfrecord/zoo", None, None, split) for split in ("train[12.5%:-10%]", "train[-2shard:]", "train[3:-2]")),
     ("tfrecord/zoo", "small", None, "train"),
     ("tfrecord/zoo", "large", "1.9.0", "train"),
     ("tfrecord/robot", None, None, "train"),
@@ -95,6 +95,7 @@ def write_files(root, files):
 def write_repositories(root):
     """All but `pushed` and `saved`, which `datasets` wrote."""
     sheet = 'Id,Review Text,score\n{0},"good, really",1.5\n{0}1,bad,2\n'
+    header = "file_name,Caption,mask_file_name"
     photos = "train/dog/1", "train/cat/2", "train/cat/10", "val/dog/3"
     repositories = {
         "card": {
@@ -115,8 +116,8 @@ def write_repositories(root):
         "photos": {f"{name}.ppm": picture(at) for at, name in enumerate(photos)},
         "captions": {
             **{f"{name}.ppm": picture(at) for at, name in enumerate(photos)},
-            "train/metadata.csv": "file_name,Caption,mask_file_name\ndog/1.ppm,a dog,cat/2.ppm\ncat/10.ppm,a cat,cat/2.ppm\n",
-            "val/metadata.csv": "file_name,Caption,mask_file_name\n./dog/3.ppm,another,dog/3.ppm\n",
+            "train/metadata.csv": f"{header}\ndog/1.ppm,a dog,cat/2.ppm\ncat/10.ppm,a cat,cat/2.ppm\n",
+            "val/metadata.csv": f"{header}\n./dog/3.ppm,another,dog/3.ppm\n",
         },
         "clips": {
             **{f"{name}.wav": name.encode() for name in "abc"},
@@ -133,6 +134,10 @@ def write_repositories(root):
 
 def hub_folder(name, written):
     return DATA / "hub" / name if name in ("pushed", "saved") else written / name
+
+
+def expected(case):
+    return json.loads(DIGESTS.read_text())[str(case)]
 
 
 def _plain(value):

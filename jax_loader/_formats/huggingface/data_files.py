@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import posixpath
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jax_loader._base.errors import LoaderError
@@ -32,7 +32,11 @@ _MEDIA = {"image": IMAGES.suffixes, "audio": AUDIO.suffixes, "video": VIDEOS.suf
 _SUFFIXES = {"parquet": "parquet", "arrow": "arrow", "json": "jsonl ndjson json", "csv": "csv tsv", "tar": "tar tgz"}
 _SUFFIXES |= {**_MEDIA, "text": "txt"}
 _FORMATS = {f".{suffix}": kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_BY_PATHS = {"parquet": ParquetReader, "arrow": ArrowReader, "tar": WebDatasetReader}
+_BY_PATHS: dict[str, Callable[[list[str], Options], FileReader]] = {
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "tar": WebDatasetReader,
+}
 _KNOWN_SETTINGS = {"config_name", "data_files", "data_dir", "default", "description", "version", "features"}
 _KNOWN_SETTINGS |= {"sep", "delimiter", "names", "column_names", "encoding", "drop_labels", "drop_metadata"}
 

@@ -51,6 +51,10 @@ class ArrayRecordReader(ExampleReader):
         self._decoded = BlockCache(files.location, int(self._group_sizes.max()))
         super().__init__(files, bounds_of(index["records"]), index, raw)
 
+    def records_or_faults(self, indices: Indices) -> Sequence[Data | str]:
+        """Each record's bytes, or why it is bad."""
+        return self._stored(indices)[0]
+
     def _records(self, indices: Indices) -> Sequence[Data]:
         (records,) = self._stored(indices)
         for record in records:

@@ -1,23 +1,25 @@
 """A prepared TFDS dataset, typed and shaped by its `features.json`."""
 
-import functools
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import LoaderError, suspecting
+from jax_loader._base.nesting import under_any
 from jax_loader._formats.records.example_proto import ExampleView
 from jax_loader._formats.shards import ShardReader
 from jax_loader._formats.splits import SplitSlice, cut, read_splits
+from jax_loader._formats.tfds.episodes import Episodes
 from jax_loader._formats.tfds.features import Features, Field
 from jax_loader._formats.tfds.folder import FEATURES, TfdsFolder
 from jax_loader._formats.tfds.shards import LazyShards, ReaderShards, TFRecordShards
 from jax_loader._formats.tfds.values import value_of
+from jax_loader._nodes.explode import FramesReader
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source, source_of
-from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.listing import Options, Path
 
 
@@ -45,21 +47,13 @@ def read_tfds(
 
     def read(part: SplitSlice) -> Source:
         reader = TfdsReader(folder, part.name, storage_options)
-        rows, bounds = part.rows(len(reader), reader.bounds), reader.bounds
-        needed = np.minimum(bounds[1:], rows.stop) > np.maximum(bounds[:-1], rows.start)
-        if len(absent := np.flatnonzero(needed & (reader.files.sizes < 0))):
-            first = int(absent[0])
-            others = f", nor do {len(absent) - 1:,} more shards" * (len(absent) > 1)
-            instead = f", or read the split '{part.name}[:{first}shard]'" * (
-                reader.files.sizes[:first].min(initial=1) > 0 < first
-            )
-            raise FileNotFoundError(f"{reader.files.path(first)} does not exist{others}. Finish the download{instead}")
+        _require_shards(reader, part.name, rows := part.rows(len(reader), reader.bounds))
         return cut(source_of(reader), rows)
 
     return read_splits(split, folder.splits, folder.location, read)
 
 
-class TfdsReader(ShardReader):
+class TfdsReader(ShardReader, FramesReader):
     kind = "read_tfds"
 
     def __init__(self, folder: TfdsFolder, split: str, options: Options) -> None:
@@ -73,20 +67,22 @@ class TfdsReader(ShardReader):
                 f"Cannot use {folder.location}/{FEATURES}: {cause}. jl.read_tfrecord gives the values as stored"
             ) from error
         self._fields = features.fields
-        self._steps_of = {name: steps for steps in features.steps for name in self._fields if _under(name, steps)}
+        self._steps_of = {name: steps for steps in features.steps for name in under_any(self._fields, [steps])}
+        counted = {steps: self._cheapest(steps) for steps in self._steps_of.values()}
         self._shards: LazyShards[Any] = (
-            TFRecordShards(shards, {steps: self._cheapest(steps) for steps in self._steps_of.values()})
+            TFRecordShards(shards, counted)
             if shards.file_format == "tfrecord"
-            else ReaderShards(shards, options)
+            else ReaderShards(shards, counted, options)
         )
-        self._mapped = shards.file_format == "tfrecord" and self.files.local
-        self._episodes = BlockCache(self.location, 1)
+        self._episodes = Episodes(self._shards, self._fields) if counted else None
+        self._lazy: frozenset[str] = frozenset()
         labels = [field for field in (self._fields.get("label"), *self._fields.values()) if field and field.classes]
         if labels:
             lines = (folder.text(labels[0].labels_file) or "").split("\n")
             self.classes = tuple(filter(None, map(str.strip, lines))) or tuple(map(str, range(labels[0].classes)))
 
     def _cheapest(self, steps: str) -> tuple[str, Field]:
+        """The field by which to count the steps."""
         own = [(name, self._fields[name]) for name, owner in self._steps_of.items() if owner == steps]
         return min(own, key=lambda it: (it[1].optional, it[1].encoding != "none", it[1].kind != "number", it[1].shape))
 
@@ -97,7 +93,12 @@ class TfdsReader(ShardReader):
         return self._shards.lengths(indices, self._steps_of[field]) if field in self._steps_of else None
 
     def expect_blocks(self, block: int) -> Reader:
-        return self if self._steps_of else super().expect_blocks(block)  # Episodes are cached in any case.
+        return self if self._episodes else super().expect_blocks(block)  # Episodes are cached in any case.
+
+    def with_frames(self, names: tuple[str, ...]) -> Reader:
+        reader = copy.copy(self)
+        reader._lazy = frozenset(under_any(self._fields, names))
+        return reader
 
     def _load(self, indices: Indices, parts: Wanted) -> Sequence[Sequence[Any]]:
         return [self._shards.load(indices)]
@@ -106,72 +107,31 @@ class TfdsReader(ShardReader):
         names = tuple(self._fields if wanted is None else filter(self._fields.__contains__, wanted))
         if not names:
             return {}
-        if self._steps_of:
-            rows = self._read_episodes(indices, names)
-        else:
-            rows = []
-            for row, stored in enumerate(self._stored(indices)[0]):
-                with suspecting(row):
-                    example = ExampleView(self._shards.checked(stored))
-                    rows.append([value_of(example, name, self._fields[name]) for name in names])
-        return {name: _column(self._fields[name], values) for name, *values in zip(names, *rows, strict=True)}
+        columns = self._episodes.read(indices, names, self._lazy) if self._episodes else self._parse(indices, names)
+        return {name: _column(self._fields[name], values) for name, values in zip(names, columns, strict=True)}
 
-    def _read_episodes(self, indices: Indices, names: tuple[str, ...]) -> list[list[Any]]:
-        """An episode is read again for each of its steps, so it is verified and parsed only once."""
-        keys = [(index, names) for index in indices.tolist()]
-        rows = self._episodes.get_many(keys, functools.partial(self._parse_episodes, names), _memory)
-        if not any(type(value) is _Spans for row in rows for value in row):
-            return [list(map(_own_lists, row)) for row in rows]
-        return [
-            [value.of(memoryview(stored)) if type(value) is _Spans else _own_lists(value) for value in row]
-            for row, stored in zip(rows, self._shards.load(indices), strict=True)
-        ]
-
-    def _parse_episodes(self, names: tuple[str, ...], keys: list[tuple[int, Any]]) -> list[list[Any]]:
-        stored = self._shards.load(np.array([index for index, _ in keys]))
-        examples = (ExampleView(self._shards.checked(one)) for one in stored)
-        return [[self._to_cache(example, name) for name in names] for example in examples]
-
-    def _to_cache(self, example: ExampleView, name: str) -> Any:
-        field = self._fields[name]
-        if self._mapped and field[:3] == ("bytes", (-1,), ()) and not field.optional:
-            return _Spans(np.array(example.spans(name), np.int64).reshape(-1, 2))
-        return _frozen(value_of(example, name, field))
+    def _parse(self, indices: Indices, names: tuple[str, ...]) -> list[list[Any]]:
+        rows = []
+        for row, stored in enumerate(self._stored(indices)[0]):
+            with suspecting(row):
+                example = ExampleView(self._shards.checked(stored))
+                rows.append([value_of(example, name, self._fields[name]) for name in names])
+        return list(map(list, zip(*rows, strict=True)))
 
 
-class _Spans(NamedTuple):
-    """Where an episode's images lie in its record. The cache holds this in their place, and so fits far more."""
-
-    ranges: Indices
-
-    def of(self, record: memoryview) -> list[memoryview]:
-        return [record[start:stop] for start, stop in self.ranges.tolist()]
-
-
-def _under(name: str, prefix: str) -> bool:
-    return f"{name}/".startswith(f"{prefix}/")
+def _require_shards(reader: TfdsReader, split: str, rows: range) -> None:
+    """A download may be partial, so long as it holds these rows."""
+    sizes, bounds = reader.files.sizes, reader.bounds
+    needed = np.minimum(bounds[1:], rows.stop) > np.maximum(bounds[:-1], rows.start)
+    if len(absent := np.flatnonzero(needed & (sizes < 0))):
+        others = f", nor do {len(absent) - 1:,} more shards" * (len(absent) > 1)
+        present = int((sizes < 0).argmax())
+        instead = f", or read the split '{split}[:{present}shard]'" * (present > 0)
+        raise FileNotFoundError(
+            f"{reader.files.path(int(absent[0]))} does not exist{others}. Finish the download{instead}"
+        )
 
 
 def _column(field: Field, values: list[Any]) -> Column:
     regular = field.kind == "number" and len(field.sequences) < 2 and -1 not in field.sequences + field.shape
     return np.array(values) if regular and not any(value is None for value in values) else values
-
-
-def _frozen(value: Any) -> Any:
-    """Fit for the cache: read-only, and no view that would keep a whole record alive."""
-    if isinstance(value, np.ndarray):
-        value.flags.writeable = False
-    return list(map(_frozen, value)) if type(value) is list else bytes(value) if type(value) is memoryview else value
-
-
-def _own_lists(value: Any) -> Any:
-    """So that a `map` which changes a list does not change the cache."""
-    if type(value) is not list:
-        return value
-    return list(map(_own_lists, value)) if value and type(value[0]) is list else value.copy()
-
-
-def _memory(value: Any) -> int:
-    if isinstance(value, list | _Spans):
-        return 64 + sum(map(_memory, value))
-    return 64 + (len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 0))

@@ -1,8 +1,8 @@
 """The serialised records of a split. The metadata has their counts, so a shard is indexed only when first read."""
 
 import abc
+import contextlib
 import functools
-from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -29,6 +29,7 @@ from jax_loader._storage.listing import Options
 from jax_loader._storage.store import Data
 
 T = TypeVar("T")
+Counted = dict[str, tuple[str, Field]]  # For each nested dataset, one of its fields.
 _REMOTE_AT_ONCE = 16
 _WORTH_MAPPING = 256 << 10
 
@@ -36,9 +37,11 @@ _WORTH_MAPPING = 256 << 10
 class LazyShards(abc.ABC, Generic[T]):
     """`T` is what it takes to read from one shard."""
 
-    def __init__(self, shards: Shards) -> None:
+    is_mapped = False  # Whether loading a record again costs nothing.
+
+    def __init__(self, shards: Shards, counted: Counted) -> None:
         parsers()
-        self.files, self.bounds = shards.files, shards.bounds
+        self.files, self.bounds, self._counted = shards.files, shards.bounds, counted
         self._open: dict[int, T] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,9 +55,14 @@ class LazyShards(abc.ABC, Generic[T]):
     def checked(self, stored: Any) -> Data:
         """The record's bytes."""
 
-    def lengths(self, indices: Indices, steps: str) -> Indices | None:
-        """Of one of the nested datasets, if the index has them."""
-        return None
+    def lengths(self, indices: Indices, steps: str) -> Indices:
+        """Of one of the nested datasets. A bad episode counts as one step, so that it is read and reported."""
+        lengths = np.ones(len(indices), np.int64)
+        for row in range(len(indices)):  # One at a time, since episodes may be large.
+            with contextlib.suppress(BadRecord):
+                example = ExampleView(self.checked(self.load(indices[row : row + 1])[0]))
+                lengths[row] = len(value_of(example, *self._counted[steps]))
+        return lengths
 
     @abc.abstractmethod
     def _index(self, shard: FileSet) -> tuple[T, int]:
@@ -77,12 +85,12 @@ class LazyShards(abc.ABC, Generic[T]):
 
 
 class TFRecordShards(LazyShards[tuple[FileSet, Found]]):
-    """`counted` has a field of each nested dataset, whose lengths are noted in the same scan."""
+    """The scan of a shard also counts its episodes' steps, so that a remote one is not fetched again for that."""
 
-    def __init__(self, shards: Shards, counted: dict[str, tuple[str, Field]]) -> None:
+    def __init__(self, shards: Shards, counted: Counted) -> None:
         crc32c()
-        super().__init__(shards)
-        self._counted = counted
+        super().__init__(shards, counted)
+        self.is_mapped = self.files.local
 
     def _index(self, shard: FileSet) -> tuple[tuple[FileSet, Found], int]:
         kind = f"tfds {list(self._counted.values())} up to {limits.record_bytes}"
@@ -115,34 +123,33 @@ class TFRecordShards(LazyShards[tuple[FileSet, Found]]):
             raise BadRecord("It fails its checksum")
         return record
 
-    def lengths(self, indices: Indices, steps: str) -> Indices | None:
+    def lengths(self, indices: Indices, steps: str) -> Indices:
         return self._column(f"lengths {steps}", *self._place(indices))
 
 
-def _scan(counted: dict[str, tuple[str, Field]], files: FileSet, number: int) -> Found:
-    lengths: dict[int, Sequence[int]] = {}
+def _scan(counted: Counted, files: FileSet, number: int) -> Found:
+    lengths: dict[str, dict[int, int]] = {steps: {} for steps in counted}
 
     def count(row: int, record: Data) -> None:
-        try:
+        with contextlib.suppress(BadRecord):
             example = ExampleView(record)
-            lengths[row] = [len(value_of(example, *field)) for field in counted.values()]
-        except BadRecord:
-            pass
+            for steps, field in counted.items():
+                lengths[steps][row] = len(value_of(example, *field))
 
     starts = find_records(files.window(number), files.path(number), count if counted else None)
-    # A bad episode counts as one step, so that it is read and reported.
-    table = np.array([lengths.get(row, [1] * len(counted)) for row in range(len(starts) * bool(counted))], np.int64)
-    columns = {f"lengths {steps}": table.reshape(-1, len(counted))[:, at] for at, steps in enumerate(counted)}
-    return {"edges": np.append(starts - HEAD, files.size(number)), **columns}
+    found = {"edges": np.append(starts - HEAD, files.size(number))}
+    for steps, known in lengths.items():
+        found[f"lengths {steps}"] = np.array([known.get(row, 1) for row in range(len(starts))], np.int64)
+    return found
 
 
 class ReaderShards(LazyShards[Reader]):
     """ArrayRecord or Parquet, through a reader for each shard."""
 
-    def __init__(self, shards: Shards, options: Options) -> None:
+    def __init__(self, shards: Shards, counted: Counted, options: Options) -> None:
         self._parquet = shards.file_format == "parquet"
         pa.load() if self._parquet else library()
-        super().__init__(shards)
+        super().__init__(shards, counted)
         self._options, self._decoders = options, Decoders()
 
     def _index(self, shard: FileSet) -> tuple[Reader, int]:
@@ -158,7 +165,10 @@ class ReaderShards(LazyShards[Reader]):
 
         def read(part: tuple[int, Indices]) -> None:
             reader, own = self._open[part[0]], rows[part[1]]
-            fill(stored, part[1], reader.read(own, ("data",))["data"] if self._parquet else reader._load(own, None)[0])  # type: ignore[attr-defined]
+            if isinstance(reader, ArrayRecordReader):
+                fill(stored, part[1], reader.records_or_faults(own))
+            else:
+                fill(stored, part[1], list(reader.read(own, ("data",))["data"]))
 
         if self.files.local:
             for part in groups(numbers):

@@ -21,7 +21,7 @@ Image = LazyModule("PIL.Image")
 
 
 def value_of(example: ExampleView, name: str, field: Field) -> Any:
-    """Numbers are a fresh array. Byte strings are views of the record, in a list for each axis."""
+    """Numbers are a fresh array. A lone byte string is a view of the record, and several are lists of copies."""
     try:
         if field.optional and not any(key == name or key.startswith(f"{name}/") for key in example.features):
             return None
@@ -49,7 +49,9 @@ def _elements(example: ExampleView, name: str, suffix: str, field: Field, outer:
     shape = outer + field.shape
     if field.kind != "number":
         strings: list[Any] = example.strings(name + suffix)
-        return _nested([decode(bytes(it)) for it in strings] if field.kind == "text" else strings, shape)
+        if field.kind == "text":
+            return _nested([decode(bytes(it)) for it in strings], shape)
+        return _nested(list(map(bytes, strings)) if shape else strings, shape)
     if field.encoding == "none":
         return example.numbers(name + suffix).astype(field.dtype).reshape(shape)[()]
     if _stores_shapes(field):

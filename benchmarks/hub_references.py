@@ -256,7 +256,6 @@ def references() -> dict[str, Any]:
         for name, config, split in HUB_CASES:
             found[str((name, config, split))] = read_by_datasets(hub_folder(name, written), config, split, cache)
         found["rlds/bridge_dataset"] = read_by_tfds(BRIDGE, "train")
-        found["arrayrecord/c4"] = read_by_tfds(SHARED / "arrayrecord/c4", "validation")
         for path, split in SHARED_HUB_CASES:
             found[path] = read_by_datasets(SHARED / path, None, split, cache)
     return found

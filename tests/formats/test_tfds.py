@@ -36,10 +36,14 @@ def test_values_equal_those_of_tfds(case):
     assert digests(source, source.classes) == expected(case)
 
 
-@pytest.mark.parametrize(("path", "split"), [("rlds/bridge_dataset", "train"), ("arrayrecord/c4", "validation")])
-def test_real_datasets_equal_those_of_tfds(shared, path, split):
+def test_bridge_equals_that_of_tfds(shared):
+    assert digests(jl.read_tfds(shared / "rlds/bridge_dataset", "train"), None) == expected("rlds/bridge_dataset")
+
+
+def test_converted_shards_are_found_under_stale_metadata(shared):
     array_record_library()
-    assert digests(jl.read_tfds(shared / path, split), None) == expected(path)
+    found = jl.read_tfds(shared / "arrayrecord/c4", "validation")
+    assert digests(found, None) == digests(jl.read_array_record(shared / "arrayrecord/c4/*validation*"), None)
 
 
 def test_fields_have_the_types_of_the_features():

@@ -18,6 +18,7 @@ from benchmarks.hub_datasets import SUITES as HUB_DATASETS
 from benchmarks.media_datasets import SUITES as MEDIA_DATASETS
 from benchmarks.records import SUITES as RECORDS
 from benchmarks.results import Figure, Result, ratio
+from benchmarks.workers import SUITES as WORKERS
 from tests import s3
 
 PRESET, OWN_GRAPH, CACHED = "jax_loader, preset", "jax_loader, own DALI graph", "jax_loader, preset, cached at 256"
@@ -292,3 +293,4 @@ SUITES |= MEDIA_DATASETS
 SUITES |= CHAT
 SUITES |= CORPORA
 SUITES |= HUB_DATASETS
+SUITES |= WORKERS

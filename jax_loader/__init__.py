@@ -32,6 +32,7 @@ from jax_loader._formats.tfds.reader import read_tfds
 from jax_loader._formats.tokens.reader import read_tokens
 from jax_loader._formats.webdataset.reader import read_webdataset
 from jax_loader._loader.loader import Loader
+from jax_loader._loader.workers.ray import ray_workers
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
@@ -57,6 +58,7 @@ __all__ = [
     "from_xarray",
     "limits",
     "mix",
+    "ray_workers",
     "read_array_record",
     "read_arrow",
     "read_audio",

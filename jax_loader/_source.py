@@ -18,6 +18,7 @@ from jax_loader._images.recoding import Sides
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
 from jax_loader._loader.settings import Settings
+from jax_loader._loader.workers.pool import Backend
 from jax_loader._nodes.chat.node import Chat
 from jax_loader._nodes.explode import Explode
 from jax_loader._nodes.filter import filtered
@@ -340,6 +341,7 @@ class Source:
         on_error: Literal["raise", "mask", "replace"] = "raise",
         max_bad_share: float = 0.5,
         threads: int | None = None,
+        workers: int | Backend = 0,
         prefetch: int = 2,
         hardware_decoding: bool = False,
         host: str | Sequence[str] = (),
@@ -357,7 +359,8 @@ class Source:
             on_error: For a bad record: `"raise"` a `RecordError`; `"mask"` its row with zeros, and add `valid` to every
                 batch; or `"replace"` it with a substitute chosen by its place.
             max_bad_share: The run stops when more than this share of a host's last 1,000 rows were bad.
-            threads: For decoding and for `map`. By default, the cores that this process may use.
+            threads: For decoding and for `map`. By default, the cores that this process may use, shared by `workers`.
+            workers: This many processes, or `jl.ray_workers(n)`, read, `map` and transform. Batches stay the same.
             prefetch: Batches made ahead of the newest state.
             hardware_decoding: Lets a GPU's JPEG hardware decode a share of each batch. It is faster, but a row's pixels
                 then depend on its place in the batch, by rounding.
@@ -379,6 +382,7 @@ class Source:
             hardware_decoding,
             field_names("host", host),
             bool(nested),
+            workers,
         )
         return Loader(settings)
 

@@ -12,6 +12,7 @@ from jax_loader._base.threads import Lock
 
 # Counts that are kept beside the nodes' totals. No node's id starts with a space.
 SLOTS, TOKENS, MASKED_TOKENS, LOSS_TOKENS, LOST_TARGETS = " slots", " tokens", " masked", " loss", " lost targets"
+STEPS, LOST_WORKERS, IN_WORKERS = " steps", " lost workers", " waiting for workers"
 
 
 class Meter:
@@ -36,6 +37,12 @@ class Meter:
     def totals(self) -> dict[str, tuple[int, float]]:
         # No lock: a forked child may have inherited it held.
         return {node_id: (int(records), seconds) for node_id, (records, seconds) in self._totals.copy().items()}
+
+    def take(self) -> dict[str, tuple[int, float]]:
+        """The totals, which then start again from nothing."""
+        with self._lock:
+            totals, self._totals = self.totals(), {}
+        return totals
 
 
 class _Timing:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import loky
@@ -20,9 +21,10 @@ def usable_cores() -> int:
     return int(loky.cpu_count())
 
 
-def process_pool(count: int) -> Any:
+def process_pool(count: int, initializer: Callable[..., None] | None = None, *arguments: Any) -> Any:
     """Its processes have this one's limits, use no accelerator, and end when this one does."""
-    return loky.ProcessPoolExecutor(count, initializer=_set_up, initargs=(os.getpid(), limits), env=CPU_ONLY)
+    given = os.getpid(), limits, initializer, arguments
+    return loky.ProcessPoolExecutor(count, initializer=_set_up, initargs=given, env=CPU_ONLY)
 
 
 def adopt_limits(theirs: Limits) -> None:
@@ -31,7 +33,7 @@ def adopt_limits(theirs: Limits) -> None:
         setattr(limits, field.name, getattr(theirs, field.name))
 
 
-def _set_up(parent: int, theirs: Limits) -> None:
+def _set_up(parent: int, theirs: Limits, initializer: Callable[..., None] | None, arguments: tuple[Any, ...]) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
@@ -40,3 +42,5 @@ def _set_up(parent: int, theirs: Limits) -> None:
     adopt_limits(theirs)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle.
     threading.Thread(target=watch, daemon=True).start()
+    if initializer:
+        initializer(*arguments)

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import time
 from collections.abc import Callable, Collection
 from concurrent.futures import CancelledError
 from typing import Any
@@ -22,6 +21,8 @@ from jax_loader._loader.prefetch import Prefetcher
 from jax_loader._loader.settings import Settings
 from jax_loader._loader.stats import Totals
 from jax_loader._loader.traced import arrays_in_use, why_untraceable
+from jax_loader._loader.workers.division import divided
+from jax_loader._loader.workers.pooled_work import PooledWork
 from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import outline, walk
 from jax_loader._plan.indexed import fixed_length
@@ -43,7 +44,7 @@ class Compiled:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.totals = settings, Totals(settings.on_error, settings.max_bad_share)
+        self.settings, self.totals = settings, Totals(settings)
         self._prefetcher: Prefetcher | None = None
         self._prepared, self._lock = False, Lock()
 
@@ -57,9 +58,10 @@ class Compiled:
             if self._prefetcher is None:
                 lanes = self.placement.share(self.settings.batch_size)[1]
                 capacities = dict.fromkeys(self.placement.gpus, 1) | {gpu: len(rows) for gpu, rows in lanes}
-                work = HostWork(self.settings, self._x64, self._graph, capacities, self.totals.meter)
-                uses_dali = bool(self._graph and self._graph.computed)
-                self._prefetcher = Prefetcher(Delivery(work, self.placement), self.settings.prefetch, uses_dali)
+                given = self.settings, self._x64, self._graph, capacities, self.totals.meter
+                work = PooledWork(*given, self.batching) if self.settings.workers else HostWork(*given)
+                threaded = bool(self.settings.workers or (self._graph and self._graph.computed))
+                self._prefetcher = Prefetcher(Delivery(work, self.placement), self.settings.prefetch, threaded)
                 lifetime.watch(self._prefetcher)
             return self._prefetcher
 
@@ -81,6 +83,8 @@ class Compiled:
         self._graph = traced_transform(settings, on_gpu=bool(self.placement.gpus))
         self.batching = batching_of(settings, self._graph)
         self.outlines = tuple(outline(node, name) for name, node in self.batching.nodes.items())
+        if settings.workers:
+            self.batching = divided(self.batching, on_gpu=bool(self._graph and self.placement.gpus))
         self._prepared = True
 
     @property
@@ -118,13 +122,13 @@ class Compiled:
         return place._replace(chosen=records.tobytes())
 
     def batch_at(self, place: Place) -> Delivered:
-        began = time.perf_counter()
+        began = self.totals.clocks()
         try:
             made = self.opened().get(place)
         except CancelledError:
             lifetime.end_thread_if_exiting()
             raise LoaderError("The loader was closed while this step was waiting for its batch") from None
-        self.totals.note_step(began, time.perf_counter())
+        self.totals.note_step(began)
         if self.settings.on_error != "raise":
             try:
                 self.totals.bad_records.note(made.rows, made.bad)

@@ -8,6 +8,7 @@ from jax_loader._base.checks import function, one_of, whole_number
 from jax_loader._base.columns import Columns
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import under_any, unflatten
+from jax_loader._loader.workers.pool import Backend
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.batches import POLICIES, Batching
 from jax_loader._plan.graph import has_substitutes, walk
@@ -32,6 +33,7 @@ class Settings:
     hardware_decoding: bool
     host: tuple[str, ...] = ()
     nested: bool = False
+    workers: int | Backend = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))
@@ -40,6 +42,8 @@ class Settings:
         whole_number("prefetch", self.prefetch, 0, 1024)
         if self.threads is not None:
             whole_number("threads", self.threads, 1, 4096)
+        if not isinstance(self.workers, Backend):
+            object.__setattr__(self, "workers", whole_number("workers", self.workers, 0, 1024))
         for name in ("transform", "jax_transform"):
             if getattr(self, name) is not None:
                 function(name, getattr(self, name))

@@ -2,17 +2,23 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from time import perf_counter, process_time
 
 from jax_loader._base import markup
 from jax_loader._base.errors import LoaderError, Origin, RecordError
-from jax_loader._base.meter import LOSS_TOKENS, LOST_TARGETS, MASKED_TOKENS, SLOTS, TOKENS, Meter
+from jax_loader._base.meter import LOSS_TOKENS, LOST_TARGETS, LOST_WORKERS, MASKED_TOKENS, SLOTS, STEPS, TOKENS, Meter
+from jax_loader._base.processes import usable_cores
 from jax_loader._base.reporting import warn
 from jax_loader._base.threads import Lock
+from jax_loader._loader.settings import Settings
+from jax_loader._plan.graph import steps
 
 _WINDOW = 1000
 _FEWEST_JUDGED = 100
 _MOST_WARNINGS = 10_000
+_ONE_CORE = 0.75, 1.25
+_WORTH_WORKERS = 5e-3  # Seconds of waiting for each step.
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Stats(Mapping[str, NodeStats]):
         elapsed: Seconds from the first `step` to the end of the latest.
         waiting: The part of `elapsed` spent inside `step`.
         bad_records: Delivered rows that were masked or replaced.
+        gil_bound: Whether `step` mostly waits for Python code that keeps all threads to one core.
+            `compiled(workers=n)` then helps.
     """
 
     nodes: Mapping[str, NodeStats]
@@ -46,6 +54,7 @@ class Stats(Mapping[str, NodeStats]):
     elapsed: float
     waiting: float
     bad_records: int
+    gil_bound: bool = False
     _counts: Mapping[str, int] = field(default_factory=dict, kw_only=True)
 
     @property
@@ -62,6 +71,11 @@ class Stats(Mapping[str, NodeStats]):
     def lost_targets(self) -> int:
         """Records whose `loss_mask` truncation has left with no token to learn from."""
         return self._counts.get(LOST_TARGETS, 0)
+
+    @property
+    def lost_workers(self) -> int:
+        """Workers that died and were replaced."""
+        return self._counts.get(LOST_WORKERS, 0)
 
     def _share(self, part: str, whole: str) -> float | None:
         return self._counts.get(part, 0) / total if (total := self._counts.get(whole)) else None
@@ -96,7 +110,9 @@ class Stats(Mapping[str, NodeStats]):
 
     def _summary(self) -> str:
         waited = f"waited {self.waiting:.3f} of {self.elapsed:.3f} s"
-        return f"{self.steps:,} steps; {waited}; {self.bad_records:,} bad records"
+        lost = f"; {self.lost_workers:,} workers lost" * bool(self.lost_workers)
+        advice = f". Bound by the GIL: use processes, with compiled(workers={usable_cores()})" if self.gil_bound else ""
+        return f"{self.steps:,} steps; {waited}; {self.bad_records:,} bad records{lost}{advice}"
 
     def __repr__(self) -> str:
         width = max(map(len, ["node", *self.nodes]))
@@ -110,22 +126,41 @@ class Stats(Mapping[str, NodeStats]):
 class Totals:
     """The running totals behind `Stats`. They outlive `close`."""
 
-    def __init__(self, policy: str, max_bad_share: float) -> None:
-        self.meter, self.bad_records = Meter(), BadRecords(policy, max_bad_share)
+    def __init__(self, settings: Settings) -> None:
+        self.meter, self.bad_records = Meter(), BadRecords(settings.on_error, settings.max_bad_share)
+        self._settings = settings
         self._first = self._latest = 0.0
+        self._cpu = 0.0  # The whole process's, while `step` waited.
 
-    def note_step(self, began: float, ended: float) -> None:
-        self.meter.add("", 1, ended - began)
-        self._first, self._latest = self._first or began, ended
+    def clocks(self) -> tuple[float, float]:
+        return perf_counter(), process_time()
+
+    def note_step(self, began: tuple[float, float]) -> None:
+        """`began` is from `clocks`."""
+        ended, cpu = self.clocks()
+        self.meter.add(STEPS, 1, ended - began[0])
+        self._first, self._latest, self._cpu = self._first or began[0], ended, self._cpu + cpu - began[1]
 
     def stats(self, order: list[str]) -> Stats:
         totals = self.meter.totals()
-        steps, waiting = totals.pop("", (0, 0.0))
+        counts, (count, waiting) = {name: own[0] for name, own in totals.items()}, totals.get(STEPS, (0, 0.0))
+        totals = {node_id: totals[node_id] for node_id in ("plan", *order, "transform", "deliver") if node_id in totals}
         busy = sum(seconds for _, seconds in totals.values()) or 1
-        ids = [node_id for node_id in ("plan", *order, "transform", "deliver") if node_id in totals]
-        nodes = {node_id: NodeStats(*totals[node_id], waiting * totals[node_id][1] / busy) for node_id in ids}
-        counts = {name: count for name, (count, _) in totals.items()}
-        return Stats(nodes, steps, self._latest - self._first, waiting, self.bad_records.rows, _counts=counts)
+        nodes = {node_id: NodeStats(*total, waiting * total[1] / busy) for node_id, total in totals.items()}
+        stats = Stats(nodes, count, self._latest - self._first, waiting, self.bad_records.rows, _counts=counts)
+        return replace(stats, gil_bound=self._is_gil_bound(stats))
+
+    def _is_gil_bound(self, stats: Stats) -> bool:
+        """Threads that wait for I/O use less than one core, and those that release the GIL use more."""
+        settings, cores = self._settings, usable_cores()
+        movable = {node_id for _, node_id, node in steps(settings.root) if not node.reads_to_plan}
+        return (
+            not settings.workers
+            and min(cores, settings.threads or cores) > 1
+            and stats.bottleneck in movable
+            and stats.waiting > max(stats.elapsed / 4, _WORTH_WORKERS * stats.steps)
+            and _ONE_CORE[0] < self._cpu / stats.waiting < _ONE_CORE[1]
+        )
 
 
 class BadRecords:

@@ -1,0 +1,1 @@
+"""Host work in other processes: on this machine, or on a Ray cluster."""

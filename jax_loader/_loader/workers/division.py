@@ -1,0 +1,78 @@
+"""Divides a graph between the training process and its workers.
+
+A step that reads in order to plan, or that keeps records, runs once, in the training process. What it reads comes from
+the workers, and the steps after it go back to them with its rows. In `tokenize().pack().map(f)`, only `pack` stays.
+"""
+
+import copy
+from collections.abc import Callable
+
+from jax_loader._base.columns import Columns, Indices, Wanted
+from jax_loader._plan.batches import Batching
+from jax_loader._plan.graph import walk, with_upstream
+from jax_loader._plan.node import Node
+from jax_loader._plan.rows import Rows
+from jax_loader._plan.stage import Stage, Staged
+
+READ_IN_WORKERS = "read in workers"  # The key of a `(rows, wanted) -> Columns` in the runtime's scratch space.
+_KEEP_RECORDS = ("group", "cache_in_memory")
+
+
+class Local(Stage):
+    """Its rows are read in the training process, and go to a worker as values."""
+
+    kind = "local"
+
+    def apply(self, rows: Staged, wanted: Wanted) -> Columns:
+        return rows.inner.read(wanted)
+
+    def lengths(self, inner: Rows, field: str) -> Indices | None:
+        return inner.lengths(field)
+
+
+class _Remote(Stage):
+    """Its rows are read by workers."""
+
+    kind = "remote"
+    lengths = Local.lengths
+
+    def apply(self, rows: Staged, wanted: Wanted) -> Columns:
+        read = rows.scope.runtime.scratch(READ_IN_WORKERS, lambda: None)
+        return read(rows.inner, wanted) if read else rows.inner.read(wanted)
+
+
+def divided(batching: Batching, *, on_gpu: bool) -> Batching:
+    """The same batches. For a transform `on_gpu`, workers only read."""
+    root, *co_sources = map(_read_here if on_gpu else _sent, batching.nodes.values())
+    return Batching(root, co_sources, batching.size, batching.policy)
+
+
+def stays(node: Node) -> bool:
+    return node.reads_to_plan or node.kind in _KEEP_RECORDS
+
+
+def _sent(node: Node) -> Node:
+    """The node, for rows that are sent to a worker to be read."""
+    if not any(map(stays, walk(node))):
+        return node
+    return _with_inputs(node, _sent) if _is_heavy(node) else Local(_read_here(node))
+
+
+def _read_here(node: Node) -> Node:
+    """The node, for rows whose values the training process needs."""
+    if _is_heavy(node) or not any(map(stays, walk(node))):
+        return _Remote(_sent(node))
+    return _with_inputs(node, _read_here)
+
+
+def _is_heavy(node: Node) -> bool:
+    """The stages that can be traced only choose or rename fields."""
+    return isinstance(node, Stage) and not node.traceable and not stays(node)
+
+
+def _with_inputs(node: Node, change: Callable[[Node], Node]) -> Node:
+    if node.upstream:
+        return with_upstream(node, change(node.upstream))
+    node = copy.copy(node)
+    node.children = {name: change(child) for name, child in node.children.items()}
+    return node

@@ -1,0 +1,161 @@
+"""The training process's side: host work whose reads and transforms run in workers.
+
+It still plans, locates and works around bad records, so every policy gives what it gives on threads.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jax_loader._base.columns import Columns, Wanted, interleave
+from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.limits import limits
+from jax_loader._base.meter import IN_WORKERS, Meter
+from jax_loader._deliver.assembly import Piece
+from jax_loader._loader.host_work import HostWork, Part
+from jax_loader._loader.settings import Settings
+from jax_loader._loader.workers import server
+from jax_loader._loader.workers.division import READ_IN_WORKERS, Local
+from jax_loader._loader.workers.messages import dumps, loads
+from jax_loader._loader.workers.pool import Backend, Pool, Task, WorkerLost
+from jax_loader._loader.workers.processes import Processes
+from jax_loader._plan.batches import Batching
+from jax_loader._plan.rows import BufferedRows, Rows
+from jax_loader._plan.scope import Runtime
+from jax_loader._plan.stage import Staged
+from jax_loader._plan.user_code import origin_of, record_error
+from jax_loader._state.cursor import Place
+from jax_loader._transform.tracing import Graph
+
+T = TypeVar("T")
+_TRIES = 3  # Workers that a row may kill by itself.
+_FAN_OUT = 16  # The rows of a lost worker are tried again in this many tasks, to find a row that is to blame.
+
+
+class PooledWork(HostWork):
+    """`batching` is from `divided`. The other arguments are those of `HostWork`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        x64: bool,
+        graph: Graph | None,
+        capacities: Mapping[Any, int],
+        meter: Meter,
+        batching: Batching,
+    ) -> None:
+        super().__init__(settings, x64, graph, capacities, meter)
+        backend = settings.workers if isinstance(settings.workers, Backend) else Processes(settings.workers)
+        self._batching = batching
+        self._registry: dict[Any, Any] = {}  # Of the warnings that have been shown.
+        # A GPU's pipeline stays with its device, and rows that are here already have nothing to gain.
+        self._finishes_here = None not in capacities if graph else isinstance(batching.root, Local)
+        # Two tasks for each worker are in flight, so that none idles while a batch waits for its slowest.
+        self._tasks_a_batch = min(backend.count, -(-2 * backend.count // (settings.prefetch + 1)))
+        roots = list(batching.nodes.values())
+        self._numbers = {id(node): number for number, node in enumerate(server.nodes_of(roots))}
+        threads = settings.threads or backend.threads()
+        theirs = dataclasses.replace(settings, threads=threads, workers=0, sharding=None, jax_transform=None)
+        try:
+            source = dumps(server.Setup(roots, x64, threads, None if self._finishes_here else theirs))
+        except Exception as error:
+            raise TypeError(
+                f"workers= sends the source and the transform to other processes, and they cannot be pickled: {error}. "
+                "Open files, connections and locks on first use, not in __init__, or leave them out in __getstate__"
+            ) from error
+        self._pool = Pool(backend.launcher(source), backend.count, meter)
+        self.runtime.scratch(READ_IN_WORKERS, lambda: self._read)
+
+    def _pieces(self, part: Part) -> list[Piece]:
+        if self._finishes_here:
+            return super()._pieces(part)
+        bare = part._replace(plan=part.plan._replace(spans=(), after=Place(0, ())), gpu=None)
+        results = self._spread(
+            part.sources[0], self._tasks_a_batch, lambda rows: functools.partial(_make, bare.cut(rows))
+        )
+        return [piece for _, pieces in results for piece in pieces]
+
+    def _read(self, rows: Rows, wanted: Wanted) -> Columns:
+        results = self._spread(rows, self._pool.count, lambda own: functools.partial(_read, rows.pick(own), wanted))
+        return interleave(results, len(rows))
+
+    def _spread(self, rows: Rows, ways: int, job: Callable[[slice], Callable[..., T]]) -> list[tuple[slice, T]]:
+        """Runs `job(run)` in a worker for each of some runs of the rows. Raises the first run's failure."""
+        ticket, results = next(self._pool.tickets), []
+        pending: list[tuple[slice, Task, int]] = []  # Last rows first, each with the workers that it alone has killed.
+
+        def submit(run: slice, ways: int, kills: int, suspect: bool) -> None:
+            edges = sorted({run.start + (run.stop - run.start) * at // ways for at in range(ways + 1)})
+            at = len(pending)
+            for own in itertools.starmap(slice, itertools.pairwise(edges)):
+                task = Task(dumps(server.Request(job(own), limits), self._reduced), (ticket, own.start), suspect)
+                pending.insert(at, (own, task, kills))
+                self._pool.submit(task)
+
+        try:
+            with self.runtime.meter.timing(IN_WORKERS, 0):
+                submit(slice(0, len(rows)), ways, 0, False)
+                while pending:
+                    run, task, kills = pending.pop()
+                    try:
+                        results.append((run, self._value(task, run.start)))
+                    except WorkerLost as loss:
+                        if (kills := kills + (run.stop - run.start == 1)) == _TRIES:
+                            raise _lethal(rows, run.start, loss) from None
+                        submit(run, _FAN_OUT, kills, True)
+                    finally:
+                        task.wanted = False
+        finally:
+            for _, task, _ in pending:
+                task.wanted = False
+        return results
+
+    def _value(self, task: Task, first_row: int) -> Any:
+        value, warnings, totals = loads(self._pool.result(task))
+        for node_id, (records, seconds) in totals.items():
+            self.runtime.meter.add(node_id, records, seconds)
+        for warning in warnings:
+            warning.repeat(self._registry)
+        if not isinstance(value, server.Failure):
+            return value
+        if isinstance(value.error, BadRecord) and value.error.row is not None:
+            value.error.row += first_row
+        try:
+            raise value.rebuilt()
+        finally:
+            del value  # The traceback holds this frame.
+
+    def _reduced(self, value: Any) -> Any:
+        """Rows refer to the graph and the runtime, of which a worker has its own."""
+        if (number := self._numbers.get(id(value))) is not None:
+            return server.node_at, (number,)
+        if type(value) is Runtime:
+            return server.own_runtime, ()
+        if type(value) is Staged and type(value.stage) is Local:
+            return BufferedRows, (value.read(None), np.arange(len(value)), value.origins().__getitem__)
+        return None
+
+    def close(self, wait: float = 0) -> None:
+        self._pool.close(wait)
+        super().close(wait)
+
+
+def _make(part: Part, loaded: server.Loaded) -> list[Piece]:
+    return loaded.work._pieces(part)
+
+
+def _read(rows: Rows, wanted: Wanted, loaded: server.Loaded) -> Columns:
+    return rows.read(wanted)
+
+
+def _lethal(rows: Rows, row: int, loss: WorkerLost) -> LoaderError:
+    """Not a `RecordError`, which `on_error` would hide: the fault may be the machine's, and batches must not vary."""
+    reason = (
+        f"it killed {_TRIES} workers in a row. Of the last, {loss}. Code that reads or maps it may crash, or use too "
+        "much memory. Mend the record, or leave it out"
+    )
+    return LoaderError(str(record_error(origin_of(rows, row), reason)))

@@ -1,0 +1,65 @@
+"""Shared memory that has no name, so that nothing is left behind however its processes end."""
+
+import itertools
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.errors import LoaderError
+from jax_loader._loader.workers.messages import Frames
+
+_ALIGNMENT = 64
+
+
+class SharedMemory:
+    """Holds one message at a time. It pickles only into a process that is being started, which inherits it.
+
+    The layout is the number of frames, the size of each, and the frames.
+    """
+
+    def __init__(self, inherited: Any = None) -> None:
+        self._fd = inherited.detach() if inherited else _anonymous_file()
+        weakref.finalize(self, os.close, self._fd).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedMemory, (reduction.DupFd(self._fd),)
+
+    def write(self, frames: Frames) -> None:
+        """Not through a memory map, where running out of room would be a bus error."""
+        sizes = [len(frame) for frame in frames]
+        header = np.array([len(sizes), *sizes], np.int64).view(np.uint8)
+        try:
+            for data, start in zip([header, *frames], [0, *_starts(sizes)], strict=True):
+                done = 0
+                while done < len(data):
+                    done += os.pwrite(self._fd, data[done:].data, start + done)
+        except OSError as error:
+            raise LoaderError(
+                f"There is no room for {sum(sizes):,} bytes in the memory that workers share: {error.strerror}. Raise "
+                "the container's memory limit or `ulimit -f`, or use smaller batches or no workers"
+            ) from error
+
+    def read(self) -> Frames:
+        """Copy-on-write views, which the next `write` changes."""
+        data = np.frombuffer(mmap.mmap(self._fd, 0, access=mmap.ACCESS_COPY), np.uint8)
+        count = int(data[:8].view(np.int64)[0])
+        sizes = data[8 : 8 * (1 + count)].view(np.int64).tolist()
+        return [data[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=True)]
+
+
+def _starts(sizes: list[int]) -> list[int]:
+    before = [8 * (1 + len(sizes)), *sizes][:-1]
+    return list(itertools.accumulate(size + -size % _ALIGNMENT for size in before))
+
+
+def _anonymous_file() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("jax_loader")  # Unlike /dev/shm, which Docker makes 64 MB, it has no limit of its own.
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

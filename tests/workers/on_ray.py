@@ -1,0 +1,69 @@
+"""Runs in a process of its own, so that Ray neither forks the tests' JAX nor outlives them."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import psutil
+import ray
+import ray.cluster_utils
+
+import jax_loader as jl
+from jax_loader._base.ray_cluster import LOOPBACK, offline, ray_map
+from tests.support import numbers, write_photos
+from tests.workers.support import assert_all_end, assert_same_batches, batches, pids_of, with_pid
+
+
+def cluster_of(nodes):
+    """A head with no CPU, and nodes of one each. This process joins the head."""
+    with offline() as options:
+        options["node_ip_address"] = LOOPBACK
+        cluster = ray.cluster_utils.Cluster(True, head_node_args=options | {"num_cpus": 0, "no_monitor": True})
+        for _ in range(nodes):
+            cluster.add_node(**options)
+        ray.init(cluster.address, _node_ip_address=LOOPBACK)
+    return cluster
+
+
+def lose_a_node(folder):
+    cluster = cluster_of(2)
+    source, preset = jl.read_images(write_photos(folder)).shuffle().map(with_pid), jl.vision.train(64)
+    loader = source.compiled(6, transform=preset, workers=jl.ray_workers(2, num_cpus=1))
+    pids, _ = pids_of(loader, loader.init(7), 2)
+    assert len({psutil.Process(pid).ppid() for pid in pids}) == 2
+    found = []
+    for batch, _ in loader.iterate(loader.restore(loader.init(7)), 30):
+        found.append(batch)
+        if len(found) == 10:
+            assert {pid for batch in found for pid in batch["pid"].tolist()} <= set(pids)
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+    expected = batches(source, 6, 30, transform=preset)
+    assert_same_batches(*([batch | {"pid": 0} for batch in run] for run in (found, expected)))
+    assert len(set(found[-1]["pid"].tolist())) == 1
+    loader.close()
+    assert_all_end(pids)
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def start_a_local_cluster(_):
+    warnings.filterwarnings("error", "os.fork")
+    loader = numbers(9).map(with_pid).compiled(4, workers=jl.ray_workers(1), prefetch=0)
+    batch, state = loader.step(loader.init())
+    assert batch["x"].tolist() == [0, 1, 2, 3] and os.getpid() not in batch["pid"].tolist()
+    assert list(ray_map(lambda x: (x, os.environ["JAX_PLATFORMS"]), [1])) == [(1, "cpu")]
+    processes = psutil.Process().children(recursive=True)
+    assert not [process for process in processes if "dashboard.py" in " ".join(process.cmdline())]
+    ends = [end for process in processes for own in process.net_connections() for end in (own.laddr, own.raddr) if end]
+    assert {end.ip.removeprefix("::ffff:") for end in ends} <= {LOOPBACK, "::1"}
+    ray.shutdown()
+    try:
+        loader.step(state)
+    except jl.LoaderError as error:
+        print(error, ray.is_initialized())
+    print("pids", *(process.pid for process in processes))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))

@@ -12,8 +12,8 @@ import loky
 
 from jax_loader._base.limits import Limits, limits
 
-# For a worker's environment. Several share the cores, so each keeps BLAS to one thread.
-CPU_ONLY = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+# For a worker's environment. Several share the cores, so each keeps BLAS and OpenMP to one thread.
+CPU_ONLY = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 def usable_cores() -> int:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_loader._base.columns import Columns, Indices
+from jax_loader._base.columns import Columns, Indices, Kind
 from jax_loader._base.conversion import to_batch, to_host
 from jax_loader._base.errors import BadRecord, FieldError, LoaderError, RecordError, SetupError, isolate_bad_rows
 from jax_loader._base.jax_settings import jax_settings
@@ -62,11 +62,11 @@ class Made(NamedTuple):
     bad: list[RecordError]  # The rows that were masked or replaced.
 
 
-def traced_transform(settings: Settings, *, on_gpu: bool) -> Graph | None:
+def traced_transform(settings: Settings, *, on_gpu: bool, fields: Mapping[str, Kind] | None = None) -> Graph | None:
     if settings.transform is None:
         return None
     root, options = settings.root, {"hardware_decoding": settings.hardware_decoding, "nested": settings.nested}
-    graph = trace(settings.transform, fields := fields_of(root), on_gpu=on_gpu, source=root, **options)
+    graph = trace(settings.transform, fields := fields or fields_of(root), on_gpu=on_gpu, source=root, **options)
     given = [name for name in settings.host_fields if any(are_related(name, field) for field in fields)]
     if unknown := [name for name in settings.host_fields if name not in given and not under_any(graph.names, [name])]:
         raise FieldError(

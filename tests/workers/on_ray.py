@@ -16,11 +16,11 @@ from tests.workers.support import assert_all_end, assert_same_batches, batches, 
 
 
 def cluster_of(nodes):
-    """A head with no CPU, and nodes of one each. This process joins the head."""
+    """A head and other nodes, of one CPU each. This process joins the head."""
     with offline() as options:
-        options["node_ip_address"] = LOOPBACK
-        cluster = ray.cluster_utils.Cluster(True, head_node_args=options | {"num_cpus": 0, "no_monitor": True})
-        for _ in range(nodes):
+        options |= {"node_ip_address": LOOPBACK, "num_cpus": 1}
+        cluster = ray.cluster_utils.Cluster(True, head_node_args=options | {"no_monitor": True})
+        for _ in range(nodes - 1):
             cluster.add_node(**options)
         ray.init(cluster.address, _node_ip_address=LOOPBACK)
     return cluster
@@ -39,7 +39,7 @@ def lose_a_node(folder):
             assert {pid for batch in found for pid in batch["pid"].tolist()} <= set(pids)
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
     expected = batches(source, 6, 30, transform=preset)
-    assert_same_batches(*([batch | {"pid": 0} for batch in run] for run in (found, expected)))
+    assert_same_batches(found, expected)
     assert len(set(found[-1]["pid"].tolist())) == 1
     loader.close()
     assert_all_end(pids)

@@ -53,8 +53,9 @@ def batches(source, size, steps, **options):
 
 
 def assert_same_batches(found, expected):
-    for own, theirs in zip(found, expected, strict=True):
-        assert_same(*({name: np.asarray(array) for name, array in batch.items()} for batch in (own, theirs)))
+    """But for the field of `with_pid`."""
+    for pair in zip(found, expected, strict=True):
+        assert_same(*({name: np.asarray(it) for name, it in batch.items() if name != "pid"} for batch in pair))
 
 
 def with_pid(record):

@@ -1,5 +1,6 @@
 """Whatever the graph, workers give the batches, errors, warnings and statistics that threads give."""
 
+import linecache
 import os
 import threading
 import traceback
@@ -12,9 +13,10 @@ from jax.sharding import AxisType
 
 import jax_loader as jl
 from jax_loader._base.processes import process_pool
+from tests.chats import write_conversations
 from tests.deliver.shardings import KINDS
 from tests.deliver.test_lanes import noisy, stand_in
-from tests.support import numbers, write_photos
+from tests.support import assert_same, numbers, run, write_photos
 from tests.workers.support import Reused, assert_same_batches, batches, with_pid
 
 pytestmark = pytest.mark.xdist_group("reused worker")
@@ -43,6 +45,10 @@ def picky(record):
     return record | {"y": 1 // int(record["x"] % 7 != 3)}
 
 
+def sparse(record):
+    return record | {"meta": {"a": 1, "b": 2} if record["x"] % 8 < 2 else {"a": 1}}
+
+
 def counted():
     return jl.from_iterable(lambda seed: ({"x": x} for x in range(29)))
 
@@ -68,6 +74,11 @@ GRAPHS = {
     "mask": (lambda: jittered().map(picky), {"on_error": "mask"}),
     "mask a stream": (lambda: counted().map(picky), {"on_error": "mask"}),
     "replace": (lambda: jittered().map(picky), {"on_error": "replace", "host": "origin"}),
+    "group": (lambda: numbers(29).map(lambda r: {**r, "k": r["x"] % 3}).shuffle().group("k", 2), {}),
+    "sample": (lambda: numbers(5).random_map(jitter).sample([1, 0, 3, 2, 1]), {}),
+    "shuffled pack": (lambda: numbers(99).map(document).pack(16, bos=1, window=20).shuffle(), {}),
+    "tokenize": (lambda: jl.from_sequence([{"text": "a" * n} for n in range(9)]).tokenize(str.encode).pad(8), {}),
+    "sparse host": (lambda: numbers(29).map(sparse), {"host": "meta"}),
     "host": (lambda: jittered().map(lambda record: record | {"id": f"#{record['x']}"}), {"host": "id"}),
 }
 
@@ -77,6 +88,29 @@ GRAPHS = {
 def test_batches_are_those_of_threads(name, workers):
     source, options = GRAPHS[name]
     assert_same_batches(batches(source(), 8, 6, workers=workers, **options), batches(source(), 8, 6, **options))
+
+
+@pytest.mark.filterwarnings("ignore:Truncation left")
+@pytest.mark.parametrize(
+    "finish", [lambda s: s.pack(12, strategy="best_fit", overlong="truncate"), lambda s: s.pad(12, truncate=True)]
+)
+def test_conversations_and_their_statistics_are_those_of_threads(finish, workers, tmp_path):
+    source, runs = finish(jl.read_manifest(write_conversations(tmp_path, 30)).shuffle().chat(tmp_path)), []
+    for choice in workers, 0:
+        with source.compiled(8, workers=choice, prefetch=0) as loader:
+            rows, stats = run(loader, loader.init(), 3)[0], loader.stats()
+            runs.append((rows, (stats.fill, stats.loss_share, stats.lost_targets, stats["chat"].records)))
+    assert_same(runs[0][0], runs[1][0])
+    assert runs[0][1] == runs[1][1] and all(runs[0][1])
+
+
+def test_blocks_of_remote_files_are_fetched_once_and_here(workers, bucket, proxy):
+    np.save(bucket.folder / "x.npy", np.arange(4000))
+    source = jl.read_numpy(f"{bucket.url}/x.npy", storage_options=proxy.options).shuffle(block=1000).map(with_pid)
+    expected, _ = batches(source, 8, 3), proxy.requests.clear()
+    found = batches(source, 8, 3, workers=workers)
+    assert not proxy.requests and os.getpid() not in found[0]["pid"].tolist()
+    assert_same_batches(found, expected)
 
 
 def test_states_pass_between_threads_and_workers(workers):
@@ -110,6 +144,35 @@ def test_the_source_goes_over_once(workers):
     source = jl.from_arrays({"x": np.zeros((1000, 100), np.float32)}).shuffle().map(dict)
     batches(source, 8, 3, workers=workers)
     assert sum(map(len, workers.source)) > 400_000 > 3000 > max(workers.sent)
+
+
+@pytest.mark.parametrize(("mode", "by_name"), [("r", True), ("c", False)])
+def test_a_mapped_array_goes_over_as_its_files_name(mode, by_name, workers, tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(10**5, dtype=np.float32).reshape(-1, 10))
+    source = jl.from_arrays({"x": np.load(tmp_path / "x.npy", mode)[::-1, 3:7][5:]}).shuffle()
+    assert_same_batches(batches(source, 8, 2, workers=workers), batches(source, 8, 2))
+    assert (sum(map(len, workers.source)) < 10_000) == by_name
+
+
+CELL = """
+from nvidia.dali import fn
+
+def transform(s):
+    x = s["x"]
+    if fn.random.coin_flip():
+        x = -x
+    return {"x": x}
+"""
+
+
+def test_a_notebooks_transform_may_branch_on_a_stream_that_workers_never_start(workers, monkeypatch):
+    monkeypatch.setitem(linecache.cache, "/cell/1.py", (0, None, CELL.splitlines(keepends=True), "/cell/1.py"))
+    exec(compile(CELL, "/cell/1.py", "exec"), cell := {"__name__": "__main__"})
+    here = os.getpid()
+    source = jl.from_iterable(lambda seed: ({"x": x // (os.getpid() == here)} for x in range(1, 29)))
+    found = batches(source, 8, 2, transform=cell["transform"], workers=workers)
+    assert_same_batches(found, batches(source, 8, 2, transform=cell["transform"]))
+    assert found[0]["x"].min() < 0 < found[0]["x"].max()
 
 
 def test_co_sources_and_damaged_photos_under_a_cpu_transform(workers, tmp_path):

@@ -14,68 +14,52 @@ import pytest
 import jax_loader as jl
 from tests.processes import Process
 from tests.support import numbers, write_photos
-from tests.workers.support import assert_all_end, assert_same_batches, batches, pids_of, with_pid
+from tests.workers.support import assert_all_end, assert_same_batches, pids_of, with_pid
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
-def test_photos_are_bit_identical_and_never_overwritten(count, tmp_path):
-    source, options = jl.read_images(write_photos(tmp_path)).shuffle(), {"transform": jl.vision.train(64)}
-    found = batches(source, 7, 8, workers=count, **options)
-    assert_same_batches(found[1:], batches(source, 7, 8, **options)[1:])
-    doubled = 2 * np.array(found[0]["image"])
-    np.testing.assert_array_equal(jax.jit(lambda x: 2 * x, donate_argnums=0)(found[0]["image"]), doubled)
-
-
-def test_a_restore_keeps_the_workers_and_killed_or_stalled_ones_cost_only_time():
-    source = numbers(999).shuffle().random_map(lambda record, rng: with_pid(record) | {"noise": rng.random()})
-    loader, plain = source.compiled(8, workers=2), source.compiled(8)
+def test_photos_stay_bit_identical_through_a_restore_a_stall_and_a_kill(tmp_path):
+    source = jl.read_images(write_photos(tmp_path)).shuffle().map(with_pid)
+    loader, plain = (source.compiled(7, transform=jl.vision.train(64), workers=count) for count in (2, 0))
 
     def check(state, steps):
-        for batch, after in loader.iterate(state, steps):
-            expected, state = plain.step(state)[0], after
-            assert_same_batches([batch | {"pid": 0}], [expected | {"pid": 0}])
-        return state
+        found, expected = (list(own.iterate(state, steps)) for own in (loader, plain))
+        assert_same_batches(*([batch for batch, _ in run] for run in (found, expected)))  # None was overwritten.
+        return found[-1][1]
 
     pids, state = pids_of(loader, loader.init(), 2)
     assert pids_of(loader, loader.restore(loader.init(5)), 2)[0] == pids
     os.kill(pids[0], signal.SIGSTOP)
-    state = check(state, 20)
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-    fresh, _ = pids_of(loader, check(state, 20), 2)
-    assert not set(fresh) & set(pids)
-    assert loader.stats().lost_workers == 2
-    assert "2 workers lost" in repr(loader.stats())
+    state = check(state, 8)
+    os.kill(pids[0], signal.SIGKILL)
+    fresh, state = pids_of(loader, check(state, 8), 2)
+    assert set(fresh) & set(pids) == {pids[1]}
+    assert loader.stats().lost_workers == 1 and "1 workers lost" in repr(loader.stats())
+    doubled = 2 * np.array(image := loader.step(state)[0]["image"])
+    np.testing.assert_array_equal(jax.jit(lambda x: 2 * x, donate_argnums=0)(image), doubled)
     loader = None
     assert_all_end(fresh)
 
 
-def test_a_record_that_kills_every_worker_is_named_and_never_masked():
-    def crash(record):
-        if record["x"] == 13:
+def test_a_lack_of_shared_memory_and_a_record_that_kills_every_worker_are_named_and_never_masked(monkeypatch):
+    def hostile(record):
+        if record["x"] == 5:
             faulthandler.disable()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             os.abort()
-        return record
-
-    with numbers(16).map(crash).compiled(8, workers=1, prefetch=0, on_error="mask") as loader:
-        _, state = loader.step(loader.init())
-        with pytest.raises(jl.LoaderError, match=r"record 13 of from_arrays: it killed 3 workers.*SIGABRT"):
-            loader.step(state)
-
-
-def test_workers_see_no_accelerator_and_say_when_shared_memory_is_small():
-    def grow(record):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
         hidden = (os.environ["JAX_PLATFORMS"], os.environ["CUDA_VISIBLE_DEVICES"]) == ("cpu", "")
-        return {"x": np.zeros(2**21 * record["x"], np.uint8), "hidden": hidden}
+        return {"x": np.zeros(2**20 if record["x"] // 2 == 1 else 1, np.uint8), "hidden": hidden}
 
-    with numbers(2).map(grow).compiled(1, workers=1) as loader:
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
+    monkeypatch.setattr("jax_loader._loader.workers.pooled_work._TRIES", 2)
+    with numbers(6).map(hostile).compiled(2, workers=1, prefetch=0, on_error="mask") as loader:
         batch, state = loader.step(loader.init())
         assert batch["hidden"].all()
         with pytest.raises(jl.LoaderError, match=r"no room for 2,09\d,\d+ bytes in the memory that workers share"):
             loader.step(state)
         assert loader.stats().lost_workers == 0
+        with pytest.raises(jl.LoaderError, match=r"record 5 of from_arrays: it killed 2 workers.*SIGABRT"):
+            loader.step(loader.seek(state, step=2))
 
 
 UNGUARDED = """

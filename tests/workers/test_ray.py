@@ -5,6 +5,14 @@ from tests.processes import output_of
 from tests.workers.support import assert_all_end
 
 
+@pytest.fixture(autouse=True)
+def frugal_ray(monkeypatch):
+    """No call starts a cluster by itself, and no node starts processes that nothing would use."""
+    monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
+    monkeypatch.setenv("RAY_enable_worker_prestart", "0")
+    monkeypatch.setenv("RAY_prestart_worker_first_driver", "0")
+
+
 def test_photos_are_bit_identical_on_the_users_cluster_through_the_loss_of_a_node(tmp_path):
     output_of("-m", "tests.workers.on_ray", "lose_a_node", tmp_path)
 

@@ -23,7 +23,9 @@ from jax_loader._loader.workers.division import READ_IN_WORKERS, Local
 from jax_loader._loader.workers.messages import dumps, loads
 from jax_loader._loader.workers.pool import Backend, Pool, Task, WorkerLost
 from jax_loader._loader.workers.processes import Processes
+from jax_loader._loader.workers.shipping import shipped
 from jax_loader._plan.batches import Batching
+from jax_loader._plan.probe import fields_of
 from jax_loader._plan.rows import BufferedRows, Rows
 from jax_loader._plan.scope import Runtime
 from jax_loader._plan.stage import Staged
@@ -58,15 +60,11 @@ class PooledWork(HostWork):
         self._tasks_a_batch = min(backend.count, -(-2 * backend.count // (settings.prefetch + 1)))
         roots = list(batching.nodes.values())
         self._numbers = {id(node): number for number, node in enumerate(server.nodes_of(roots))}
+        self._wanted = {id(root): self._stage.wanted(at) for at, root in enumerate(roots)} if self._stage else {}
         threads = settings.threads or backend.threads()
         theirs = dataclasses.replace(settings, threads=threads, workers=0, sharding=None, jax_transform=None)
-        try:
-            source = dumps(server.Setup(roots, x64, threads, None if self._finishes_here else theirs))
-        except Exception as error:
-            raise TypeError(
-                f"workers= sends the source and the transform to other processes, and they cannot be pickled: {error}. "
-                "Open files, connections and locks on first use, not in __init__, or leave them out in __getstate__"
-            ) from error
+        fields = fields_of(settings.root) if graph else {}
+        source = shipped(server.Setup(roots, x64, threads, None if self._finishes_here else theirs, fields))
         self._pool = Pool(backend.launcher(source), backend.count, meter)
         self.runtime.scratch(READ_IN_WORKERS, lambda: self._read)
 
@@ -74,10 +72,14 @@ class PooledWork(HostWork):
         if self._finishes_here:
             return super()._pieces(part)
         bare = part._replace(plan=part.plan._replace(spans=(), after=Place(0, ())), gpu=None)
-        results = self._spread(
-            part.sources[0], self._tasks_a_batch, lambda rows: functools.partial(_make, bare.cut(rows))
-        )
-        return [piece for _, pieces in results for piece in pieces]
+
+        def made(ways: int) -> list[Piece]:
+            results = self._spread(part.sources[0], ways, lambda rows: functools.partial(_make, bare.cut(rows)))
+            return [piece for _, pieces in results for piece in pieces]
+
+        first, *others = pieces = made(self._tasks_a_batch)
+        # What becomes of a field that only some rows have is decided with all of them at hand, as on threads.
+        return pieces if all(piece.arrays.keys() == first.arrays.keys() for piece in others) else made(1)
 
     def _read(self, rows: Rows, wanted: Wanted) -> Columns:
         results = self._spread(rows, self._pool.count, lambda own: functools.partial(_read, rows.pick(own), wanted))
@@ -136,7 +138,9 @@ class PooledWork(HostWork):
         if type(value) is Runtime:
             return server.own_runtime, ()
         if type(value) is Staged and type(value.stage) is Local:
-            return BufferedRows, (value.read(None), np.arange(len(value)), value.origins().__getitem__)
+            wanted = self._wanted.get(id(value.stage))
+            columns = {} if wanted == () else value.read(wanted)
+            return BufferedRows, (columns, np.arange(len(value)), value.origins().__getitem__)
         return None
 
     def close(self, wait: float = 0) -> None:

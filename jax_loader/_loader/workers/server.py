@@ -6,16 +6,17 @@ import contextlib
 import functools
 import traceback
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from jax_loader._base.columns import Kind
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.limits import Limits
 from jax_loader._base.meter import Meter
 from jax_loader._base.processes import adopt_limits
 from jax_loader._base.reporting import remembering_warnings, warn_once
-from jax_loader._loader.host_work import HostWork
+from jax_loader._loader.host_work import HostWork, traced_transform
 from jax_loader._loader.settings import Settings
 from jax_loader._loader.workers.messages import Frames, dumps, loads
 from jax_loader._nodes.leaves.leaf import reading_once, used_twice
@@ -33,6 +34,7 @@ class Setup(NamedTuple):
     x64: bool
     threads: int
     settings: Settings | None  # Unless workers only read.
+    fields: Mapping[str, Kind]  # For tracing a transform: a worker would have to start a stream to learn them.
 
 
 class Request(NamedTuple):
@@ -47,7 +49,8 @@ class Loaded:
         self.nodes, self.shared_readers, self.x64 = nodes_of(setup.roots), used_twice(setup.roots), setup.x64
         if setup.settings:
             with jax_settings(setup.x64):
-                self.work = HostWork(setup.settings, setup.x64, meter=meter)
+                graph = traced_transform(setup.settings, on_gpu=False, fields=setup.fields)
+                self.work = HostWork(setup.settings, setup.x64, graph, meter=meter)
         self.runtime = self.work.runtime if setup.settings else Runtime(setup.threads, meter)
 
 

@@ -1,0 +1,1 @@
+from tests.storage.fixtures import bucket, proxy  # noqa: F401

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import accuracy, dali, image_peers, lanes, measures, recipe_peers, recipes, rows, shards, tokens
+from benchmarks.adapters import SUITES as ADAPTERS
 from benchmarks.chat import SUITES as CHAT
 from benchmarks.corpora import SUITES as CORPORA
 from benchmarks.harness import Contender, NotRun, Setting, alone
@@ -294,3 +295,4 @@ SUITES |= CHAT
 SUITES |= CORPORA
 SUITES |= HUB_DATASETS
 SUITES |= WORKERS
+SUITES |= ADAPTERS

@@ -36,6 +36,7 @@ from jax_loader._loader.workers.ray import ray_workers
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
+from jax_loader._transform.dynamic import dynamic
 from jax_loader._transform.tracing import decoder_device
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "audio",
     "concat",
     "decoder_device",
+    "dynamic",
     "from_arrays",
     "from_iterable",
     "from_reader",

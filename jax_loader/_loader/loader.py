@@ -18,6 +18,7 @@ from jax_loader._loader.hosts import check_hosts
 from jax_loader._loader.iteration import ScanFn, Steps, scan_batches, scan_nothing
 from jax_loader._loader.jax_transform import Batch
 from jax_loader._loader.settings import Settings
+from jax_loader._loader.stateful import EpochIterator, LoaderIterator
 from jax_loader._loader.stats import Stats
 from jax_loader._loader.traced import refuse_untraceable, traced_step
 from jax_loader._plan import graph as drawing
@@ -84,10 +85,7 @@ class Loader:
     def epoch(self, state: LoaderState, *, progress: bool = False) -> Iterator[tuple[Batch, LoaderState]]:
         """`(batch, state)` pairs, up to the batch that holds this epoch's last row."""
         cursor, batching = self._compiled.place_of(state)[0].cursors[0], self._compiled.batching
-        if batching.root.endless:
-            raise ValueError(
-                "This source is endless, so its epoch is too. Use loader.iterate(state, steps), or .take(n)"
-            )
+        self._refuse_endless()
         steps = None if batching.length is None else batching.steps_in(batching.length - cursor.offset)
         return Steps(self.step, state, steps, progress, epoch=cursor.epoch)
 
@@ -97,6 +95,25 @@ class Loader:
         """`(batch, state)` pairs across epochs: `steps` of them, or without end."""
         self._compiled.place_of(state)
         return Steps(self.step, state, None if steps is None else whole_number("steps", steps), progress)
+
+    def iterator(self, state: LoaderState, *, epochs: int | None = None, by_epoch: bool = False) -> LoaderIterator:
+        """A stateful iterator of batches from `state` on, for code that was written for Grain or for torchdata.
+
+        Args:
+            state: Where it starts.
+            epochs: It ends once its state's `epoch` has reached this, like Grain's `repeat(epochs)`. By default, never.
+            by_epoch: Each `for` loop over it is one epoch, and it has a `len`, like a PyTorch `DataLoader`.
+        """
+        if epochs is not None or by_epoch:
+            self._refuse_endless()
+        epochs = None if epochs is None else whole_number("epochs", epochs)
+        return (EpochIterator if by_epoch else LoaderIterator)(self, state, epochs)
+
+    def _refuse_endless(self) -> None:
+        if self._compiled.settings.root.endless:
+            raise ValueError(
+                "This source is endless, so its epoch is too. Use loader.iterate(state, steps), or .take(n)"
+            )
 
     def scan(self, fn: ScanFn, carry: Any, state: LoaderState, steps: int) -> tuple[Any, LoaderState, Any]:
         """Runs `fn(carry, batch) -> (carry, output)` under `lax.scan`, holding a bounded number of batches at a time.

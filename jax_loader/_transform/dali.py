@@ -18,6 +18,7 @@ def _import(name: str) -> Any:
 
 
 dali, fn = LazyModule("nvidia.dali", _import), LazyModule("nvidia.dali.fn", _import)
+ndd = LazyModule("nvidia.dali.experimental.dynamic", _import)
 
 
 def cuda_of_jax() -> int | None:

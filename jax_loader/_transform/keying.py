@@ -1,4 +1,4 @@
-"""Makes DALI's random operators pure. All use of DALI's private API is in this file.
+"""Makes DALI's random operators pure. All use of its pipelines' private API is in this file.
 
 Each random operator has a hidden input, `_random_state`: a Philox key and counter. Sample `i` of a run draws from the
 counter's high half plus `65537 * i`. So a key for each operator, and a counter of `65537 * position`, give every place
@@ -72,25 +72,37 @@ def has_argument_inputs(operator: Any) -> bool:
     return operator.spec.NumInput() > operator.spec.NumRegularInput()
 
 
-def key_operators(pipeline: Any, random: Sequence[Any], twins: Mapping[int, Any]) -> list[str]:
-    """Gives each operator an input for its state, and returns the names to feed. A twin shares its original's."""
+def external_source_of(operator: Any) -> tuple[Any, bool]:
+    """The name that the user gave it, and whether it calls the user's code for its data."""
+    return operator._op._name, operator._callback is not None
+
+
+def key_operators(
+    pipeline: Any, random: Sequence[Any], twins: Mapping[int, Any], seeded_alike: Mapping[int, Any]
+) -> dict[int, str]:
+    """Gives each operator an input for its state, and returns the names to feed, by the number of their keys.
+
+    Both mappings give, by an operator's id, the one whose key it shares. A twin has no number of its own.
+    """
     originals = [operator for operator in random if id(operator) not in twins]
-    names = {id(operator): f"random state {ordinal}" for ordinal, operator in enumerate(originals)}
+    ordinals = {id(operator): at for at, operator in enumerate(originals) if id(operator) not in seeded_alike}
+    shared = {**twins, **seeded_alike}
+    names = {at: f"random state {ordinal}" for at, ordinal in ordinals.items()}
     with pipeline:
         nodes = {at: fn.external_source(name=name, no_copy=True) for at, name in names.items()}
     for operator in random:
-        node = nodes[id(twins.get(id(operator), operator))]
+        node = nodes[id(shared.get(id(operator), operator))]
         operator.spec.AddArgumentInput("_random_state", node.name)
         operator._inputs = [*operator._inputs, node]
-    return list(names.values())
+    return {ordinals[at]: name for at, name in names.items()}
 
 
 def random_state(seed: int, ordinal: int, position: int, count: int) -> NDArray[np.uint32]:
-    """For a run of `count` rows that starts at `position`."""
+    """For a run of `count` rows that starts at `position`. DALI reads the first row, so any slice serves too."""
     high, low = host_key(seed, f"transform operator {ordinal}")
-    counter = position * _SKIP_PER_SAMPLE % 2**64
-    state = np.empty((count, 7), np.uint32)
-    state[:] = (low, high, 0, 0, counter & 0xFFFFFFFF, counter >> 32, 0)
+    counters = (np.arange(count, dtype=np.uint64) + np.uint64(position)) * np.uint64(_SKIP_PER_SAMPLE)
+    state = np.zeros((count, 7), np.uint32)
+    state[:, :2], state[:, 4:6] = (low, high), counters.view(np.uint32).reshape(count, 2)
     return state
 
 
@@ -102,7 +114,7 @@ def check_keying_works() -> None:
         pipeline = dali.Pipeline(batch_size=count, num_threads=1, device_id=None, prefetch_queue_depth=1)
         with pipeline:
             node = fn.random.uniform(range=(0, 1))
-        (name,) = key_operators(pipeline, [node.source], {})
+        (name,) = key_operators(pipeline, [node.source], {}, {}).values()
         pipeline.set_outputs(node)
         pipeline.feed_input(name, random_state(seed, 0, position, count))
         return pipeline.run()[0].as_array().tolist()

@@ -6,9 +6,15 @@ from typing import Any
 
 from jax_loader._base.reporting import warn
 from jax_loader._transform import keying
+from jax_loader._transform.pipeline_defs import reader_rewrite
 
 _NESTING = {"_conditional__Split": 1, "_conditional__Merge": -1}
 _ACROSS_ROWS = "mixes the rows of a batch, so a row would depend on the batch size. Do that in jax_transform"
+_OWN_POSITION = "keeps a position of its own, which no state could restore"
+ON_HARDWARE = (
+    "so a row's pixels depend on its place in the batch, and G2 does not hold. Leave that out, or accept it with "
+    "hardware_decoding=True"
+)
 
 
 def check_pure(operators: Sequence[Any], own_inputs: Collection[int]) -> None:
@@ -38,12 +44,9 @@ def _warn_of_python(operator: Any) -> None:
 
 def _problem(operator: Any, name: str, in_branch: bool) -> str | None:
     schema = keying.schema_of(operator)
-    if name in ("BatchPermutation", "PermuteBatch"):
-        return _ACROSS_ROWS
-    if name == "Normalize" and keying.argument(operator, "batch") == "True":
-        return _ACROSS_ROWS + ", or leave out batch=True"
-    if name == "Pad" and not keying.argument(operator, "shape") and not keying.has_argument_inputs(operator):
-        return "pads to the longest row in the batch, so a row would depend on the others. Give it shape="
+    has_shape = bool(keying.argument(operator, "shape")) or keying.has_argument_inputs(operator)
+    if problem := across_rows(name, whole_batch=keying.argument(operator, "batch") == "True", has_shape=has_shape):
+        return problem
     if schema.HasRandomStateArg():
         if in_branch:
             return (
@@ -51,22 +54,38 @@ def _problem(operator: Any, name: str, in_branch: bool) -> str | None:
                 "before the branch, and choose inside: `noisy = fn.noise.gaussian(x)`, then `if condition: x = noisy`"
             )
     elif schema.IsStateful():
-        return (
-            "keeps a position of its own, which no state could restore. Read the data with a jax_loader source instead"
-        )
+        return own_position(keying.display_name(operator))
     if (device := keying.device_of(operator)) not in (backends := schema.GetSupportedBackends()) and backends:
         return f"has no {device!r} version, only {sorted(backends)}. Use it before the data moves to the GPU"
     return None
 
 
+def across_rows(name: str, *, whole_batch: bool, has_shape: bool) -> str | None:
+    """How the operator with this schema name, and with `batch=True` or `shape=`, lets one row affect another."""
+    if name in ("BatchPermutation", "PermuteBatch"):
+        return _ACROSS_ROWS
+    if name == "Normalize" and whole_batch:
+        return _ACROSS_ROWS + ", or leave out batch=True"
+    if name == "Pad" and not has_shape:
+        return "pads to the longest row in the batch, so a row would depend on the others. Give it shape="
+    return None
+
+
+def own_position(reader: str) -> str:
+    return f"{_OWN_POSITION}. {reader_rewrite(reader)}"
+
+
+def is_decoder(name: str, medium: str) -> bool:
+    """`name` is a schema's, and `medium` "image" or "audio"."""
+    return medium in name.lower() and "decoder" in name.lower()
+
+
 def decoders_of(operators: Sequence[Any], medium: str) -> list[Any]:
-    """`medium` is "image" or "audio"."""
-    return [op for op in operators if medium in (name := keying.schema_name(op).lower()) and "decoder" in name]
+    return [operator for operator in operators if is_decoder(keying.schema_name(operator), medium)]
 
 
-def asks_for_a_window(decoder: Any) -> bool:
-    """Whether it decodes a window that a small image may not hold."""
-    name = keying.schema_name(decoder)
+def asks_for_a_window(name: str) -> bool:
+    """Whether the decoder with this schema name decodes a window that a small image may not hold."""
     return name.endswith(("Crop", "Slice")) and "Random" not in name
 
 
@@ -82,7 +101,4 @@ def keep_off_hardware(decoders: Sequence[Any]) -> None:
         if (share := keying.argument(decoder, "hw_decoder_load")) is None:
             keying.add_argument(decoder, "hw_decoder_load", 0.0)
         elif float(share):
-            warn(
-                f"{keying.display_name(decoder)} has hw_decoder_load={float(share):g}, so a row's pixels depend on its "
-                "place in the batch, and G2 does not hold. Leave that out, or accept it with hardware_decoding=True"
-            )
+            warn(f"{keying.display_name(decoder)} has hw_decoder_load={float(share):g}, {ON_HARDWARE}")

@@ -4,9 +4,10 @@ DALI returns runs in the order in which they were fed, so each thread waits for 
 the pipeline is unusable, and runs that were queued behind it are fed again to a new one.
 """
 
+import contextlib
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -35,6 +36,38 @@ def wait_for_runs() -> None:
         done.wait()
 
 
+@contextlib.contextmanager
+def inside_dali() -> Iterator[None]:
+    """Makes `wait_for_runs` wait for the block."""
+    done = Latch()
+    try:
+        _in_flight.add(done)
+        yield
+    finally:
+        done.open()
+        _in_flight.discard(done)
+
+
+def translated(error: Exception, gpu: int | None, what: str = "the transform failed") -> Exception:
+    """DALI's error as the machine's fault, or else as some row's."""
+    reason = dali_reason(error)
+    signs = "bad_alloc", "out of memory", "Can't allocate", "cudaErrorMemoryAllocation"
+    exhausted = isinstance(error, MemoryError) or any(sign in reason for sign in signs)
+    if exhausted:
+        return LoaderError(("DALI ran out of memory: " if gpu is None else _OUT_OF_MEMORY) + reason)
+    if gpu is not None and "CUDA" in reason:
+        return LoaderError(f"DALI failed on GPU {gpu}: {reason}")
+    if gpu is not None and _NO_VIDEO_DECODER.search(reason):
+        return SetupError(
+            f"GPU {gpu} has no decoder for this video: NVDEC's codecs differ between models. Convert it: "
+            f"ffmpeg -i INPUT -c:v libx264 -pix_fmt yuv420p OUTPUT.mp4. DALI said: {reason}"
+        )
+    bad = BadRecord(f"{what}: {reason}")
+    if sample := _NAMED_SAMPLE.search(reason):
+        bad.row = int(sample[1])
+    return bad
+
+
 class _RunQueue:
     """A pipeline and its runs in flight, which finish in the order in which they were fed."""
 
@@ -57,7 +90,7 @@ class Runner:
 
     def run(self, inputs: Mapping[str, Any], seed: int, position: int, count: int) -> list[Any]:
         """DALI's outputs for `count` rows at consecutive positions. They are never overwritten."""
-        states = enumerate(self._graph.random_states)
+        states = self._graph.random_states.items()
         inputs = {**inputs, **{name: keying.random_state(seed, ordinal, position, count) for ordinal, name in states}}
         forms = tuple(form_of(data) for data in inputs.values())
         tensors = {name: as_tensors(data) for name, data in inputs.items()}
@@ -105,28 +138,10 @@ class Runner:
         except BaseException as error:
             queue.broken = True
             if isinstance(error, Exception):
-                raise self._translated(error) from error.with_traceback(None)
+                raise translated(error, self._gpu) from error.with_traceback(None)
             raise
         finally:
             del queue  # Nor through this frame, or DALI's.
-
-    def _translated(self, error: Exception) -> Exception:
-        reason = dali_reason(error)
-        signs = "bad_alloc", "out of memory", "Can't allocate", "cudaErrorMemoryAllocation"
-        exhausted = isinstance(error, MemoryError) or any(sign in reason for sign in signs)
-        if exhausted:
-            return LoaderError(("DALI ran out of memory: " if self._gpu is None else _OUT_OF_MEMORY) + reason)
-        if self._gpu is not None and "CUDA" in reason:
-            return LoaderError(f"DALI failed on GPU {self._gpu}: {reason}")
-        if self._gpu is not None and _NO_VIDEO_DECODER.search(reason):
-            return SetupError(
-                f"GPU {self._gpu} has no decoder for this video: NVDEC's codecs differ between models. Convert it: "
-                f"ffmpeg -i INPUT -c:v libx264 -pix_fmt yuv420p OUTPUT.mp4. DALI said: {reason}"
-            )
-        bad = BadRecord(f"the transform failed: {reason}")
-        if sample := _NAMED_SAMPLE.search(reason):
-            bad.row = int(sample[1])
-        return bad
 
     def _build(self) -> Any:
         pipeline = dali.Pipeline(
@@ -144,11 +159,11 @@ class Runner:
             with _building:
                 pipeline.build()
         except (RuntimeError, MemoryError) as error:
-            translated = self._translated(error)
+            fault = translated(error, self._gpu)
             raise (
                 ValueError(f"DALI cannot build the transform: {dali_reason(error)}")
-                if isinstance(translated, BadRecord)
-                else translated
+                if isinstance(fault, BadRecord)
+                else fault
             ) from error
         return pipeline
 

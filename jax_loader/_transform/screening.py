@@ -23,6 +23,7 @@ from jax_loader._transform.runner import Runner
 from jax_loader._transform.tensors import BUFFERS, as_tensors
 from jax_loader._transform.tracing import Graph, trace
 
+PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder.
 _LONGEST_SHARED_HEADER = 2048
 _SPEECH_RATE = 16000
 

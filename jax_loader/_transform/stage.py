@@ -1,5 +1,6 @@
 """Columns in, arrays out: the transform as the loader sees it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,12 +13,12 @@ from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.nesting import are_related, under_any
 from jax_loader._base.threads import Workers
 from jax_loader._images.recoding import repaired
+from jax_loader._transform.dynamic.calls import Caller
 from jax_loader._transform.runner import Runner
-from jax_loader._transform.screening import ImageScreen, check_sounds, shapes_graph
+from jax_loader._transform.screening import PREPARED_ON_ONE_THREAD, ImageScreen, check_sounds, shapes_graph
 from jax_loader._transform.tensors import dense_output, for_dali
 from jax_loader._transform.tracing import Feed, Graph, is_feed
 
-_PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder. screening.py says what may happen beyond.
 _MOST_THREADS_FOR_A_GPU = 16  # A `mixed` decoder reserves 16 MiB on the GPU for each, and as much pinned memory.
 
 
@@ -32,6 +33,7 @@ class TransformStage:
             threads = min(max(1, threads // len(capacities)), _MOST_THREADS_FOR_A_GPU)
         devices = {gpu: gpu and gpu.local_hardware_id for gpu in capacities}
         self._runners = {gpu: Runner(graph, rows, threads, devices[gpu]) for gpu, rows in capacities.items()}
+        self._callers = {gpu: Caller(rows, threads, devices[gpu]) for gpu, rows in capacities.items() if graph.routine}
         shapes = shapes_graph() if graph.images else None
         self._screens = {gpu: ImageScreen(shapes, rows) for gpu, rows in capacities.items() if shapes}
 
@@ -50,7 +52,7 @@ class TransformStage:
         frames = []
         for at in range(max(lengths.values())):
             own_columns = [dict(own) for own in columns]
-            for (source, field, _), length in lengths.items():
+            for (source, field, *_), length in lengths.items():
                 own_columns[source][field] = [window[min(at, length - 1)] for window in columns[source][field]]
             runs = [arrays for _, arrays in self._run_once(gpu, own_columns, seed, position, count)]
             frames.append({name: _joined("concatenate", [run[name] for run in runs], 0) for name in runs[0]})
@@ -65,9 +67,13 @@ class TransformStage:
     ) -> list[tuple[slice, dict[str, Any]]]:
         graph = self._graph
         passed = {name: _column(columns, feed) for name, feed in graph.passed.items()}
+        if graph.routine:
+            passed |= self._callers[gpu].call(graph.routine, functools.partial(_column, columns), seed, position, count)
         fields = to_batch(passed, [name for name in self._host if any(are_related(name, it) for it in passed)])
         for name, value in graph.constants.items():
             fields[name] = to_array(name, np.repeat(value[None], count, axis=0))
+        if graph.routine:
+            return [(slice(0, count), fields)]
         if not graph.computed:
             return [(slice(0, count), {name: fields[name] for name in under_any(fields, graph.names)})]
         fed = {feed: _column(columns, feed) for feed in graph.feeds}
@@ -105,12 +111,12 @@ class TransformStage:
     def _run(
         self, gpu: Any, fed: dict[Feed, Any], seed: int, position: int, count: int
     ) -> list[tuple[slice, dict[str, Any]]]:
-        fed, most = dict(fed), count if self._graph.screenable else _PREPARED_ON_ONE_THREAD
+        fed, most = dict(fed), count if self._graph.screenable else PREPARED_ON_ONE_THREAD
         for feed in self._graph.sounds:
             check_sounds(fed[feed])
         for feed in self._graph.images:
             fed[feed], safe = self._screens[gpu].screened(fed[feed])
-            most = most if safe else _PREPARED_ON_ONE_THREAD
+            most = most if safe else PREPARED_ON_ONE_THREAD
         inputs, runs = {feed.name: for_dali(feed.field, column) for feed, column in fed.items()}, []
         for start in range(0, count, most):
             rows = slice(start, min(start + most, count))
@@ -124,10 +130,9 @@ class TransformStage:
         return runs
 
     def close(self) -> None:
-        for runner in self._runners.values():
-            runner.close()
-        for screen in self._screens.values():
-            screen.close()
+        for by_gpu in (self._runners, self._callers, self._screens):
+            for part in by_gpu.values():
+                part.close()
 
 
 def _column(columns: Sequence[Columns], feed: Feed) -> Any:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -20,9 +20,14 @@ from jax_loader._plan.node import Node
 from jax_loader._plan.probe import flat_fields_of
 from jax_loader._transform import keying
 from jax_loader._transform.dali import dali, fn
+from jax_loader._transform.pipeline_defs import REWRITE, definition_of, field_fed_to, sharing_seeds
 from jax_loader._transform.purity import asks_for_a_window, check_pure, decoders_of, keep_off_hardware
 
 Transform: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
+CALLED_TWICE = (
+    "This source was called twice in one transform, and it is read exactly once a step. Keep the first call's "
+    "result in a variable. For other rows, call another source, such as a second source.shuffle()"
+)
 
 
 class Feed(NamedTuple):
@@ -31,9 +36,12 @@ class Feed(NamedTuple):
     source: int
     field: str
     prepare: Callable[[str, Any], Any] | None = None  # From the field's name and column to the column that is fed.
+    own_input: bool = False  # Whether it goes to the user's own `fn.external_source`, which has the field's name.
 
     @property
     def name(self) -> str:
+        if self.own_input:
+            return self.field
         return f"source {self.source} field {self.field}" + (f" prepared {id(self.prepare)}" if self.prepare else "")
 
 
@@ -62,29 +70,46 @@ class Preset:
         return None
 
 
-@dataclass(frozen=True)
+class Untraced:
+    """A transform that is called for every batch. It finds out for itself what its `Graph` must say."""
+
+    def __call__(self, batch: Any, rng: Any = None) -> Any:
+        raise NotImplementedError
+
+    def graph(self, source: Node, *, on_gpu: bool, hardware_decoding: bool) -> Graph:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
 class Graph:
     names: tuple[str, ...]  # The batch's fields, in the transform's order. Each is in one of the next four.
-    computed: dict[str, Any]  # DALI nodes.
-    passed: dict[str, Feed]  # These never enter DALI.
-    constants: dict[str, Any]
-    finishes: dict[str, Finish]  # In their inputs, a computed node has given way to its name, and a field to its feed.
-    pictures: dict[str, set[Feed]]  # For each field that is made from images, the plain feeds that hold those.
-    casts: dict[str, Any]  # Computed fields that are delivered in a dtype which DALI lacks.
-    feeds: tuple[Feed, ...]  # What `computed` needs.
-    images: frozenset[Feed]  # The feeds that reach an image decoder.
-    sounds: frozenset[Feed]  # Likewise for an audio decoder.
-    screenable: bool  # Whether checking `images` finds every row that an image decoder would refuse at once.
-    random_states: tuple[str, ...]
-    operators: tuple[Any, ...]
-    side_effects: tuple[Any, ...]
-    co_sources: tuple[Any, ...]
-    pipeline: Any  # Never run. Its operators hold only weak references to it.
+    computed: dict[str, Any] = dataclasses.field(default_factory=dict)  # DALI nodes.
+    passed: dict[str, Feed] = dataclasses.field(default_factory=dict)  # These never enter DALI.
+    constants: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # In their inputs, a computed node has given way to its name, and a field to its feed.
+    finishes: dict[str, Finish] = dataclasses.field(default_factory=dict)
+    # For each field that is made from images, the plain feeds that hold those.
+    pictures: dict[str, set[Feed]] = dataclasses.field(default_factory=dict)
+    casts: dict[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # Computed fields that are delivered in a dtype which DALI lacks.
+    feeds: tuple[Feed, ...] = ()  # What `computed` or `routine` needs.
+    images: frozenset[Feed] = frozenset()  # The feeds that reach an image decoder.
+    sounds: frozenset[Feed] = frozenset()  # Likewise for an audio decoder.
+    screenable: bool = True  # Whether checking `images` finds every row that an image decoder would refuse at once.
+    random_states: dict[int, str] = dataclasses.field(
+        default_factory=dict
+    )  # The inputs for keys, by each key's number.
+    operators: tuple[Any, ...] = ()
+    side_effects: tuple[Any, ...] = ()
+    co_sources: tuple[Any, ...] = ()
+    pipeline: Any = None  # Never run. Its operators hold only weak references to it.
+    routine: Any = None  # A dynamic transform, which makes every field that is not `passed`.
 
     def passing(self, names: Sequence[str]) -> Graph:
         """The graph with these fields of the root as well, where it makes none of the same name."""
         passed = {name: Feed(0, name) for name in names if name not in self.names}
-        return replace(self, names=(*passed, *self.names), passed=passed | self.passed)
+        return dataclasses.replace(self, names=(*passed, *self.names), passed=passed | self.passed)
 
     @functools.cached_property
     def host_feeds(self) -> list[Feed]:
@@ -145,10 +170,16 @@ class _Trace:
 
 
 _active: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("trace", default=None)
+current_call: contextvars.ContextVar[Any] = contextvars.ContextVar("call", default=None)  # Of a dynamic transform.
 
 
 def decoder_device() -> str:
-    """The `device` for DALI's decoders inside a transform: `"mixed"` if the loader delivers to a GPU, else `"cpu"`."""
+    """The `device` for DALI's decoders inside a transform: `"mixed"` if the loader delivers to a GPU, else `"cpu"`.
+
+    Dynamic mode calls the first `"gpu"`, and so does this inside `jl.dynamic`.
+    """
+    if call := current_call.get():
+        return call.decoder_device
     if (active := _active.get()) is None:
         raise RuntimeError(
             "Call jl.decoder_device() inside the transform: the device is chosen at the loader's first use"
@@ -199,16 +230,15 @@ def drawing_like(node: Any, original: Any) -> None:
 
 
 def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str, Any]:
+    if call := current_call.get():
+        return call.co_source(source)
     if (active := _active.get()) is None:
         raise RuntimeError(
             "Calling a source adds it to a transform, so it works only inside the function given as transform=. "
             "To read it by itself, use source[i] or source.compiled(batch_size)"
         )
     if any(source is other for other in active.sources[1:]):
-        raise RuntimeError(
-            "This source was called twice in one transform, and it is read exactly once a step. Keep the first call's "
-            "result in a variable. For other rows, call another source, such as a second source.shuffle()"
-        )
+        raise RuntimeError(CALLED_TWICE)
     return active.add(source, fields())
 
 
@@ -227,20 +257,23 @@ def trace(
     nested: bool = False,
 ) -> Graph:
     keying.check_keying_works()
+    if isinstance(transform, Untraced):
+        assert source is not None
+        return transform.graph(source, on_gpu=on_gpu, hardware_decoding=hardware_decoding)
     active, results = _Trace(on_gpu), []
     fast = transform.on_cpu() if isinstance(transform, Preset) and not on_gpu else None
-    transform = fast or transform
+    definition = definition_of(fast or transform)
 
-    def inputs() -> _Fields:
+    def inputs() -> list[_Fields]:
         nodes = active.add(source, fields)
         if nested:
             nodes.open()
-        return nodes
+        return [nodes] if definition.takes_fields else []
 
     inputs.autograph_info__ = None  # type: ignore[attr-defined]
 
     def define() -> None:
-        results.append(transform(inputs()))
+        results.append(definition.fn(*inputs()))
 
     token = _active.set(active)
     try:
@@ -253,6 +286,8 @@ def trace(
         # DALI swaps an error whose type it does not know for one of its own, which no `except` of the user's expects.
         if type(error).__name__ == "StagingError" and error.__context__:
             raise error.__context__ from error.__context__.__cause__
+        if definition.decorated and definition.takes_fields:
+            error.add_note(REWRITE)  # Its parameter may have been meant for a folder's name.
         raise
     finally:
         _active.reset(token)
@@ -260,12 +295,26 @@ def trace(
         # DALI's own RandAugment calls aliases that DALI has deprecated, and overrides every filter to say so.
         if not re.search(r"fn\.experimental\.(filter|equalize)` is now deprecated", str(warning.message)):
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-    return _graph(pipeline, active, results[0], hardware_decoding)
+    outputs = returned_fields(definition.named(results[0]))
+    _adopt_external_sources(active, [*outputs.values(), *keying.side_effects(pipeline)], fields)
+    return _graph(pipeline, active, outputs, hardware_decoding)
 
 
-def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool) -> Graph:
+def returned_fields(outputs: Any) -> dict[str, Any]:
     if not isinstance(outputs, Mapping) or not outputs or not all(isinstance(name, str) for name in outputs):
         raise TypeError(f'A transform must return a dict of fields, such as {{"image": image}}, not {outputs!r:.100}')
+    return flatten(outputs)
+
+
+def _adopt_external_sources(active: _Trace, outputs: Sequence[Any], fields: Mapping[str, Kind]) -> None:
+    """Feeds each of the user's own `fn.external_source` the field that it is named after."""
+    for operator in keying.operators(node for node in outputs if isinstance(node, dali.data_node.DataNode)):
+        if keying.schema_name(operator) == "ExternalSource" and id(operator) not in active.inputs:
+            field = field_fed_to(operator, fields)
+            active.inputs[id(operator)] = (Feed(0, field, own_input=True), fields[field], operator)
+
+
+def _graph(pipeline: Any, active: _Trace, outputs: Mapping[str, Any], hardware_decoding: bool) -> Graph:
     computed, passed, constants, finishes = {}, {}, {}, {}
 
     def reference(leaf: Any) -> Any:
@@ -276,7 +325,7 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool)
         computed[key := f"\0{leaf.name}"] = leaf  # No field is named so.
         return key
 
-    for name, value in (outputs := flatten(outputs)).items():
+    for name, value in outputs.items():
         if isinstance(value, dali.data_node.DataNode):
             value = active.finishes.get(value.name, value)
         if isinstance(value, Finish):
@@ -324,9 +373,10 @@ def _graph(pipeline: Any, active: _Trace, outputs: Any, hardware_decoding: bool)
         images=images,
         sounds=_encoded_feeds(decoders_of(operators, "audio"), active),
         screenable=all(
-            id(keying.inputs_of(op)[0].source) in active.inputs and not asks_for_a_window(op) for op in decoders
+            id(keying.inputs_of(op)[0].source) in active.inputs and not asks_for_a_window(keying.schema_name(op))
+            for op in decoders
         ),
-        random_states=tuple(keying.key_operators(pipeline, random, active.twins)),
+        random_states=keying.key_operators(pipeline, random, active.twins, sharing_seeds(random)),
         operators=tuple(operators),
         side_effects=tuple(side_effects),
         co_sources=tuple(active.sources[1:]),

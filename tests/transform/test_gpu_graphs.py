@@ -39,7 +39,9 @@ def validated(transform, kind):
             assert schema.GetInputDevice(at, node.device, device) in (node.device, "mixed", None), (name, at)
             assert device != "mixed" or node.device == "cpu", name
         assert all(node.device == "cpu" for node in inputs[regular:]), name
-        assert schema.HasRandomStateArg() == any(node.name in graph.random_states for node in inputs[regular:]), name
+        assert schema.HasRandomStateArg() == any(
+            node.name in graph.random_states.values() for node in inputs[regular:]
+        ), name
     pipeline = Pipeline(batch_size=4, num_threads=1, device_id=None, exec_dynamic=True)
     pipeline.set_outputs(*graph.computed.values())
     assert pipeline.serialize()

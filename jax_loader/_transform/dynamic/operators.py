@@ -1,0 +1,87 @@
+"""Runs one operator of a dynamic transform: refuses it if it cannot be exact, and shields decoders from bad files."""
+
+from typing import Any
+
+import numpy as np
+
+from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._images.recoding import repaired
+from jax_loader._transform import purity
+from jax_loader._transform.dali import ndd
+from jax_loader._transform.dynamic.hooks import Step, batch_of, storage
+from jax_loader._transform.runner import translated
+from jax_loader._transform.screening import PREPARED_ON_ONE_THREAD, ImageScreen, check_sounds
+from jax_loader._transform.tensors import as_tensors
+
+
+class Inexact(LoaderError, ValueError):
+    """The transform has to change, so `on_error` never hides this."""
+
+
+def refusal(name: str, problem: str) -> Inexact:
+    return Inexact(f"The transform cannot use {name}: it {problem}")
+
+
+def check_operator(step: Step, *, on_gpu: bool, hardware_decoding: bool) -> None:
+    name, given = step.schema.Name(), {**step.constants, **step.arguments}
+    if step.schema.IsStateful() and not step.schema.HasRandomStateArg():
+        raise refusal(step.name, purity.own_position(step.name))
+    problem = purity.across_rows(name, whole_batch=bool(given.get("batch")), has_shape=given.get("shape") is not None)
+    if problem and step.rows is not None:
+        raise refusal(step.name, problem)
+    if step.backend != "cpu" and not on_gpu:
+        raise Inexact(
+            f"The transform puts {step.name} on the GPU, but this loader delivers to a CPU or a TPU. "
+            "Use device=jl.decoder_device(), and call .gpu() only if that is 'gpu'"
+        )
+    uses_hardware = step.backend == "mixed" and purity.is_decoder(name, "image") and not hardware_decoding
+    if uses_hardware and step.constants.setdefault("hw_decoder_load", 0.0):
+        raise refusal(step.name, f"has hw_decoder_load={step.constants['hw_decoder_load']:g}, {purity.ON_HARDWARE}")
+
+
+def run_operator(step: Step, screen: ImageScreen, gpu: int | None) -> Any:
+    """A failure to build it is the program's fault, and a failure to run it some row's."""
+    step.build()
+    try:
+        if purity.is_decoder(step.schema.Name(), "image"):
+            return _decode(step, screen)
+        if purity.is_decoder(step.schema.Name(), "audio"):
+            check_sounds(_files(step))
+        return step.run(step.inputs, step.arguments, step.rows)
+    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+        raise translated(error, gpu, f"{step.name} failed") from error
+
+
+def _files(step: Step) -> list[np.ndarray]:
+    encoded = storage(step.inputs[0])
+    return list(map(np.asarray, [encoded] if step.rows is None else encoded))
+
+
+def _decode(step: Step, screen: ImageScreen) -> Any:
+    files = _files(step)
+    try:
+        return _decode_screened(step, *screen.screened(files))
+    except (BadRecord, RuntimeError):
+        if len(files) > 1 or not (other := repaired(files[0].tobytes())):
+            raise
+        return _decode_screened(step, *screen.screened([other]))
+
+
+def _decode_screened(step: Step, files: list[Any], safe: bool) -> Any:
+    if step.rows is None:
+        return step.run([ndd.as_tensor(files[0]), *step.inputs[1:]], step.arguments, None)
+    inputs = [batch_of(as_tensors(files)), *step.inputs[1:]]
+    if step.rows <= PREPARED_ON_ONE_THREAD or (safe and not purity.asks_for_a_window(step.schema.Name())):
+        return step.run(inputs, step.arguments, step.rows)
+    images = []
+    for start in range(0, step.rows, PREPARED_ON_ONE_THREAD):
+        rows = slice(start, stop := min(start + PREPARED_ON_ONE_THREAD, step.rows))
+        arguments = {name: _cut(batch, rows) for name, batch in step.arguments.items()}
+        (decoded,) = step.run([_cut(batch, rows) for batch in inputs], arguments, stop - start)
+        images += decoded
+    return (type(decoded)(images, decoded.layout(), contiguous=False),)
+
+
+def _cut(batch: Any, rows: slice) -> Any:
+    """DALI's own `Batch.select` gives every row for a slice."""
+    return batch_of(list(storage(batch))[rows])

@@ -1,4 +1,4 @@
-"""A dynamic transform beside DALI's own dynamic loop, whole recipes under the conformance suite, and the comparison."""
+"""A dynamic transform beside DALI's own dynamic loop, and what other libraries' loaders do."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax_loader as jl
+from benchmarks.comparison import comparison
 from benchmarks.harness import Setting
 from benchmarks.results import Result, ratio
 from benchmarks.work import BATCH, RATIO, SCALE, SIDE, THREADS, listing, on_gpu, stepped
@@ -57,4 +58,6 @@ def dynamic_small(at: Setting) -> Result:
     return _race(at, at.small_photos, 32, 256)
 
 
-SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in (dynamic, dynamic_small)}
+SUITES: dict[str, Callable[[Setting], Result]] = {
+    suite.__name__: suite for suite in (dynamic, dynamic_small, comparison)
+}

@@ -15,13 +15,16 @@ from benchmarks.harness import NotRun
 from benchmarks.work import BATCH, RATIO, SCALE, SIDE, THREADS, delivered, listing, random_window
 
 
-def _with_pillow(item: tuple[str, int]) -> dict[str, Any]:
+def crop_and_flip(stored: Image.Image) -> np.ndarray:
+    left, top, width, height = random_window(*stored.size)
+    image = stored if stored.mode == "RGB" else stored.convert("RGB")
+    image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+    return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image)
+
+
+def with_pillow(item: tuple[str, int]) -> dict[str, Any]:
     with Image.open(item[0]) as stored:
-        left, top, width, height = random_window(*stored.size)
-        image = stored if stored.mode == "RGB" else stored.convert("RGB")
-        image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
-    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
-    return {"image": np.asarray(image), "label": item[1]}
+        return {"image": crop_and_flip(stored), "label": item[1]}
 
 
 def grain_loader(folder: Path, *, processes: bool) -> Iterator[int]:
@@ -29,7 +32,7 @@ def grain_loader(folder: Path, *, processes: bool) -> Iterator[int]:
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
-    records = grain.MapDataset.source(list(zip(*listing(folder), strict=True))).shuffle(0).repeat().map(_with_pillow)
+    records = grain.MapDataset.source(list(zip(*listing(folder), strict=True))).shuffle(0).repeat().map(with_pillow)
     reading = grain.ReadOptions(0, 0) if processes else grain.ReadOptions(THREADS, 2 * BATCH)
     batches = records.to_iter_dataset(reading).batch(BATCH)
     return delivered(batches.mp_prefetch(grain.MultiprocessingOptions(THREADS, 2)) if processes else batches, BATCH)

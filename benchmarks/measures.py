@@ -37,6 +37,13 @@ def _heap() -> int:
     return _status("RssAnon")
 
 
+def peak_from_now() -> Callable[[], int]:
+    """A function that gives the most resident bytes that have been gained since this call."""
+    Path("/proc/self/clear_refs").write_text("5")
+    resident = _status("VmRSS")
+    return lambda: _status("VmHWM") - resident
+
+
 def waiting_share(folder: Path) -> float:
     """The training step sleeps, as the host does while an accelerator works."""
     loader = _photos(folder)
@@ -125,8 +132,7 @@ def opening(folder: Path, cache: str) -> tuple[float, float, float]:
     os.environ["JAX_LOADER_CACHE"] = cache
     small = jl.read_tfrecord(Path(__file__).parents[1] / "tests/formats/data/tfrecord/gzip.tfrecord")
     small[0], jax.device_put(0)  # Imports and JAX's start-up are no part of the index.
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    heap, resident, began = _heap(), _status("VmRSS"), time.perf_counter()
+    heap, gained, began = _heap(), peak_from_now(), time.perf_counter()
     loader = jl.read_tfrecord(folder).shuffle().compiled(256, prefetch=0)
     loader.step(loader.init())
-    return time.perf_counter() - began, _heap() - heap, _status("VmHWM") - resident
+    return time.perf_counter() - began, _heap() - heap, gained()

@@ -20,6 +20,8 @@ _PACKAGES += ("opencv-python-headless", "albumentations")
 
 
 def tables(result: Result) -> str:
+    if result.table:
+        return result.table
     lines = []
     if result.rates:
         lines += [f"| Loader | {result.unit.capitalize()} a second | Lowest to highest |", "| --- | ---: | ---: |"]

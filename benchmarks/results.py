@@ -42,6 +42,7 @@ class Result:
     figures: Sequence[Figure]
     rates: Rates = field(default_factory=dict)
     unit: str = ""
+    table: str = ""  # In Markdown, from a suite that measures nothing.
 
 
 def ratio(rates: Rates, ours: str, peers: str, at_least: float | None) -> Figure:

@@ -287,12 +287,4 @@ def quality(at: Setting) -> Result:
 _RECIPES = rand_augment, trivial_augment, jitter, views, other_graphs, large_photos, caches
 _ALL = photos, *_RECIPES, small_photos, feeding, eight_lanes, formats, arrays, packing, overheads, indexes, quality
 SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in _ALL}
-
-
-SUITES |= RECORDS
-SUITES |= MEDIA_DATASETS
-SUITES |= CHAT
-SUITES |= CORPORA
-SUITES |= HUB_DATASETS
-SUITES |= WORKERS
-SUITES |= ADAPTERS
+SUITES |= RECORDS | CHAT | MEDIA_DATASETS | HUB_DATASETS | WORKERS | CORPORA | ADAPTERS

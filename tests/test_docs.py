@@ -1,8 +1,9 @@
-"""The manual's code runs, page by page, in a folder that has a few photos. So does every notebook."""
+"""The manual's code runs, page by page, in a folder that has a few photos and robot episodes. So does every notebook."""
 
 import dataclasses
 import re
 import shlex
+import shutil
 
 import nbformat
 import pytest
@@ -29,6 +30,7 @@ def skip_without_downloads(page):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     write_photos(tmp_path / "data/train", 40), write_photos(tmp_path / "data/val", 9)
+    shutil.copytree(ROOT / "tests/formats/data/tfds/tfrecord/robot", tmp_path / "data/robot")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

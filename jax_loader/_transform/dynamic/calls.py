@@ -61,7 +61,7 @@ class KeyedRNG:
 
 
 class Caller:
-    """Calls on one device, for several threads at once. Each has operators of its own, and they share DALI's threads."""
+    """Calls on one device, for several threads at once. Each has its own operators, and they share DALI's threads."""
 
     def __init__(self, capacity: int, threads: int, gpu: int | None) -> None:
         hooks.install()

@@ -92,7 +92,7 @@ def as_output(name: str, value: Any, count: int) -> Column:
     if isinstance(value, ndd.Tensor):
         value = np.asarray(value.cpu())
     is_batch = isinstance(value, ndd.Batch)
-    if not (is_batch or isinstance(value, list) or getattr(value, "ndim", 0)):
+    if not (is_batch or isinstance(value, list) or getattr(value, "ndim", 0) > 0):
         raise FieldError(f"The transform's {name!r} is a {type(value).__name__}, not a Batch, an array or a number")
     if (rows := value.batch_size if is_batch else len(value)) != count:
         raise FieldError(

@@ -1,0 +1,52 @@
+site_name: jax_loader
+hooks: [scripts/site_pages.py]
+theme: readthedocs
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+
+nav:
+  - Start:
+      - index.md
+      - tutorial.md
+      - migrating.md
+      - comparison.md
+      - notebooks.md
+      - faq.md
+  - Guides:
+      - sources.md
+      - records.md
+      - loaders.md
+      - state.md
+      - vision.md
+      - audio-and-video.md
+      - transforms.md
+      - dynamic-mode.md
+      - language-models.md
+      - chat.md
+      - cache.md
+      - workers.md
+      - hosts.md
+      - gpu.md
+      - jit.md
+  - Formats:
+      - folders.md
+      - datasets.md
+      - lerobot.md
+      - chunked-arrays.md
+      - shards.md
+      - tables.md
+      - arrays-and-text.md
+      - coco.md
+      - readers.md
+      - storage.md
+  - Reference:
+      - guarantees.md
+      - errors.md
+      - command-line.md
+      - api.md
+      - architecture.md
+  - Benchmarks:
+      - benchmarks.md
+      - benchmarks-records.md
+      - benchmarks-chat.md
+      - benchmarks-datasets.md
+      - benchmarks-scale.md

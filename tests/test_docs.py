@@ -1,4 +1,4 @@
-"""The manual's code runs, page by page, in a folder that has a few photos and robot episodes. So does every notebook."""
+"""The manual's code runs, page by page, in a folder of a few photos and robot episodes. So does every notebook."""
 
 import dataclasses
 import re

@@ -41,7 +41,8 @@ def test_importing_loads_nothing_heavy_and_starts_no_backend():
 import sys, jax_loader as jl, jax._src.xla_bridge as bridge
 jl.from_arrays({"x": [1, 2]}).shuffle().compiled(2, transform=jl.vision.train(8))
 heavy = {"nvidia.dali", "pyarrow", "matplotlib", "orbax", "flax", "PIL", "av", "google.protobuf", "s3fs"}
-heavy |= {"array_record", "gcsfs", "grain", "h5py", "huggingface_hub", "jinja2", "ray", "tokenizers", "xarray", "yaml", "zarr"}
+heavy |= {"array_record", "gcsfs", "grain", "h5py", "huggingface_hub", "jinja2", "ray", "tokenizers"}
+heavy |= {"optax", "sklearn", "xarray", "yaml", "zarr"}
 print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())
 """
     assert output_of("-c", script).strip() == "[] False"

@@ -9,7 +9,8 @@ import av
 import numpy as np
 
 os.environ.setdefault("SVT_LOG", "1")
-_QUIET = {"libx265": "log-level=none:pools=none:frame-threads=1"}
+# With its macroblock tree, x264 does not always write the same bytes for the same small frames.
+_ALWAYS = {"libx264": "mbtree=0", "libx265": "log-level=none:pools=none:frame-threads=1"}
 
 
 def picture(number, size=(48, 64)):
@@ -24,8 +25,9 @@ def video(
 ):
     """At 10 ticks a second, from the tick `first`, with `steps` ticks between frames. `options` are the encoder's."""
     options = {"g": "12", **{name.replace("_params", "-params"): value for name, value in options.items()}}
-    if codec == "libx265":
-        options["x265-params"] = ":".join(filter(None, [_QUIET[codec], options.get("x265-params")]))
+    if codec in _ALWAYS:
+        name = f"{codec.removeprefix('lib')}-params"
+        options[name] = ":".join(filter(None, [_ALWAYS[codec], options.get(name)]))
     with av.open(file := io.BytesIO(), "w", container, container_options=mux) as output:
         pixels = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream = output.add_stream(codec, 10, options, height=size[0], width=size[1], pix_fmt=pixels, thread_count=1)

@@ -158,8 +158,7 @@ class _Recipe:
         if arrays := map_arrays(path, stamp) or self._as_released():
             return arrays, None
         published = self.published()
-        if _publishing.get() is None:
-            published.warn()
+        published.warn()
         if not published.covered.any():
             return self._indexed(np.arange(len(self.files))), None
         head, parts = published.open(lambda numbers: shards_of(self._indexed(numbers), range(len(numbers))))
@@ -168,7 +167,8 @@ class _Recipe:
         return head, parts
 
     def published(self) -> Published:
-        return Published(self.files, fingerprint(self.kind, self.version), self.by_record)
+        quiet = _publishing.get() is not None
+        return Published(self.files, fingerprint(self.kind, self.version), self.by_record, quiet=quiet)
 
     def _as_released(self) -> Arrays | None:
         stored = [map_arrays(*_address(*address)) for address in self.released]

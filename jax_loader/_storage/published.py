@@ -74,12 +74,14 @@ def _place(files: FileSet, name: str) -> FileSet:
 class Published:
     """The index called `name` in the folder of `files`. It may be absent, or describe other files too.
 
+    With `quiet` it gives no warnings, since it is about to be written again.
+
     Attributes:
         covered: For each of `files`, whether the index describes it as it is now.
     """
 
-    def __init__(self, files: FileSet, name: str, by_record: tuple[str, ...]) -> None:
-        self._files, self._name, self._by_record = files, name, by_record
+    def __init__(self, files: FileSet, name: str, by_record: tuple[str, ...], *, quiet: bool) -> None:
+        self._files, self._name, self._by_record, self._quiet = files, name, by_record, quiet
         self._rows = np.full(len(files), -1)  # Each file's place in the head.
         self._head: Arrays = {}
         self.covered, self.complaint = self._rows >= 0, ""
@@ -108,7 +110,7 @@ class Published:
             self.complaint = f"is out of date for {len(others):,} of {len(rows):,} files, such as {first}"
 
     def warn(self) -> None:
-        if self.complaint:
+        if self.complaint and not self._quiet:
             warn(
                 f"The index published for {self._files.location} {self.complaint}, so every host scans what it lacks. "
                 "Run `jax-loader index` on the data again"
@@ -137,7 +139,7 @@ class Published:
             nonlocal latest
             found = scanned | latest._parts_of(numbers)
             if any(number not in found for number in numbers.tolist()):  # It has been published again, or is damaged.
-                latest = Published(self._files, self._name, self._by_record)
+                latest = Published(self._files, self._name, self._by_record, quiet=self._quiet)
                 found = latest._parts_of(numbers) | found
             if lost := [number for number in numbers.tolist() if number not in found]:
                 latest.complaint = latest.complaint or "is damaged, or has gone"

@@ -111,6 +111,7 @@ class S3(Service):
         config = {
             "max_pool_connections": IN_FLIGHT,
             "retries": {"total_max_attempts": 1},  # Ours are enough; nested retries would multiply.
+            "response_checksum_validation": "when_required",  # Some servers send a whole object's with a range.
             **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
             **options.get("config_kwargs", {}),
         }

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_loader._base.columns import Record, kind_of
 from jax_loader._base.nesting import flatten
+from jax_loader._nodes.explode import Frames
 from jax_loader._source import Source
 from jax_loader._state.cursor import digest
 
@@ -19,6 +20,7 @@ def digests(record: Record) -> Record:
     """Any record as one number."""
     parts: list[Any] = []
     for name, value in sorted(flatten(record).items()):
+        value = list(map(bytes, value)) if isinstance(value, Frames) else value  # type: ignore[call-overload]
         dense = isinstance(value, np.ndarray) and kind_of(value) == "number"
         plain = value if dense or isinstance(value, bytes) else str(value)
         parts += [name, value.shape, value.tobytes()] if dense else [name, plain]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Wanted, to_records
-from jax_loader._base.errors import RecordError
+from jax_loader._base.errors import RecordError, StateMismatchError
 from jax_loader._loader.loader import Loader
 from jax_loader._nodes.group import Group
 from jax_loader._nodes.leaves.leaf import Leaf
@@ -135,7 +135,7 @@ def check_bad_records(source: Source, size: int, steps: int, seed: int) -> None:
 def _fails(loader: Loader, state: LoaderState) -> bool:
     try:
         loader.step(state)
-    except RecordError:
+    except (RecordError, StateMismatchError):  # A bad document has no length, so its window may end before the state.
         return True
     return False
 

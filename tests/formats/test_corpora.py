@@ -87,8 +87,8 @@ class Corpus:
         self.proxy.requests.clear()
 
     def touched(self):
-        """The numbers of the shards that requests have named."""
-        names = (request.split()[1].rpartition("/")[2] for request in self.proxy.requests)
+        """The numbers of the shards that have been read from."""
+        names = (request.split()[1].rpartition("/")[2] for request in self.proxy.requests if request[:3] == "GET")
         return {int(name[:3]) for name in names if name.endswith((f".{self.kind}", ".idx"))}
 
     def publish(self, pattern=""):
@@ -122,7 +122,7 @@ def test_hosts_together_fetch_striped_blocks_about_once(corpus, kind):
         host = pickle.loads(pickle.dumps(source.shuffle(**stripes)))
         assert [rows(host, batch) for batch in own] == [rows(expected, batch) for batch in own]
     assert corpus.proxy.sent < 1.15 * corpus.size
-    assert len(corpus.proxy.requests) <= 100
+    assert len(corpus.proxy.requests) <= 100 + 16 * (kind == "parquet")  # Each host asks for each footer.
 
 
 def test_a_full_shuffle_fetches_little_but_its_records(corpus):
@@ -149,8 +149,9 @@ def test_parquet_opens_from_its_footers_alone(corpus):
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_with_a_published_index_only_the_shards_in_use_are_read(corpus, kind):
-    corpus.write(kind, range(17 if kind == "npy" else 4)).publish()
-    source, expected = corpus.open(), READERS[kind](corpus.folder)
+    expected = READERS[kind](corpus.write(kind, range(17 if kind == "npy" else 4)).folder)
+    corpus.publish()
+    source = corpus.open()
     assert corpus.touched() <= {0}
     corpus.count()
     assert rows(source, [25, 21]) == rows(expected, [25, 21])

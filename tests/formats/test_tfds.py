@@ -43,7 +43,8 @@ def test_bridge_equals_that_of_tfds(shared):
 def test_converted_shards_are_found_under_stale_metadata(shared):
     array_record_library()
     found = jl.read_tfds(shared / "arrayrecord/c4", "validation")
-    assert digests(found, None) == digests(jl.read_array_record(shared / "arrayrecord/c4/*validation*"), None)
+    stored = jl.read_array_record(shared / "arrayrecord/c4/*validation*").select("text")  # The features list no other.
+    assert digests(found, None) == digests(stored, None)
 
 
 def test_fields_have_the_types_of_the_features():

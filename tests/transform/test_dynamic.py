@@ -209,7 +209,7 @@ REFUSED = {
     "field 'v', which is not read": lambda b, rng: b["x"].batch_size < 4 or b["v"],
     "field 'z', but the source has only": lambda b, rng: b["z"],
     "called a source that its first call did not": lambda b, rng: EXTRA.shuffle()()["x"],
-    "given 2 rows, and its 'y' has 1": lambda b, rng: first(b["x"]),
+    "given 4 rows, and its 'y' has 1": lambda b, rng: first(b["x"]),
     "'y' is a str": lambda b, rng: "text",
 }
 

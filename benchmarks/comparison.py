@@ -41,7 +41,7 @@ def _record(number: int, rng: Any, packed: bool) -> dict[str, Any]:
 def ours(run: Run) -> Opened:
     source = jl.from_sequence(range(_RECORDS * 4)).shuffle()
     source = source.random_map(lambda record, rng: _record(record["value"], rng, run.packed))
-    source = source.pack(8, field="id") if run.packed else source
+    source = source.pack(8) if run.packed else source
     loader = source.compiled(run.batch_size, workers=run.workers, sharding=by_rows())
     iterator = loader.iterator(run.saved or loader.init(1))
     return Opened(iterator, lambda: iterator.state)
@@ -54,7 +54,7 @@ def grain_loader(run: Run) -> Opened:
     flags.FLAGS.mark_as_parsed()
     data = grain.MapDataset.range(_RECORDS * 4).seed(1).shuffle().random_map(partial(_record, packed=run.packed))
     shard = grain.sharding.ShardByJaxProcess()
-    if run.packed:  # `ElasticIterator` takes no packer, so each host packs its own slice.
+    if run.packed:  # `ElasticIterator` rules out packers, so each host packs its own slice.
         own = data[shard.shard_index :: shard.shard_count].to_iter_dataset()
         rows = grain.experimental.ConcatThenSplitIterDataset(own, length_struct={"id": 8, "draw": 8})
         iterator = iter(rows.batch(run.batch_size // shard.shard_count))

@@ -9,6 +9,7 @@ import math
 import queue
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
+from threading import get_ident
 from time import monotonic
 from typing import Any, Protocol
 
@@ -70,6 +71,7 @@ class Pool:
         self.count, self.tickets = count, itertools.count()
         self._launch, self._meter = launch, meter
         self._tasks: queue.PriorityQueue[Task] = queue.PriorityQueue()
+        self._busy: set[int] = set()  # The threads whose workers have a task.
         self._slowest = 0.0  # Of recent tasks, in seconds.
         self._overdue_at = monotonic() + _LONG_START  # Until a worker has started.
         self._threads = Workers(count, "jax_loader worker")
@@ -78,6 +80,10 @@ class Pool:
 
     def submit(self, task: Task) -> None:
         self._tasks.put(task)
+
+    def idle(self) -> int:
+        """About how many workers have nothing to do."""
+        return self.count - len(self._busy) - self._tasks.qsize()
 
     def result(self, task: Task) -> Frames:
         """The first reply. A task that takes far longer than others did goes to another worker as well."""
@@ -139,10 +145,12 @@ class Pool:
                     return worker
 
     def _next_task(self) -> Task:
+        self._busy.discard(get_ident())
         while True:
             self._check_open()
             with contextlib.suppress(queue.Empty):
                 if (task := self._tasks.get(timeout=_POLL)).wanted:
+                    self._busy.add(get_ident())
                     return task
 
     def _run(self, worker: Worker, task: Task) -> None:

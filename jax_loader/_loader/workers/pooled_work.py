@@ -6,6 +6,7 @@ It still plans, locates and works around bad records, so every policy gives what
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -56,8 +57,8 @@ class PooledWork(HostWork):
         self._registry: dict[Any, Any] = {}  # Of the warnings that have been shown.
         # A GPU's pipeline stays with its device, and rows that are here already have nothing to gain.
         self._finishes_here = None not in capacities if graph else isinstance(batching.root, Local)
-        # Two tasks for each worker are in flight, so that none idles while a batch waits for its slowest.
-        self._tasks_a_batch = min(backend.count, -(-2 * backend.count // (settings.prefetch + 1)))
+        # More tasks are in flight than there are workers, so that none idles while a batch waits for its slowest.
+        self._tasks_a_batch = min(backend.count, math.ceil(1.5 * backend.count / (settings.prefetch + 1)))
         roots = list(batching.nodes.values())
         self._numbers = {id(node): number for number, node in enumerate(server.nodes_of(roots))}
         self._wanted = {id(root): self._stage.wanted(at) for at, root in enumerate(roots)} if self._stage else {}
@@ -77,7 +78,7 @@ class PooledWork(HostWork):
             results = self._spread(part.sources[0], ways, lambda rows: functools.partial(_make, bare.cut(rows)))
             return [piece for _, pieces in results for piece in pieces]
 
-        first, *others = pieces = made(self._tasks_a_batch)
+        first, *others = pieces = made(max(self._tasks_a_batch, self._pool.idle()))
         # What becomes of a field that only some rows have is decided with all of them at hand, as on threads.
         return pieces if all(piece.arrays.keys() == first.arrays.keys() for piece in others) else made(1)
 

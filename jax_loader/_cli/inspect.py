@@ -56,19 +56,25 @@ def _dataset(reading: Reading) -> dict[str, Any]:
     fields = {name: f"encoded {media[name]}" if name in media else _form(own) for name, own in values.items()}
     present = [name for name in names if name not in media and len(values[name]) == len(samples)]
     regular = [name for name in present if _is_regular(values[name])]
+    wide = [name for name in regular if any(map(_needs_64_bits, values[name]))]
     return {
         "format": reading.format,
         "records": len(records),
         "splits": splits,
         "fields": fields,
         "classes": source.classes,
-        "code": _code(reading, source is not head, media, fields, regular),
+        "code": _code(reading, source is not head, media, fields, regular, wide),
     }
 
 
 def _is_regular(values: list[Any]) -> bool:
     shapes = {None if (array := _as_array(value)) is None else array.shape for value in values}
     return len(shapes) == 1 and None not in shapes
+
+
+def _needs_64_bits(value: Any) -> bool:
+    array = np.asarray(value)
+    return array.dtype.kind in "iu" and bool((array != array.astype(f"{array.dtype.kind}4")).any())
 
 
 def _as_array(value: Any) -> np.ndarray | None:
@@ -84,7 +90,9 @@ def _form(values: list[Any]) -> str:
     return f"{array.dtype}[{', '.join(map(str, shape))}]" if shape else str(array.dtype)
 
 
-def _code(reading: Reading, exploded: bool, media: dict[str, str], fields: dict[str, str], regular: list[str]) -> str:
+def _code(
+    reading: Reading, exploded: bool, media: dict[str, str], fields: dict[str, str], regular: list[str], wide: list[str]
+) -> str:
     steps, transform, kept = "", "", regular
     texts = [name for name, form in fields.items() if form in ("text", "bytes")]
     ragged = [name for name, form in fields.items() if "[n]" in form]
@@ -101,12 +109,13 @@ def _code(reading: Reading, exploded: bool, media: dict[str, str], fields: dict[
         kept, steps = ragged[:1], ".pack(1024)"
     selection = "" if set(kept) == set(fields) or not kept else f".select({', '.join(map(repr, kept))})"
     selection = ".explode('steps')" * exploded + selection
+    host = f", host={own}" if (own := [name for name in wide if name in kept]) else ""
     lines = [
         "import jax_loader as jl",
         *["import xarray"] * (reading.format == "netcdf"),
         "",
         f"source = {reading.code()}{selection}",
-        f"loader = source.shuffle(){steps}.compiled(32{transform})",
+        f"loader = source.shuffle(){steps}.compiled(32{transform}{host})",
         "batch, state = loader.step(loader.init(seed=0))",
     ]
     return "\n".join(lines)

@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 
@@ -12,17 +11,6 @@ from jax_loader._transform import keying
 from tests.formats.shard_files import flip_byte, write_tar
 from tests.processes import Process, output_of
 from tests.support import encoded, numbers, write_photos
-
-
-@pytest.fixture
-def cli(capsys):
-    def cli(*arguments, status=0):
-        found = main([*map(str, arguments)])
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return err if status == 2 else json.loads(out) if "--json" in arguments else out
-
-    return cli
 
 
 @pytest.mark.parametrize("command", COMMANDS)

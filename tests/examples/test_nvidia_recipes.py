@@ -17,7 +17,7 @@ def test_resnet50_conforms(folder):
 
 
 def test_efficientnet_conforms(folder):
-    """AutoAugment is slow to trace, and an endless source has only one `last_batch`. The benchmarks run all four."""
+    """AutoAugment is slow to trace, and an endless source has only one `last_batch`."""
     endless = jl.read_images(folder).sample(balance="label")
     jl.testing.check_source(endless, transform=partial(nvidia_recipes.efficientnet, side=16), batch_size=16, steps=2)
 

@@ -55,10 +55,14 @@ def test_the_stored_index_is_used_without_a_scan(tmp_path, monkeypatch):
     assert records(jl.read_webdataset(STORED / "shard.tar")) == [{"cls": number**2} for number in range(9)]
 
 
+def released(name):
+    return [line for file in HERE.rglob(name) for line in file.read_text().splitlines()]
+
+
 def test_public_names_and_signatures_stay():
     """New names, and new arguments with defaults, are free to come. Add them to the list when they are released."""
     now = dict(write_api.public())
-    for line in (HERE / "public_names.txt").read_text().splitlines():
+    for line in released("public_names.txt"):
         name, parenthesis, rest = line.partition("(")
         assert name in now
         if parenthesis:
@@ -72,7 +76,7 @@ def test_public_names_and_signatures_stay():
 
 
 def test_commands_and_flags_stay(capsys):
-    for line in (HERE / "commands.txt").read_text().splitlines():
+    for line in released("commands.txt"):
         command, *flags = line.split()
         with pytest.raises(SystemExit, match="0"):
             main([command, "--help"])

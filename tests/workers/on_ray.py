@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import ray
@@ -11,6 +12,8 @@ import ray.cluster_utils
 
 import jax_loader as jl
 from jax_loader._base.ray_cluster import LOOPBACK, offline, ray_map
+from jax_loader._cli.main import main
+from tests.formats.shard_files import write_tar
 from tests.support import numbers, write_photos
 from tests.workers.support import assert_all_end, assert_same_batches, batches, pids_of, with_pid
 
@@ -43,8 +46,19 @@ def lose_a_node(folder):
     assert len(set(found[-1]["pid"].tolist())) == 1
     loader.close()
     assert_all_end(pids)
+    index_on(cluster, folder / "shards")
     ray.shutdown()
     cluster.shutdown()
+
+
+def index_on(cluster, folder):
+    folder.mkdir()
+    for shard in range(3):
+        write_tar(folder / f"{shard}.tar", {f"{at}.cls": b"%d" % (10 * shard + at) for at in range(2)})
+    with mock.patch("jax_loader._storage.files.Window.at", side_effect=AssertionError("scanned here")):
+        assert main(["index", str(folder), "--ray", cluster.address]) == 0
+        os.environ["JAX_LOADER_CACHE"] = str(folder / ".new_host")
+        assert [record["cls"] for record in jl.read_webdataset(folder)] == [0, 1, 10, 11, 20, 21]
 
 
 def start_a_local_cluster(_):

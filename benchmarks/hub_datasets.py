@@ -63,11 +63,16 @@ def tfds_windows(folder: Path, *, whole_episodes: bool) -> Iterator[int]:
 
     tf.config.set_visible_devices([], "GPU")
     span, encoded = _HISTORY - 1 + _CHUNK, tfds.decode.SkipDecoding()
-    wanted = {"steps": {"observation": {"image": True, "state": True}, "action": True}}
-    decoders = {"steps": encoded if whole_episodes else {"observation": {"image": encoded}}}
-    episodes = tfds.builder_from_directory(folder).as_dataset(
-        "train", shuffle_files=True, decoders=tfds.decode.PartialDecoding(wanted, decoders)
-    )
+
+    class WithoutWrist(tfds.decode.PartialDecoding):  # The base class cannot look inside a `Dataset` feature.
+        def extract_features(self, features: Any) -> Any:
+            step = features["steps"].feature
+            seen = {name: step["observation"][name] for name in ("image", "state")}
+            steps = tfds.features.Dataset({"observation": seen, "action": step["action"]})
+            return tfds.features.FeaturesDict({"steps": steps})
+
+    decoders = WithoutWrist({}, {"steps": encoded if whole_episodes else {"observation": {"image": encoded}}})
+    episodes = tfds.builder_from_directory(folder).as_dataset("train", shuffle_files=True, decoders=decoders)
 
     def cut(episode: Any) -> Any:
         if not whole_episodes:

@@ -190,7 +190,7 @@ def killing(folder: Path, count: int, on_ray: bool, kills: int) -> tuple[int, in
 
     if on_ray:
         _local_ray()
-    source, preset = shards.from_folder(folder).map(_with_pid), jl.vision.train(64, augment="randaugment")
+    source, preset = shards.from_folder(folder).map(_with_pid), jl.vision.train(64, augment="rand_augment")
     rng, digests, killed = random.Random(0), [], set()
     with source.compiled(16, transform=preset, workers=jl.ray_workers(count) if on_ray else count) as loader:
         for batch, _ in loader.iterate(loader.init()):

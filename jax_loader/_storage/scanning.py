@@ -119,8 +119,13 @@ def on_workers(mapper: Map | None) -> Iterator[None]:
 @contextlib.contextmanager
 def in_processes(count: int) -> Iterator[Map]:
     pool = process_pool(count)
+
+    def mapper(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+        # `pool.map` cancels what is left after a failure, and loky then fails before it has killed its workers.
+        return (future.result() for future in [pool.submit(function, item) for item in items])
+
     try:
-        yield pool.map
+        yield mapper
     finally:
         pool.shutdown(kill_workers=True)
 

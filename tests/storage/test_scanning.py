@@ -2,6 +2,7 @@ import contextlib
 import functools
 import gzip
 import json
+import operator
 import os
 import shutil
 import signal
@@ -60,6 +61,13 @@ def test_an_error_is_raised_in_full(files, eager):
         scan_each(scans.failing, files)
     assert str(raised.value.__cause__) == "the cause"
     assert raised.value.__context__ is None
+
+
+def test_a_failure_with_many_tasks_waiting_leaves_no_process():
+    with pytest.raises(ValueError, match="non-negative"), scanning.in_processes(1) as mapper:
+        (pid,) = mapper(operator.call, [os.getpid])
+        list(mapper(time.sleep, [-1, *[60] * 20]))
+    assert not psutil.pid_exists(pid)
 
 
 def test_threads_take_over_from_a_killed_process(files, eager):

@@ -68,7 +68,7 @@ def serve(root, *, live=True):
     command = [find_rclone(), "serve", "s3", str(root), f"--addr=127.0.0.1:{port}", f"--auth-key={KEY},{SECRET}"]
     # rclone would hash a whole shard for each range request.
     command += ["--etag-hash=", "--config=", "--copy-links", "--buffer-size=0", "--poll-interval=0"]
-    command += ["--dir-cache-time=0s"] * live
+    command += ["--dir-cache-time=1ms"] * live  # With 0, a timer of rclone's spins for ever after an upload.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "RCLONE_"))}
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
         try:

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -20,6 +21,17 @@ def picture(number, size=(48, 64)):
     return np.roll(scene, number, 1) + np.uint8(number // size[1] % 50)
 
 
+def _on_its_own_thread(encode):
+    """Run as root, SVT-AV1 gives its caller's thread real-time priority, which every later process would inherit."""
+
+    def encoded(*arguments, **options):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(encode, *arguments, **options).result()
+
+    return encoded
+
+
+@_on_its_own_thread
 def video(
     count, codec="libx264", container="mp4", *, size=(48, 64), first=0, steps=(1,), turn=None, mux=None, **options
 ):

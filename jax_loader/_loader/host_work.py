@@ -197,8 +197,8 @@ class HostWork:
         if self.runtime.workers.closed:
             raise CancelledError
         if self._stage is None:
-            found, fields = part.sources[0].read(None), self.settings.host_fields
-            host = [name for name in self.settings.host if name in fields or name in found]
+            found = part.sources[0].read(None)
+            host = [name for name in self.settings.host if name in found or name in self.settings.host_fields]
             pieces = [Piece(part.rows, to_batch(found, host))]
         else:
             wanted = map(self._stage.wanted, range(len(part.sources)))

@@ -85,8 +85,10 @@ class Window(Indexed):
 
     def marks(self, names: Iterable[str]) -> dict[str, str]:
         """The `<field>_valid` that it adds to records with these fields, and the field that each is about."""
+        if not self.repeats_edge:
+            return {}
         names = list(names)
-        marks = {f"{name}_valid": name for name in names if self.repeats_edge and self.offsets_of(name) is not None}
+        marks = {f"{name}_valid": name for name in names if self.offsets_of(name) is not None}
         if taken := [name for name in names if name in marks]:
             raise FieldError(f"window makes the field {taken[0]!r}, which the records already have. Rename theirs")
         return marks
@@ -144,8 +146,10 @@ class Window(Indexed):
         """The upstream's fields that are needed for these."""
         if (known := self._fields and self.upstream.fields()) is None:
             return None
+        if not wanted:
+            return tuple(known)
         marks = self.marks(known)
-        asked = [name for name in self._fields or () if not wanted or any(are_related(name, it) for it in wanted)]
+        asked = [name for name in self._fields or () if any(are_related(name, it) for it in wanted)]
         return tuple(dict.fromkeys(marks.get(name, name) for name in asked))
 
     def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_loader._base.columns import Columns, Wanted, is_files, kind_of
+from jax_loader._base.columns import Columns, Wanted, empty_aligned, is_files, kind_of
 from jax_loader._base.conversion import check_present, ragged, to_array, to_batch
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.nesting import are_related, under_any
@@ -55,11 +55,11 @@ class TransformStage:
             for (source, field, *_), length in lengths.items():
                 own_columns[source][field] = [window[min(at, length - 1)] for window in columns[source][field]]
             runs = [arrays for _, arrays in self._run_once(gpu, own_columns, seed, position, count)]
-            frames.append({name: _joined("concatenate", [run[name] for run in runs], 0) for name in runs[0]})
+            frames.append({name: _concatenated([run[name] for run in runs]) for name in runs[0]})
         arrays = frames[0].copy()
         for name, feeds in self._graph.pictures.items():
             if length := max(lengths.get(feed, 0) for feed in feeds):
-                arrays[name] = _joined("stack", [frame[name] for frame in frames[:length]], 1)
+                arrays[name] = _as_windows([frame[name] for frame in frames[:length]])
         return [(slice(0, count), arrays)]
 
     def _run_once(
@@ -154,5 +154,11 @@ def _frames_in(name: str, column: Any) -> int:
     return lengths[0]
 
 
-def _joined(how: str, arrays: list[Any], axis: int) -> Any:
-    return getattr(jax.numpy if isinstance(arrays[0], jax.Array) else np, how)(arrays, axis)
+def _concatenated(runs: list[Any]) -> Any:
+    return (jax.numpy if isinstance(runs[0], jax.Array) else np).concatenate(runs) if runs[1:] else runs[0]
+
+
+def _as_windows(frames: list[Any]) -> Any:
+    if isinstance(first := frames[0], jax.Array):
+        return jax.numpy.stack(frames, 1)
+    return np.stack(frames, 1, empty_aligned((len(first), len(frames), *first.shape[1:]), first.dtype))

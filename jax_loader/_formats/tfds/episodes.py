@@ -22,6 +22,10 @@ class Episodes:
     def __init__(self, shards: LazyShards[Any], fields: Mapping[str, Field]) -> None:
         self._shards, self._fields = shards, fields
         self._parsed, self._fetched = BlockCache(shards.files.location, 1), BlockCache(shards.files.location, 1)
+        self._verified: set[int] = set()  # A window asks for several sets of fields, each parsed by itself.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Episodes, (self._shards, self._fields)
 
     def read(self, indices: Indices, names: tuple[str, ...], lazy: Collection[str]) -> list[list[Any]]:
         """For each of these fields, its value in each episode. Images in the `lazy` ones are left as `Frames`."""
@@ -45,9 +49,15 @@ class Episodes:
         return list(map(_frozen, self._shards.load(np.array(indices))))
 
     def _parse(self, names: tuple[str, ...], keys: list[tuple[int, Any]]) -> list[list[Any]]:
-        records = self._records(np.array([index for index, _ in keys]))
-        examples = (ExampleView(self._shards.checked(record)) for record in records)
+        indices = [index for index, _ in keys]
+        examples = map(self._example, indices, self._records(np.array(indices)))
         return [[self._value(example, name) for name in names] for example in examples]
+
+    def _example(self, index: int, stored: Any) -> ExampleView:
+        example = ExampleView(self._shards.checked(stored, again=index in self._verified))
+        if self._shards.is_mapped:  # Or else it may be fetched again, and damaged on the way.
+            self._verified.add(index)
+        return example
 
     def _value(self, example: ExampleView, name: str) -> Any:
         if _is_frames(field := self._fields[name]):

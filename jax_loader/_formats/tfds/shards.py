@@ -52,8 +52,8 @@ class LazyShards(abc.ABC, Generic[T]):
         """What is stored for each record. A bad one is found by `checked`, as it may be only a neighbour."""
 
     @abc.abstractmethod
-    def checked(self, stored: Any) -> Data:
-        """The record's bytes."""
+    def checked(self, stored: Any, *, again: bool = False) -> Data:
+        """The record's bytes. With `again`, these very bytes have passed before."""
 
     def lengths(self, indices: Indices, steps: str) -> Indices:
         """Of one of the nested datasets. A bad episode counts as one step, so that it is read and reported."""
@@ -116,10 +116,11 @@ class TFRecordShards(LazyShards[tuple[FileSet, Found]]):
             stored = self.files.read_ranges(numbers, starts, stops)
         return [data or size for data, size in zip(stored, sizes.tolist(), strict=True)]
 
-    def checked(self, stored: Any) -> Data:
+    def checked(self, stored: Any, *, again: bool = False) -> Data:
         if isinstance(stored, int):
             refuse_oversized(np.array([stored]))
-        if not is_intact(record := memoryview(stored)[:-TAIL], stored[-TAIL:]):
+        record = memoryview(stored)[:-TAIL]
+        if not (again or is_intact(record, stored[-TAIL:])):
             raise BadRecord("It fails its checksum")
         return record
 
@@ -177,7 +178,7 @@ class ReaderShards(LazyShards[Reader]):
             run_all(read, groups(numbers), _REMOTE_AT_ONCE)
         return stored
 
-    def checked(self, stored: Any) -> Data:
+    def checked(self, stored: Any, *, again: bool = False) -> Data:
         if stored is None or isinstance(stored, str):
             raise BadRecord(stored or "It is null")
         return stored

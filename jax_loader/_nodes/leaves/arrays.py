@@ -16,8 +16,6 @@ from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._state.cursor import Identity, digest
 
-_RUN_BYTES = 4096  # From this length on, a run is quicker to copy whole.
-
 
 class ArrayReader(Reader):
     kind = "from_arrays"
@@ -116,12 +114,4 @@ def _take(array: Any, indices: Indices) -> Any:
         return array[indices].tolist()
     if array.ndim == 1 or not array.flags.c_contiguous or not array.flags.aligned or not array.dtype.isnative:
         return array[indices]  # `take` would first copy the whole of an irregular array.
-    rows = empty_aligned((len(indices), *array.shape[1:]), array.dtype)
-    if len(indices) > 1 and indices[1] - indices[0] == 1:  # Windows and unshuffled rows come in runs.
-        ends = np.flatnonzero(indices[1:] - indices[:-1] != 1)
-        if rows.nbytes >= _RUN_BYTES * (len(ends) + 1):
-            firsts, lasts = [indices[0], *indices[ends + 1].tolist()], [*indices[ends].tolist(), indices[-1]]
-            return np.concatenate(
-                [array[first : last + 1] for first, last in zip(firsts, lasts, strict=True)], out=rows
-            )
-    return array.take(indices, 0, rows, "clip")
+    return array.take(indices, 0, empty_aligned((len(indices), *array.shape[1:]), array.dtype), "clip")

@@ -21,9 +21,10 @@ def digests(record: Record) -> Record:
     parts: list[Any] = []
     for name, value in sorted(flatten(record).items()):
         value = list(map(bytes, value)) if isinstance(value, Frames) else value  # type: ignore[call-overload]
-        dense = isinstance(value, np.ndarray) and kind_of(value) == "number"
-        plain = value if dense or isinstance(value, bytes) else str(value)
-        parts += [name, value.shape, value.tobytes()] if dense else [name, plain]
+        if isinstance(value, np.ndarray) and kind_of(value) == "number":
+            parts += [name, value.shape, value.tobytes()]
+        else:
+            parts += [name, value if isinstance(value, bytes) else str(value)]
     return {"digest": np.uint32(digest(*parts))}
 
 

@@ -1,7 +1,7 @@
 """Columns in, arrays out: the transform as the loader sees it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -65,10 +65,10 @@ class TransformStage:
     def _run_once(
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
     ) -> list[tuple[slice, dict[str, Any]]]:
-        graph = self._graph
-        passed = {name: _column(columns, feed) for name, feed in graph.passed.items()}
+        graph, column = self._graph, _feeder(columns)
+        passed = {name: column(feed) for name, feed in graph.passed.items()}
         if graph.routine:
-            passed |= self._callers[gpu].call(graph.routine, functools.partial(_column, columns), seed, position, count)
+            passed |= self._callers[gpu].call(graph.routine, column, seed, position, count)
         fields = to_batch(passed, [name for name in self._host if any(are_related(name, it) for it in passed)])
         for name, value in graph.constants.items():
             fields[name] = to_array(name, np.repeat(value[None], count, axis=0))
@@ -76,7 +76,7 @@ class TransformStage:
             return [(slice(0, count), fields)]
         if not graph.computed:
             return [(slice(0, count), {name: fields[name] for name in under_any(fields, graph.names)})]
-        fed = {feed: _column(columns, feed) for feed in graph.feeds}
+        fed = {feed: column(feed) for feed in graph.feeds}
         try:
             runs = self._run(gpu, fed, seed, position, count)
         except BadRecord:
@@ -84,7 +84,7 @@ class TransformStage:
             if not (others := {feed: [other] for feed, data in files.items() if (other := repaired(data))}):
                 raise
             runs = self._run(gpu, fed | others, seed, position, count)
-        on_host = {feed: _column(columns, feed) for feed in graph.host_feeds}
+        on_host = {feed: column(feed) for feed in graph.host_feeds}
         return [(rows, self._fields(rows, outputs, fields, on_host)) for rows, outputs in runs]
 
     def _fields(self, rows: slice, outputs: Columns, others: Columns, on_host: Mapping[Feed, Any]) -> dict[str, Any]:
@@ -140,6 +140,12 @@ def _column(columns: Sequence[Columns], feed: Feed) -> Any:
         raise FieldError(f"The transform uses the field {feed.field!r}, which these records lack")
     column = columns[feed.source][feed.field]
     return feed.prepare(feed.field, column) if feed.prepare else column
+
+
+def _feeder(columns: Sequence[Columns]) -> Callable[[Feed], Any]:
+    """Gives each feed's column. A `prepare` that makes several is called once."""
+    together = functools.cache(lambda feed: _column(columns, feed))
+    return lambda feed: _column(columns, feed) if feed.part is None else together(feed._replace(part=None))[feed.part]
 
 
 def _frames_in(name: str, column: Any) -> int:

@@ -37,12 +37,18 @@ class Feed(NamedTuple):
     field: str
     prepare: Callable[[str, Any], Any] | None = None  # From the field's name and column to the column that is fed.
     own_input: bool = False  # Whether it goes to the user's own `fn.external_source`, which has the field's name.
+    part: int | None = None  # Which of them, if `prepare` gives several columns.
+
+    @property
+    def plain(self) -> Feed:
+        return self._replace(prepare=None, part=None)
 
     @property
     def name(self) -> str:
         if self.own_input:
             return self.field
-        return f"source {self.source} field {self.field}" + (f" prepared {id(self.prepare)}" if self.prepare else "")
+        prepared = f" prepared {id(self.prepare)} part {self.part}" if self.prepare else ""
+        return f"source {self.source} field {self.field}{prepared}"
 
 
 class Finish(NamedTuple):
@@ -90,16 +96,13 @@ class Graph:
     finishes: dict[str, Finish] = dataclasses.field(default_factory=dict)
     # For each field that is made from images, the plain feeds that hold those.
     pictures: dict[str, set[Feed]] = dataclasses.field(default_factory=dict)
-    casts: dict[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # Computed fields that are delivered in a dtype which DALI lacks.
+    # Computed fields that are delivered in a dtype which DALI lacks.
+    casts: dict[str, Any] = dataclasses.field(default_factory=dict)
     feeds: tuple[Feed, ...] = ()  # What `computed` or `routine` needs.
     images: frozenset[Feed] = frozenset()  # The feeds that reach an image decoder.
     sounds: frozenset[Feed] = frozenset()  # Likewise for an audio decoder.
     screenable: bool = True  # Whether checking `images` finds every row that an image decoder would refuse at once.
-    random_states: dict[int, str] = dataclasses.field(
-        default_factory=dict
-    )  # The inputs for keys, by each key's number.
+    random_states: dict[int, str] = dataclasses.field(default_factory=dict)  # The input for each key, by its number.
     operators: tuple[Any, ...] = ()
     side_effects: tuple[Any, ...] = ()
     co_sources: tuple[Any, ...] = ()
@@ -199,13 +202,21 @@ def prepared(node: Any, prepare: Callable[[str, Any], Any], kind: Kind) -> Any:
     active = _active.get()
     if not active or not (entry := active.inputs.get(id(getattr(node, "source", None)))):
         return node
-    return active.node(entry[0]._replace(prepare=functools.partial(prepare)), kind)  # A new object, for a new name.
+    return active.node(entry[0].plain._replace(prepare=functools.partial(prepare)), kind)  # A new object and name.
+
+
+def prepared_together(node: Any, prepare: Callable[[str, Any], Sequence[Any]], *kinds: Kind) -> list[Any]:
+    """As `prepared`, for a field's own node, where one call makes a column of each kind."""
+    active = _active.get()
+    assert active
+    feed = active.inputs[id(node.source)][0]._replace(prepare=functools.partial(prepare))
+    return [active.node(feed._replace(part=part), kind) for part, kind in enumerate(kinds)]
 
 
 def as_picture(node: Any) -> Any:
     """Marks a field of arrays as images, so that a window of them is taken a frame at a time."""
     if (active := _active.get()) and (entry := active.inputs.get(id(getattr(node, "source", None)))):
-        active.pictures.add(entry[0]._replace(prepare=None))
+        active.pictures.add(entry[0].plain)
     return node
 
 
@@ -243,7 +254,16 @@ def co_source(source: Any, fields: Callable[[], Mapping[str, Kind]]) -> dict[str
 
 
 # DALI rewrites every function that a transform calls, to find its `if`s. These have none of that kind.
-for _plain in (decoder_device, field_kind, prepared, as_picture, delivered_as, finished_as, co_source):
+for _plain in (
+    decoder_device,
+    field_kind,
+    prepared,
+    prepared_together,
+    as_picture,
+    delivered_as,
+    finished_as,
+    co_source,
+):
     vars(_plain)["autograph_info__"] = None
 
 
@@ -353,13 +373,13 @@ def _graph(pipeline: Any, active: _Trace, outputs: Mapping[str, Any], hardware_d
         keep_off_hardware(decoders)
     random = [operator for operator in operators if keying.schema_of(operator).HasRandomStateArg()]
     images = _encoded_feeds(decoders, active)
-    pictures = active.pictures | {feed._replace(prepare=None) for feed in images}
+    pictures = active.pictures | {feed.plain for feed in images}
 
     def pictures_in(name: str) -> set[Feed]:
         leaves = jax.tree.leaves(finishes[name].inputs, is_feed) if name in finishes else [name]
         reached = keying.operators(computed[leaf] for leaf in leaves if isinstance(leaf, str) and leaf in computed)
         feeds = [active.inputs[id(operator)][0] for operator in reached if id(operator) in active.inputs]
-        return pictures & {feed._replace(prepare=None) for feed in feeds}
+        return pictures & {feed.plain for feed in feeds}
 
     return Graph(
         names=tuple(outputs),

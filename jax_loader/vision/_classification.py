@@ -147,9 +147,8 @@ def centre_corners(cover: tuple[int, int], size: tuple[int, int], sides: np.ndar
     """`centre_window` on the host, for each height and width."""
     resized = np.maximum(cover, np.array(cover[::-1]) * sides // sides[:, ::-1])
     start = np.rint((resized - size) / 2)
-    return np.hstack([start * sides, (start + size) * sides]).astype(np.float32) / np.tile(resized, 2).astype(
-        np.float32
-    )
+    corners = np.hstack([start * sides, (start + size) * sides])
+    return corners.astype(np.float32) / np.tile(resized, 2).astype(np.float32)
 
 
 def views(

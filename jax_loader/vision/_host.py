@@ -18,7 +18,7 @@ from jax_loader._images import pillow
 from jax_loader._images.reduction import FEWEST_BYTES, MARGIN, LargeJpeg, as_large_jpeg
 from jax_loader._transform.dali import dali
 from jax_loader._transform.tensors import BUFFERS
-from jax_loader._transform.tracing import Finish, field_kind, prepared
+from jax_loader._transform.tracing import Finish, field_kind, prepared_together
 from jax_loader.vision._augment import NAMED, Step
 from jax_loader.vision._canvas import Canvas, cv2
 from jax_loader.vision._output import Output
@@ -47,37 +47,25 @@ class Photos:
     def __init__(self, node: Any, needed: Sequence[float], *, upright: bool = True) -> None:
         self.node, self.large, self.large_shape = node, None, None
         if field_kind(node) == "bytes":
-            find = _LargeJpegs((2 * MARGIN * needed[0], 2 * MARGIN * needed[1]), upright)
-            self.node, self.large = prepared(node, find.replaced, "bytes"), prepared(node, find.found, "object")
-            self.large_shape = prepared(node, find.shapes, "number")
+            find = functools.partial(_large_jpegs, (2 * MARGIN * needed[0], 2 * MARGIN * needed[1]), upright)
+            self.node, self.large, self.large_shape = prepared_together(node, find, "bytes", "object", "number")
 
     def shape(self, decoded: Any) -> Any:
         """The true shape, for which crops are drawn."""
         return decoded.shape() if self.large is None else dali.math.max(decoded.shape(), self.large_shape)
 
 
-class _LargeJpegs(NamedTuple):
-    least: tuple[float, float]
-    upright: bool
-
-    def found(self, name: str, column: Column) -> list[LargeJpeg | None]:
-        found: list[LargeJpeg | None] = [None] * len(column)
-        for row, data in enumerate(column):
-            if type(data) in BUFFERS and len(data) >= FEWEST_BYTES:
-                with suspecting(row):
-                    found[row] = as_large_jpeg(data, self.least, self.upright)
-        return found
-
-    def replaced(self, name: str, column: Column) -> Column:
-        found = self.found(name, column)
-        return [_one_pixel() if it else data for it, data in zip(found, column, strict=True)] if any(found) else column
-
-    def shapes(self, name: str, column: Column) -> Column:
-        shapes = np.ones((len(column), 3), np.int64)
-        for row, it in enumerate(self.found(name, column)):
-            if it:
-                shapes[row, :2] = it.sides
-        return shapes
+def _large_jpegs(least: tuple[float, float], upright: bool, name: str, column: Column) -> tuple[Column, ...]:
+    """The files for DALI, each row's `LargeJpeg` or `None`, and their shapes."""
+    found: list[LargeJpeg | None] = [None] * len(column)
+    shapes = np.ones((len(column), 3), np.int64)
+    for row, data in enumerate(column):
+        if type(data) in BUFFERS and len(data) >= FEWEST_BYTES:
+            with suspecting(row):
+                if large := as_large_jpeg(data, least, upright):
+                    found[row], shapes[row, :2] = large, large.sides
+    rest = [_one_pixel() if it else data for it, data in zip(found, column, strict=True)] if any(found) else column
+    return rest, found, shapes
 
 
 @functools.cache

@@ -29,7 +29,8 @@ def _write_episodes(photos: Path, root: Path) -> Path:
     features = offline("tensorflow_datasets").features
     frames = []
     for file in listing(photos)[0]:
-        Image.open(file).convert("RGB").resize((_FRAME, _FRAME)).save(frame := io.BytesIO(), "JPEG", quality=95)
+        pixels = np.asarray(Image.open(file).convert("RGB").resize((_FRAME, _FRAME)))  # A camera's have no metadata.
+        Image.fromarray(pixels).save(frame := io.BytesIO(), "JPEG", quality=95)
         frames.append(frame.getvalue())
     camera, vector = features.Image(shape=(_FRAME, _FRAME, 3), encoding_format="jpeg"), (7,)
     numbers = features.Tensor(shape=vector, dtype=np.float32)

@@ -8,41 +8,39 @@ from time import perf_counter
 
 from jax.profiler import TraceAnnotation
 
-from jax_loader._base.threads import Lock
-
 # Counts that are kept beside the nodes' totals. No node's id starts with a space.
 SLOTS, TOKENS, MASKED_TOKENS, LOSS_TOKENS, LOST_TARGETS = " slots", " tokens", " masked", " loss", " lost targets"
 STEPS, LOST_WORKERS, IN_WORKERS = " steps", " lost workers", " waiting for workers"
 
 
 class Meter:
-    """Totals for one loader: `[records, seconds]` by node id."""
+    """Totals for one loader: `[records, seconds]` by node id. It has no lock, which would double a timing's cost."""
 
     def __init__(self) -> None:
         self._totals: dict[str, list[float]] = {}
         self.warned: dict[Hashable, object] = {}  # The topics of `warn_once`.
-        self._lock = Lock()
-        self._open = threading.local()
+        self._open = _Nested()
 
     def timing(self, node_id: str, records: int) -> _Timing:
         """A context that adds its own time, less that of timings inside it, and shows by name in the JAX profiler."""
         return _Timing(self, node_id, records)
 
     def add(self, node_id: str, records: int, seconds: float) -> None:
-        with self._lock:
-            total = self._totals.setdefault(node_id, [0, 0.0])
-            total[0] += records
-            total[1] += seconds
+        total = self._totals.get(node_id) or self._totals.setdefault(node_id, [0, 0.0])
+        total[0] += records  # The GIL changes hands only at calls and loops.
+        total[1] += seconds
 
     def totals(self) -> dict[str, tuple[int, float]]:
-        # No lock: a forked child may have inherited it held.
         return {node_id: (int(records), seconds) for node_id, (records, seconds) in self._totals.copy().items()}
 
     def take(self) -> dict[str, tuple[int, float]]:
-        """The totals, which then start again from nothing."""
-        with self._lock:
-            totals, self._totals = self.totals(), {}
+        """The totals, which then start again from nothing. No work may be under way."""
+        totals, self._totals = self.totals(), {}
         return totals
+
+
+class _Nested(threading.local):
+    seconds = 0.0  # Of this thread's timings so far, with those inside others counted once.
 
 
 class _Timing:
@@ -55,13 +53,12 @@ class _Timing:
         self.annotation = TraceAnnotation("jax_loader/" + self.node_id) if TraceAnnotation.is_enabled() else None
         if self.annotation is not None:
             self.annotation.__enter__()
-        self.nested = getattr(self.meter._open, "nested", 0.0)
+        self.nested = self.meter._open.seconds
         self.began = perf_counter()
 
     def __exit__(self, *_: object) -> None:
         seconds, local = perf_counter() - self.began, self.meter._open
-        inside = getattr(local, "nested", 0.0) - self.nested
-        local.nested = self.nested + seconds
+        inside, local.seconds = local.seconds - self.nested, self.nested + seconds
         self.meter.add(self.node_id, self.records, seconds - inside)
         if self.annotation is not None:
             self.annotation.__exit__(None, None, None)

@@ -175,6 +175,8 @@ def run_all(work: Callable[[T], R], items: Sequence[T], threads: int = 16) -> li
 
 def run_io(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """As `run_all`, but threads start only once the work is seen to wait, so a warm page cache pays nothing."""
+    if len(items) == 1:
+        return [work(items[0])]
     results: list[R] = []
     # Threads that make quick system calls side by side spend their time handing the GIL back and forth.
     try:

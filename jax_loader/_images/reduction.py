@@ -12,7 +12,7 @@ from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header, wi
 # Decoded pixels to leave for each pixel of the result, along each axis, so that the antialiased resize has enough.
 MARGIN = 1.4
 _FEWEST_PIXELS = 1 << 20  # Below this, entropy decoding takes most of the time, and reducing does not spare it.
-FEWEST_BYTES = 16 << 10  # No smaller file holds that many pixels of a photograph.
+FEWEST_BYTES = 64 << 10  # Half a bit for each of those. Photos have more, so smaller files are not looked at.
 _BLOCKS_BELOW = 32  # Rows. Colour is interpolated between neighbouring blocks.
 _ORIENTATION = 0x0112
 # By EXIF's number: whether to transpose, and then which axes to reverse.

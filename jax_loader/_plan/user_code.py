@@ -33,14 +33,14 @@ def own_copy(record: Record) -> Record:
     """A record whose arrays, lists and dicts may be changed in place without touching the dataset."""
     own, nested = {}, False
     for name, value in record.items():
-        own[name] = _copied(value)
+        own[name] = own_value(value)
         nested = nested or "/" in str(name) or isinstance(value, dict)
     return NestedRecord(own) if nested else own
 
 
-def _copied(value: Any) -> Any:
+def own_value(value: Any) -> Any:
     if type(value) is dict:
-        return {name: _copied(inner) for name, inner in value.items()}
+        return {name: own_value(inner) for name, inner in value.items()}
     return value.copy() if isinstance(value, np.ndarray | list) else value
 
 

@@ -20,6 +20,8 @@ def groups(ids: Indices) -> list[tuple[int, Indices]]:
     """Each distinct id, with the rising positions that hold it."""
     if not len(ids):
         return []
+    if ids[0] == ids[-1] and (ids == ids[0]).all():
+        return [(ids[0].item(), np.arange(len(ids)))]
     order = np.argsort(ids, kind="stable")
     ranked = ids[order]
     starts = [0, *(np.flatnonzero(ranked[1:] != ranked[:-1]) + 1).tolist()]

@@ -48,15 +48,16 @@ class ImageScreen:
         self._passed = b"none yet", 0
 
     def screened(self, column: Any) -> tuple[list[Any], bool]:
-        """The tensors to decode, and whether they are safe in a large run. Raises `BadRecord` if one is bad."""
+        """The files or tensors to decode, and whether they are safe in a large run. A bad one raises `BadRecord`."""
         if (files := _as_buffers(column)) is None:
             return list(column), False  # It gets its error when it is fed.
-        tensors, rows = as_tensors(files), np.arange(len(files))
+        rows = np.arange(len(files))
         header = self._passed[0] if self._passed[1] <= limits.image_pixels else b"none"
         if any(bytes(data[: len(header)]) == header for data in files[:4]):
             seen = [bytes(data[: len(header)]) == header and is_whole_jpeg(data) for data in files]
             if not len(rows := rows[np.logical_not(seen)]):
-                return tensors, True
+                return files, True
+        tensors = as_tensors(files)
         addresses = np.array([tensor.data_ptr() for tensor in tensors])
         plain = plain_jpeg_pixels(addresses[rows], np.fromiter(map(len, files), np.int64)[rows])
         for row in rows[plain == 0].tolist():

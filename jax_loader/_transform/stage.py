@@ -7,19 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_loader._base.columns import Columns, Wanted, empty_aligned, is_files, kind_of
-from jax_loader._base.conversion import check_present, ragged, to_array, to_batch
+from jax_loader._base.columns import Columns, Wanted, empty_aligned, kind_of
+from jax_loader._base.conversion import to_array, to_batch
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.nesting import are_related, under_any
 from jax_loader._base.threads import Workers
 from jax_loader._images.recoding import repaired
 from jax_loader._transform.dynamic.calls import Caller
+from jax_loader._transform.frames import FrameWindows, frames_in
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.screening import PREPARED_ON_ONE_THREAD, ImageScreen, check_sounds, shapes_graph
 from jax_loader._transform.tensors import dense_output, for_dali
 from jax_loader._transform.tracing import Feed, Graph, is_feed
 
 _MOST_THREADS_FOR_A_GPU = 16  # A `mixed` decoder reserves 16 MiB on the GPU for each, and as much pinned memory.
+_Empty = Callable[[str, slice, tuple[int, ...], Any], np.ndarray]  # For a field's name, rows, shape and dtype.
+
+
+def _fresh(name: str, rows: slice, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return empty_aligned(shape, dtype)
 
 
 class TransformStage:
@@ -45,25 +51,22 @@ class TransformStage:
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
     ) -> list[tuple[slice, dict[str, Any]]]:
         """Fields for `count` rows at consecutive positions, by DALI run."""
-        lengths = {feed: own for feed in self._pictures if (own := _frames_in(feed.field, _column(columns, feed)))}
+        lengths = {feed: own for feed in self._pictures if (own := frames_in(feed.field, _column(columns, feed)))}
         if not lengths:
             return self._run_once(gpu, columns, seed, position, count)
         # Draws are keyed by position, so a run for each frame gives all frames of a row the same crop and flip.
-        frames = []
+        sizes = {name: max(lengths.get(feed, 0) for feed in feeds) for name, feeds in self._graph.pictures.items()}
+        windows = FrameWindows(count, sizes)
         for at in range(max(lengths.values())):
             own_columns = [dict(own) for own in columns]
             for (source, field, *_), length in lengths.items():
                 own_columns[source][field] = [window[min(at, length - 1)] for window in columns[source][field]]
-            runs = [arrays for _, arrays in self._run_once(gpu, own_columns, seed, position, count)]
-            frames.append({name: _concatenated([run[name] for run in runs]) for name in runs[0]})
-        arrays = frames[0].copy()
-        for name, feeds in self._graph.pictures.items():
-            if length := max(lengths.get(feed, 0) for feed in feeds):
-                arrays[name] = _as_windows([frame[name] for frame in frames[:length]])
-        return [(slice(0, count), arrays)]
+            runs = self._run_once(gpu, own_columns, seed, position, count, functools.partial(windows.empty, at))
+            windows.add(at, runs)
+        return [(slice(0, count), windows.arrays())]
 
     def _run_once(
-        self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
+        self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int, empty: _Empty = _fresh
     ) -> list[tuple[slice, dict[str, Any]]]:
         graph, column = self._graph, _feeder(columns)
         passed = {name: column(feed) for name, feed in graph.passed.items()}
@@ -85,9 +88,11 @@ class TransformStage:
                 raise
             runs = self._run(gpu, fed | others, seed, position, count)
         on_host = {feed: column(feed) for feed in graph.host_feeds}
-        return [(rows, self._fields(rows, outputs, fields, on_host)) for rows, outputs in runs]
+        return [(rows, self._fields(rows, outputs, fields, on_host, empty)) for rows, outputs in runs]
 
-    def _fields(self, rows: slice, outputs: Columns, others: Columns, on_host: Mapping[Feed, Any]) -> dict[str, Any]:
+    def _fields(
+        self, rows: slice, outputs: Columns, others: Columns, on_host: Mapping[Feed, Any], empty: _Empty
+    ) -> dict[str, Any]:
         """Those of one run, from its `outputs`, and from whole columns that DALI never saw."""
 
         def value(leaf: Any) -> Any:
@@ -96,7 +101,7 @@ class TransformStage:
         def field(name: str) -> Any:
             if finish := self._graph.finishes.get(name):
                 inputs = jax.tree.map(value, finish.inputs, is_leaf=is_feed)
-                return finish.make(self._workers, *inputs)
+                return finish.make(self._workers, functools.partial(empty, name, rows), *inputs)
             return dense_output(name, outputs[name]) if name in outputs else others[name][rows]
 
         # A field of dicts that was passed through has become several.
@@ -146,25 +151,3 @@ def _feeder(columns: Sequence[Columns]) -> Callable[[Feed], Any]:
     """Gives each feed's column. A `prepare` that makes several is called once."""
     together = functools.cache(lambda feed: _column(columns, feed))
     return lambda feed: _column(columns, feed) if feed.part is None else together(feed._replace(part=None))[feed.part]
-
-
-def _frames_in(name: str, column: Any) -> int:
-    """The length of each row's window of images, or 0 if a row holds just one image."""
-    first = column[0]
-    first = first[0] if (listed := isinstance(first, list) and len(first) > 0) else first
-    if not (is_files(column[0]) or getattr(first, "ndim", 0) == 4 - listed):
-        return 0
-    check_present(name, windows := list(column))
-    if len(lengths := sorted(set(map(len, windows)))) > 1:
-        raise ragged(name, (lengths[0],), (lengths[-1],))
-    return lengths[0]
-
-
-def _concatenated(runs: list[Any]) -> Any:
-    return (jax.numpy if isinstance(runs[0], jax.Array) else np).concatenate(runs) if runs[1:] else runs[0]
-
-
-def _as_windows(frames: list[Any]) -> Any:
-    if isinstance(first := frames[0], jax.Array):
-        return jax.numpy.stack(frames, 1)
-    return np.stack(frames, 1, empty_aligned((len(first), len(frames), *first.shape[1:]), first.dtype))

@@ -51,10 +51,14 @@ class Feed(NamedTuple):
         return f"source {self.source} field {self.field}{prepared}"
 
 
-class Finish(NamedTuple):
-    """A field that the loader's threads make on the host: `make(workers, *inputs)` for each run.
+Empty: TypeAlias = Callable[[tuple[int, ...], Any], np.ndarray]
 
-    `inputs` is a pytree. In it, a computed node becomes DALI's output, which may be ragged, and a field its column.
+
+class Finish(NamedTuple):
+    """A field that the loader's threads make on the host: `make(workers, empty, *inputs)` for each run.
+
+    It fills and returns `empty(shape, dtype)`, whose rows may have gaps between them. `inputs` is a pytree. In it, a
+    computed node becomes DALI's output, which may be ragged, and a field its column.
     """
 
     make: Callable[..., np.ndarray]

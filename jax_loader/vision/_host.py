@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_loader._base.columns import Column, empty_aligned
+from jax_loader._base.columns import Column
 from jax_loader._base.errors import suspecting
 from jax_loader._base.reporting import warn
 from jax_loader._base.threads import Workers
@@ -18,7 +18,7 @@ from jax_loader._images import pillow
 from jax_loader._images.reduction import FEWEST_BYTES, MARGIN, LargeJpeg, as_large_jpeg
 from jax_loader._transform.dali import dali
 from jax_loader._transform.tensors import BUFFERS
-from jax_loader._transform.tracing import Finish, field_kind, prepared_together
+from jax_loader._transform.tracing import Empty, Finish, field_kind, prepared_together
 from jax_loader.vision._augment import NAMED, Step
 from jax_loader.vision._canvas import Canvas, cv2
 from jax_loader.vision._output import Output
@@ -113,7 +113,9 @@ class Renderer:
         """The field. A list of views, or an image with frames, gives it an axis after the rows."""
         return Finish(self._rendered, (image, views, large))
 
-    def _rendered(self, workers: Workers, images: Any, views: Any, large: list[LargeJpeg | None] | None) -> np.ndarray:
+    def _rendered(
+        self, workers: Workers, empty: Empty, images: Any, views: Any, large: Sequence[Any] | None
+    ) -> np.ndarray:
         jobs, count = jobs_of(images), len(images)
         drawn = jax.tree.map(functools.partial(_by_row, count), views if isinstance(views, list) else [views])
         photos = {row: photo for row, photo in enumerate(large or ()) if photo}
@@ -128,7 +130,8 @@ class Renderer:
         if self._cut != "in DALI":
             small = np.array([row not in photos for row in range(count)]) if photos else slice(None)
             jobs[small] = (cropped if self._cut else within)(jobs[small], corners[small])
-        batch = empty_aligned((*jobs.shape, *self._output.size, 3), jnp.dtype(self._output.dtype))
+        result = empty((*shape, *self._output.size, 3), jnp.dtype(self._output.dtype))
+        batch = result if shape[1:] else result[:, None]
         draws = [jax.tree.map(np.ndarray.tolist, view.augment) for view in drawn]
         size = 1 if photos else max(1, _PIXELS_PER_TASK * 3 // batch[0].size // (1 + len(self._steps)))
 
@@ -142,7 +145,7 @@ class Renderer:
             del pixels
 
         workers.map(work, range(0, count, size))
-        return batch.reshape(*shape, *batch.shape[2:])
+        return result
 
     def _reduced(self, photo: LargeJpeg, jobs: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """One decode, as fine as the smallest view needs, and the jobs for it."""

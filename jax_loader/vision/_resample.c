@@ -193,6 +193,11 @@ static int64_t columns_used(const Taps *across, int64_t count) {
     return across[count - 1].first + across[count - 1].count - across->first;
 }
 
+/* Asks for one `share` of some bytes. A batch is far larger than a core's cache, and waiting would double the time. */
+static inline void fetch_ahead(const uint8_t *bytes, int64_t share, int64_t part) {
+    for (int64_t at = part * share; at < (part + 1) * share; at += 64) __builtin_prefetch(bytes + at, 0, 2);
+}
+
 static void fill(const Image *image, const Target *target, const Taps *down, const Taps *across, uint8_t *scratch,
                  int64_t room, uint8_t *out) {
     Blend *blend = blend_plain;
@@ -210,7 +215,12 @@ static void fill(const Image *image, const Target *target, const Taps *down, con
             blend(lines, stride, down[top + row], used, upright + row * padded(used));
         }
         turn(upright, STRIP, padded(used), turned);
+        int64_t next = down[smaller(top + STRIP, target->height - 1)].first;
+        int64_t later = down[smaller(top + 2 * STRIP, target->height - 1)].first;
+        int64_t read = (later - next) * stride / target->width, written = rows * CHANNELS * target->item_size;
         for (int64_t column = 0; column < target->width; column++) {
+            fetch_ahead(image->pixels + next * stride, read, column);
+            fetch_ahead(out + top * length * target->item_size, written, column);
             Taps taps = across[image->mirror ? target->width - 1 - column : column];
             blend(turned + (taps.first - left) * COLUMN, COLUMN, taps, COLUMN, upright + column * COLUMN);
         }
@@ -221,9 +231,13 @@ static void fill(const Image *image, const Target *target, const Taps *down, con
     }
 }
 
-/* Writes `count` results end to end. Each window must be inside its image, and not empty. 0 means out of memory. */
-int resample(const Image *images, int64_t count, const Target *target, uint8_t *out) {
-    for (const Image *image = images; image < images + count; image++) {
+/* Writes `rows` rows of `per_row` results, `stride` bytes apart. Each window must be inside its image, and not empty.
+ * 0 means out of memory. */
+int resample(const Image *images, int64_t rows, int64_t per_row, const Target *target, uint8_t *batch, int64_t stride) {
+    int64_t size = target->height * target->width * CHANNELS * target->item_size;
+    for (int64_t at = 0; at < rows * per_row; at++) {
+        const Image *image = images + at;
+        uint8_t *out = batch + at / per_row * stride + at % per_row * size;
         Taps *down = plan_axis(image->height, image->top, image->bottom, target->height, target->cubic);
         Taps *across = plan_axis(image->width, image->left, image->right, target->width, target->cubic);
         uint8_t *scratch = NULL;
@@ -234,12 +248,9 @@ int resample(const Image *images, int64_t count, const Target *target, uint8_t *
         int done = scratch != NULL;
         free(scratch), free(across), free(down);
         if (!done) return 0;
-        out += target->height * target->width * CHANNELS * target->item_size;
     }
     return 1;
 }
-
-
 
 /* The last step of `resample` alone, for one image that has the target's size. */
 void normalise(const uint8_t *pixels, const Target *target, uint8_t *out) {

@@ -76,9 +76,9 @@ def cropped(jobs: np.ndarray, corners: np.ndarray) -> np.ndarray:
 
 def resample(jobs: np.ndarray, output: Output, out: np.ndarray) -> None:
     """Fills `out`, with normalised values unless it is uint8. It releases the GIL."""
-    assert jobs.flags.c_contiguous and out.flags.c_contiguous and out.shape == (*jobs.shape, *output.size, 3)
+    assert jobs.flags.c_contiguous and out[:1].flags.c_contiguous and out.shape == (*jobs.shape, *output.size, 3)
     target = _target(output, out.itemsize, _PLAIN)
-    if not _kernel().resample(jobs.ctypes.data, jobs.size, ctypes.addressof(target), out.ctypes.data):
+    if not _kernel().resample(jobs.ctypes.data, *jobs.shape, ctypes.addressof(target), out.ctypes.data, out.strides[0]):
         raise MemoryError("There is no memory left to resize an image")
 
 
@@ -91,8 +91,9 @@ def normalise(pixels: np.ndarray, output: Output, out: np.ndarray) -> None:
 
 @functools.cache
 def _kernel() -> ctypes.CDLL:
-    kernel, pointer = ctypes.CDLL(str(library_path())), ctypes.c_void_p
-    kernel.resample.argtypes, kernel.normalise.argtypes = (pointer, ctypes.c_int64, pointer, pointer), [pointer] * 3
+    kernel, pointer, number = ctypes.CDLL(str(library_path())), ctypes.c_void_p, ctypes.c_int64
+    kernel.resample.argtypes = pointer, number, number, pointer, pointer, number
+    kernel.normalise.argtypes = pointer, pointer, pointer
     return kernel
 
 

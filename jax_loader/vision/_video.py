@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_loader._base.checks import whole_number
-from jax_loader._base.columns import Column, empty_aligned
+from jax_loader._base.columns import Column
 from jax_loader._base.conversion import check_present
 from jax_loader._base.errors import FieldError, SetupError, suspecting
 from jax_loader._base.processes import usable_cores
@@ -21,7 +21,7 @@ from jax_loader._images.video import Orientation, RgbConverter, decoded_frames
 from jax_loader._images.video_index import VideoIndex, index_of
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, with_others
-from jax_loader._transform.tracing import Finish, Transform, decoder_device, drawing_like, finished_as, prepared
+from jax_loader._transform.tracing import Empty, Finish, Transform, decoder_device, drawing_like, finished_as, prepared
 from jax_loader.vision._classification import centre_corners, centre_window, checked_cover
 from jax_loader.vision._host import runs_on_host
 from jax_loader.vision._input import RandomCrop, checked_crop
@@ -108,9 +108,9 @@ class Video(ImagePreset):
             first, last = (fn.cast(it, dtype=dali.types.FLOAT) for it in (corner, corner + extent))
         return self.output.finished(self.output.resized(clip, roi_start=first, roi_end=last), flip, layout="FHWC")
 
-    def _on_host(self, workers: Workers, videos: Column, *draws: Any) -> np.ndarray:
+    def _on_host(self, workers: Workers, empty: Empty, videos: Column, *draws: Any) -> np.ndarray:
         draws = jax.tree.map(lambda output: output.as_array(), draws)
-        batch = empty_aligned((len(videos), self.frames, *self.output.size, 3), jnp.dtype(self.output.dtype))
+        batch = empty((len(videos), self.frames, *self.output.size, 3), jnp.dtype(self.output.dtype))
 
         def work(row: int) -> None:
             with suspecting(row):

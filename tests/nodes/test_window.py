@@ -90,6 +90,15 @@ def test_all_frames_of_a_row_get_its_draws(as_given, preset, on_host):
         )
 
 
+def test_cameras_have_windows_of_their_own_lengths_in_a_batch_of_several_runs():
+    pixels = np.random.default_rng(0).integers(0, 256, (42, 2, 12, 12, 3), np.uint8)
+    files = [{"a": encoded(a, "BMP"), "b": encoded(b, "BMP")} for a, b in pixels]  # DALI takes 31 of these at a time.
+    windows = jl.from_sequence(files).window({"a": 3, "b": [0, 2]})
+    batch = first_batch(windows, lambda s: {name: jl.vision.resize(s[name], 12, dtype="uint8") for name in "ab"})
+    np.testing.assert_array_equal(batch["a"], pixels[np.arange(40)[:, None] + [0, 1, 2], 0])
+    np.testing.assert_array_equal(batch["b"], pixels[np.arange(40)[:, None] + [0, 2], 1])
+
+
 def test_explode_gives_elements_beside_their_parents():
     items = [{"s": {"a": np.arange(n) + 10 * n, "t": ["x"] * n}, "id": n} for n in (2, 0, 1)]
     assert list(jl.from_sequence(items).explode("s")) == [

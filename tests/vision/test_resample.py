@@ -24,7 +24,7 @@ def resample(images, size, interpolation="bilinear", dtype="uint8", flips=None, 
     given = [TensorListCPU(np.array(windows))] if windows else []
     renderer = Renderer(checked_output(size, dtype, 0.5, 0.25, interpolation), (lambda _, own: own) if given else whole)
     make, inputs = renderer.finish(ragged, View(given, flips and TensorListCPU(np.array(flips))))
-    return make(Workers(1, ""), *inputs)
+    return make(Workers(1, ""), np.empty, *inputs)
 
 
 def cases(count):

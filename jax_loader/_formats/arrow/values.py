@@ -54,7 +54,9 @@ def values_of(array: Any, path: tuple[str, ...], dtype: str | None, fetch: Calla
         # As bytes, text is checked without being read, and bad UTF-8 spoils only its own row.
         binary = {"string": pa.binary(), "large_string": pa.large_binary()}.get(str(type_))
         (array.view(binary) if binary else array).validate(full=True)
-        return Values(functools.partial(_objects, array))
+        if type_ not in (pa.binary(), pa.large_binary()) or not len(array):
+            return Values(functools.partial(_objects, array))
+        values = _byte_strings(array)
     return _nullable(values, array.is_valid().to_numpy(zero_copy_only=False)) if array.null_count else values
 
 
@@ -98,6 +100,20 @@ def _objects(array: Any, rows: Indices) -> Column:
         raise BadRecord(f"its text is not UTF-8: {error}") from None
     except (ValueError, OverflowError, KeyError) as error:
         raise BadRecord(f"its {array.type} has no Python value: {error}") from None
+
+
+def _byte_strings(array: Any) -> Values:
+    """Arrow's own scalars would copy each value twice."""
+    _, ends, data = array.buffers()
+    width = 4 if array.type == pa.binary() else 8
+    offsets = np.frombuffer(ends, f"i{width}", len(array) + 1, width * array.offset)
+    whole = memoryview(data or b"")
+
+    def take(rows: Indices) -> Column:
+        spans = zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
+        return [bytes(whole[start:stop]) for start, stop in spans]
+
+    return Values(take)
 
 
 def _nullable(values: Values, present: NDArray[np.bool_]) -> Values:

@@ -107,7 +107,7 @@ class TFRecordShards(LazyShards[tuple[FileSet, Found]]):
         starts, stops = self._column("edges", numbers, rows) + HEAD, self._column("edges", numbers, rows + 1)
         sizes = stops - starts - TAIL
         stops = np.where(sizes > limits.record_bytes, starts, stops)
-        if self.files.local and sizes.mean() >= _WORTH_MAPPING:
+        if self.files.local and len(self.files) > limits.open_files and sizes.mean() >= _WORTH_MAPPING:
             # Shard by shard they are mapped however many there are, so only the part of an episode in use is read.
             stored: list[Any] = [None] * len(indices)
             for number, own in groups(numbers):

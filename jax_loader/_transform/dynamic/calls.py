@@ -183,7 +183,8 @@ class _Call:
         with inside_dali():
             if self.caller.closed:
                 raise CancelledError
-            return run_operator(step, self.caller.screen, self.caller.gpu)
+            _, column = self._given.get(id(step.inputs[0]) if step.inputs else 0, (None, None))
+            return run_operator(step, column, self.caller.screen, self.caller.gpu)
 
     def check_mode(self) -> None:
         if ndd.EvalMode.current() is ndd.EvalMode.eager:

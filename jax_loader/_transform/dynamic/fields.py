@@ -11,7 +11,7 @@ import numpy as np
 from jax_loader._base.columns import Column, Kind, is_files
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import flatten, under_any
-from jax_loader._plan.user_code import own_copy
+from jax_loader._plan.user_code import own_value
 from jax_loader._transform.dali import ndd
 from jax_loader._transform.dynamic import hooks
 from jax_loader._transform.tensors import as_tensors, dense_output, for_dali
@@ -83,7 +83,7 @@ def as_input(name: str, column: Column, kind: Kind) -> Any:
 
 def own_column(column: Column) -> Column:
     """One that the transform may write to without touching the dataset."""
-    return [own_copy({"": row})[""] for row in column] if isinstance(column, list) else np.array(column)
+    return list(map(own_value, column)) if isinstance(column, list) else np.array(column)
 
 
 def as_output(name: str, value: Any, count: int) -> Column:

@@ -1,9 +1,11 @@
 """Runs one operator of a dynamic transform: refuses it if it cannot be exact, and shields decoders from bad files."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
+from jax_loader._base.columns import Column
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._images.recoding import repaired
 from jax_loader._transform import purity
@@ -11,7 +13,7 @@ from jax_loader._transform.dali import ndd
 from jax_loader._transform.dynamic.hooks import Step, batch_of, storage
 from jax_loader._transform.runner import translated
 from jax_loader._transform.screening import PREPARED_ON_ONE_THREAD, ImageScreen, check_sounds
-from jax_loader._transform.tensors import as_tensors
+from jax_loader._transform.tensors import BUFFERS, as_tensors
 
 
 class Inexact(LoaderError, ValueError):
@@ -39,38 +41,49 @@ def check_operator(step: Step, *, on_gpu: bool, hardware_decoding: bool) -> None
         raise refusal(step.name, f"has hw_decoder_load={step.constants['hw_decoder_load']:g}, {purity.ON_HARDWARE}")
 
 
-def run_operator(step: Step, screen: ImageScreen, gpu: int | None) -> Any:
-    """A failure to build it is the program's fault, and a failure to run it some row's."""
+def run_operator(step: Step, column: Column | None, screen: ImageScreen, gpu: int | None) -> Any:
+    """A failure to build it is the program's fault, and a failure to run it some row's.
+
+    `column` is the field that its first input was made from, if it was.
+    """
     step.build()
     try:
         if purity.is_decoder(step.schema.Name(), "image"):
-            return _decode(step, screen)
+            return _decode(step, _files(step, column), screen)
         if purity.is_decoder(step.schema.Name(), "audio"):
-            check_sounds(_files(step))
+            check_sounds(_files(step, column))
         return step.run(step.inputs, step.arguments, step.rows)
     except (RuntimeError, ValueError, IndexError, MemoryError) as error:
         raise translated(error, gpu, f"{step.name} failed") from error
 
 
-def _files(step: Step) -> list[np.ndarray]:
+def _files(step: Step, column: Column | None) -> list[Any]:
+    if isinstance(column, list) and type(column[0]) in BUFFERS:
+        return column
     encoded = storage(step.inputs[0])
     return list(map(np.asarray, [encoded] if step.rows is None else encoded))
 
 
-def _decode(step: Step, screen: ImageScreen) -> Any:
-    files = _files(step)
+def _decode(step: Step, files: list[Any], screen: ImageScreen) -> Any:
     try:
-        return _decode_screened(step, *screen.screened(files))
+        screened, safe = screen.screened(files)
+        unchanged = all(map(operator.is_, screened, files))
+        return _decode_screened(step, step.inputs[0] if unchanged else _as_input(step, screened), safe)
     except (BadRecord, RuntimeError):
-        if len(files) > 1 or not (other := repaired(files[0].tobytes())):
+        if len(files) > 1 or not (other := repaired(bytes(files[0]))):
             raise
-        return _decode_screened(step, *screen.screened([other]))
+        screened, safe = screen.screened([other])
+        return _decode_screened(step, _as_input(step, screened), safe)
 
 
-def _decode_screened(step: Step, files: list[Any], safe: bool) -> Any:
+def _as_input(step: Step, files: list[Any]) -> Any:
+    return ndd.as_tensor(as_tensors(files)[0]) if step.rows is None else batch_of(as_tensors(files))
+
+
+def _decode_screened(step: Step, encoded: Any, safe: bool) -> Any:
+    inputs = [encoded, *step.inputs[1:]]
     if step.rows is None:
-        return step.run([ndd.as_tensor(files[0]), *step.inputs[1:]], step.arguments, None)
-    inputs = [batch_of(as_tensors(files)), *step.inputs[1:]]
+        return step.run(inputs, step.arguments, None)
     if step.rows <= PREPARED_ON_ONE_THREAD or (safe and not purity.asks_for_a_window(step.schema.Name())):
         return step.run(inputs, step.arguments, step.rows)
     images = []

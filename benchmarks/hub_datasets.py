@@ -111,7 +111,8 @@ def rlds_windows(at: Setting) -> Result:
             "jax_loader": partial(our_windows, folder),
             "TFDS, a gather": partial(tfds_windows, folder, whole_episodes=True),
             "TFDS, `Dataset.window`": partial(tfds_windows, folder, whole_episodes=False),
-        }
+        },
+        close=True,
     )
     return Result([ratio(rates, "jax_loader", "TFDS", 1.5)], rates, "windows")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import random
@@ -96,7 +97,8 @@ def video_clips(at: Setting) -> Result:
     folder = _video_folder(at.scratch)
     peers = {"torchcodec": with_torchcodec, "decord": with_decord, "PyAV": with_pyav}
     contenders = {f"By hand, {name}": partial(peer_clips, folder, clip) for name, clip in peers.items()}
-    rates = at.race({"jax_loader": partial(our_clips, folder), **contenders})
+    slowly = dataclasses.replace(at, seconds=3 * at.seconds)  # A second has only a few batches.
+    rates = slowly.race({"jax_loader": partial(our_clips, folder), **contenders})
     return Result([ratio(rates, "jax_loader", "By hand", 1.2)], rates, "clips")
 
 

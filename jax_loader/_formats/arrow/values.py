@@ -127,7 +127,9 @@ def _nullable(values: Values, present: NDArray[np.bool_]) -> Values:
 
 
 def _media(stored: Values, paths: Values, fetch: Callable[[str], bytes], rows: Indices) -> Column:
-    pairs = zip(stored.take(rows), rows[:, None], strict=True)
+    if None not in (files := stored.take(rows)):
+        return files
+    pairs = zip(files, rows[:, None], strict=True)
     return [fetch(path) if data is None and (path := paths.take(row)[0]) else data for data, row in pairs]
 
 

@@ -12,6 +12,8 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
+
 from jax_loader._base.columns import Column, Columns, Kind
 from jax_loader._base.errors import FieldError
 from jax_loader._base.threads import Lock
@@ -24,7 +26,7 @@ from jax_loader._transform.dynamic.fields import LazyFields, as_input, as_output
 from jax_loader._transform.dynamic.operators import Inexact, check_operator, refusal, run_operator
 from jax_loader._transform.runner import inside_dali
 from jax_loader._transform.screening import ImageScreen, shapes_graph
-from jax_loader._transform.tensors import as_tensors
+from jax_loader._transform.tensors import BUFFERS, as_tensors
 from jax_loader._transform.tracing import CALLED_TWICE, Feed, current_call, returned_fields
 
 _SAME_DRAWS = (
@@ -183,8 +185,15 @@ class _Call:
         with inside_dali():
             if self.caller.closed:
                 raise CancelledError
-            _, column = self._given.get(id(step.inputs[0]) if step.inputs else 0, (None, None))
-            return run_operator(step, column, self.caller.screen, self.caller.gpu)
+            return run_operator(step, self._files, self.caller.screen, self.caller.gpu)
+
+    def _files(self, encoded: Any) -> list[Any]:
+        """A decoder's input. Where that is a field, its column spares a view of each of DALI's tensors."""
+        tensors = hooks.storage(encoded)
+        for batch, column in self._given.values():
+            if hooks.storage(batch) is tensors and type(column[0]) in BUFFERS:
+                return list(column)
+        return list(map(np.asarray, tensors if isinstance(encoded, ndd.Batch) else [tensors]))
 
     def check_mode(self) -> None:
         if ndd.EvalMode.current() is ndd.EvalMode.eager:

@@ -1,11 +1,9 @@
 """Runs one operator of a dynamic transform: refuses it if it cannot be exact, and shields decoders from bad files."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from jax_loader._base.columns import Column
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._images.recoding import repaired
 from jax_loader._transform import purity
@@ -13,7 +11,7 @@ from jax_loader._transform.dali import ndd
 from jax_loader._transform.dynamic.hooks import Step, batch_of, storage
 from jax_loader._transform.runner import translated
 from jax_loader._transform.screening import PREPARED_ON_ONE_THREAD, ImageScreen, check_sounds
-from jax_loader._transform.tensors import BUFFERS, as_tensors
+from jax_loader._transform.tensors import as_tensors
 
 
 class Inexact(LoaderError, ValueError):
@@ -41,27 +39,17 @@ def check_operator(step: Step, *, on_gpu: bool, hardware_decoding: bool) -> None
         raise refusal(step.name, f"has hw_decoder_load={step.constants['hw_decoder_load']:g}, {purity.ON_HARDWARE}")
 
 
-def run_operator(step: Step, column: Column | None, screen: ImageScreen, gpu: int | None) -> Any:
-    """A failure to build it is the program's fault, and a failure to run it some row's.
-
-    `column` is the field that its first input was made from, if it was.
-    """
+def run_operator(step: Step, files_of: Callable[[Any], list[Any]], screen: ImageScreen, gpu: int | None) -> Any:
+    """A failure to build it is the program's fault, and a failure to run it some row's."""
     step.build()
     try:
         if purity.is_decoder(step.schema.Name(), "image"):
-            return _decode(step, _files(step, column), screen)
+            return _decode(step, files_of(step.inputs[0]), screen)
         if purity.is_decoder(step.schema.Name(), "audio"):
-            check_sounds(_files(step, column))
+            check_sounds(files_of(step.inputs[0]))
         return step.run(step.inputs, step.arguments, step.rows)
     except (RuntimeError, ValueError, IndexError, MemoryError) as error:
         raise translated(error, gpu, f"{step.name} failed") from error
-
-
-def _files(step: Step, column: Column | None) -> list[Any]:
-    if isinstance(column, list) and type(column[0]) in BUFFERS:
-        return column
-    encoded = storage(step.inputs[0])
-    return list(map(np.asarray, [encoded] if step.rows is None else encoded))
 
 
 def _decode(step: Step, files: list[Any], screen: ImageScreen) -> Any:

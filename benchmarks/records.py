@@ -20,7 +20,7 @@ from benchmarks.harness import NotRun, Setting, alone
 from benchmarks.results import Figure, Result, ratio
 from benchmarks.work import delivered, stepped
 
-_BATCH, _STEPS, _FLOATS = 128, 64, 32
+_STEPS, _FLOATS = 64, 32
 _ROOT, _FIRST_RELEASE = Path(__file__).parents[1], "4d7305f"
 _MIXTURE = """
 import jax, numpy as np, jax_loader as jl
@@ -36,59 +36,67 @@ def _mapped(path: Path) -> np.ndarray:
     return np.asarray(np.load(path, "r"))
 
 
-def our_windows(path: Path) -> Iterator[int]:
-    return stepped(jl.from_arrays({"x": _mapped(path)}).window(_STEPS).shuffle().compiled(_BATCH))
+def our_windows(path: Path, rows: int) -> Iterator[int]:
+    return stepped(jl.from_arrays({"x": _mapped(path)}).window(_STEPS).shuffle().compiled(rows))
 
 
-def our_file_windows(path: Path) -> Iterator[int]:
-    return stepped(jl.read_numpy(path).window(_STEPS).shuffle().compiled(_BATCH))
+def our_file_windows(path: Path, rows: int) -> Iterator[int]:
+    return stepped(jl.read_numpy(path).window(_STEPS).shuffle().compiled(rows))
 
 
-def bare_windows(path: Path, *, aligned: bool) -> Iterator[int]:
+def bare_windows(path: Path, rows: int, *, aligned: bool) -> Iterator[int]:
     """Either a strided view, or `take` into the aligned buffer that lets JAX on a CPU skip its copy."""
     series, rng = _mapped(path), np.random.default_rng(0)
     view = sliding_window_view(series, _STEPS, axis=0).swapaxes(1, 2)
 
     def taken(starts: np.ndarray) -> np.ndarray:
-        raw = np.empty(_BATCH * view[0].nbytes + 64, np.uint8)
-        out = np.ndarray((_BATCH, _STEPS, _FLOATS), np.float32, raw, -raw.ctypes.data % 64)
+        raw = np.empty(rows * view[0].nbytes + 64, np.uint8)
+        out = np.ndarray((rows, _STEPS, _FLOATS), np.float32, raw, -raw.ctypes.data % 64)
         return series.take(starts[:, None] + np.arange(_STEPS), 0, out, "clip")
 
-    epochs = (rng.permutation(len(view))[: len(view) // _BATCH * _BATCH].reshape(-1, _BATCH) for _ in itertools.count())
-    return delivered(map(taken if aligned else view.__getitem__, itertools.chain.from_iterable(epochs)), _BATCH)
+    epochs = (rng.permutation(len(view))[: len(view) // rows * rows].reshape(-1, rows) for _ in itertools.count())
+    return delivered(map(taken if aligned else view.__getitem__, itertools.chain.from_iterable(epochs)), rows)
 
 
-def grain_windows(path: Path) -> Iterator[int]:
+def grain_windows(path: Path, rows: int) -> Iterator[int]:
     import grain
 
     view = sliding_window_view(_mapped(path), _STEPS, axis=0).swapaxes(1, 2)
-    batches = grain.MapDataset.source(view).shuffle(0).repeat().batch(_BATCH)
-    return delivered(batches.to_iter_dataset(grain.ReadOptions(0, 0)), _BATCH)
+    batches = grain.MapDataset.source(view).shuffle(0).repeat().batch(rows)
+    return delivered(batches.to_iter_dataset(grain.ReadOptions(0, 0)), rows)
 
 
 def heap(count: int) -> int:
     """The peak while 100 batches are made from this many windows."""
     arrays = {"x": np.broadcast_to(np.float32(0), (count, _FLOATS))}
     tracemalloc.start()
-    batches = stepped(jl.from_arrays(arrays).window(_STEPS).shuffle().compiled(_BATCH, prefetch=0))
+    batches = stepped(jl.from_arrays(arrays).window(_STEPS).shuffle().compiled(128, prefetch=0))
     sum(itertools.islice(batches, 100))
     return tracemalloc.get_traced_memory()[1]
 
 
-def windows(at: Setting) -> Result:
+def _race_windows(at: Setting, rows: int) -> Result:
     np.save(path := at.scratch / "series.npy", np.random.default_rng(0).random((10**6, _FLOATS), np.float32))
     rates = at.race(
         {
-            "jax_loader": partial(our_windows, path),
-            "jax_loader, `read_numpy`": partial(our_file_windows, path),
-            "NumPy, strided view": partial(bare_windows, path, aligned=False),
-            "NumPy, aligned `take`": partial(bare_windows, path, aligned=True),
-            "Grain": partial(grain_windows, path),
+            "jax_loader": partial(our_windows, path, rows),
+            "jax_loader, `read_numpy`": partial(our_file_windows, path, rows),
+            "NumPy, strided view": partial(bare_windows, path, rows, aligned=False),
+            "NumPy, aligned `take`": partial(bare_windows, path, rows, aligned=True),
+            "Grain": partial(grain_windows, path, rows),
         }
     )
-    growth = alone(partial(heap, 10**9)) / alone(partial(heap, 10**6))
-    figures = [ratio(rates, "jax_loader", "NumPy", 0.7), ratio(rates, "jax_loader", "Grain", 5)]
-    return Result([*figures, Figure("Peak heap, 10⁹ windows / 10⁶", growth, at_most=1.1)], rates, "windows")
+    return Result([ratio(rates, "jax_loader", "NumPy", 0.7), ratio(rates, "jax_loader", "Grain", 5)], rates, "windows")
+
+
+def windows(at: Setting) -> Result:
+    result, growth = _race_windows(at, 128), alone(partial(heap, 10**9)) / alone(partial(heap, 10**6))
+    result.figures.append(Figure("Peak heap, 10⁹ windows / 10⁶", growth, at_most=1.1))
+    return result
+
+
+def many_windows(at: Setting) -> Result:
+    return _race_windows(at, 1024)
 
 
 def ordered(*, weighted: bool) -> Iterator[int]:
@@ -118,4 +126,4 @@ def mixture(at: Setting) -> Result:
     return Result([ratio(rates, "jax_loader", "The first release", 20)], rates, "rows")
 
 
-SUITES = {suite.__name__: suite for suite in (windows, sampling, mixture)}
+SUITES = {suite.__name__: suite for suite in (windows, many_windows, sampling, mixture)}

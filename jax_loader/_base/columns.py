@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -21,6 +22,7 @@ Columns: TypeAlias = dict[str, Column]
 # The fields to read. `None` means all of them.
 Wanted: TypeAlias = tuple[str, ...] | None
 Kind: TypeAlias = Literal["number", "bytes", "text", "object"]
+_BYTES_FOR_A_CALL = 1024  # Copying so many costs less than one more call of NumPy.
 
 
 class _Missing(enum.Enum):
@@ -121,21 +123,25 @@ def pick(column: Column, rows: Indices | slice) -> Column:
 
 def interleave(parts: Sequence[tuple[Indices | slice, Columns]], count: int) -> Columns:
     """Joins parts that each hold some of `count` rows, in rising order."""
-    if len(parts) == 1:
-        return parts[0][1]
-    names = dict.fromkeys(name for _, columns in parts for name in columns)
-    return {name: _scatter([(rows, columns.get(name)) for rows, columns in parts], count) for name in names}
+    if len(parts) < 2:
+        return parts[0][1] if parts else {}
+    places, holders = zip(*parts, strict=True)
+    names = dict.fromkeys(itertools.chain.from_iterable(holders))
+    return {name: _scatter(places, [columns.get(name) for columns in holders], count) for name in names}
 
 
-def _scatter(parts: Sequence[tuple[Indices | slice, Column]], count: int) -> Column:
-    first = parts[0][1]
-    if all(
+def _scatter(places: Sequence[Indices | slice], columns: list[Column], count: int) -> Column:
+    first, parts = columns[0], zip(places, columns, strict=True)
+    if isinstance(first, np.ndarray) and all(
         isinstance(column, np.ndarray) and column.dtype == first.dtype and column.shape[1:] == first.shape[1:]
-        for _, column in parts
+        for column in columns
     ):
         dense = empty_aligned((count, *first.shape[1:]), first.dtype)
-        for rows, column in parts:
-            dense[rows] = column
+        if dense.nbytes < _BYTES_FOR_A_CALL * len(columns) and slice not in set(map(type, places)):
+            dense[np.concatenate(places)] = np.concatenate(columns)  # type: ignore[arg-type]
+        else:
+            for rows, column in parts:
+                dense[rows] = column
         return dense
     values: list[Any] = [MISSING] * count
     for rows, column in parts:

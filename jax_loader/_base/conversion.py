@@ -71,7 +71,7 @@ def to_array(name: str, column: Column) -> Any:
 def to_batch(columns: Columns, host: Sequence[str] = ()) -> Columns:
     """Flat fields, as arrays for JAX but for those that `host` names."""
     columns = flat_columns(columns)
-    kept = under_any(columns, host)
+    kept = under_any(columns, host) if host else []
     for name in host:
         inside = [columns[field] for field in under_any(kept, [name])]
         sparse = all(type(column) is list for column in inside)

@@ -53,10 +53,9 @@ class _Timing:
         self.annotation = TraceAnnotation("jax_loader/" + self.node_id) if TraceAnnotation.is_enabled() else None
         if self.annotation is not None:
             self.annotation.__enter__()
-        self.nested = self.meter._open.seconds
-        self.began = perf_counter()
+        self.nested, self.began = self.meter._open.seconds, perf_counter()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         seconds, local = perf_counter() - self.began, self.meter._open
         inside, local.seconds = local.seconds - self.nested, self.nested + seconds
         self.meter.add(self.node_id, self.records, seconds - inside)

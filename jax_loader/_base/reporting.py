@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -33,14 +33,17 @@ def warn_once(topic: Hashable, message: str) -> None:
         warn(message)
 
 
-@contextlib.contextmanager
-def remembering_warnings(warned: dict[Hashable, object]) -> Iterator[None]:
+class remembering_warnings:  # A generator would cost small batches too much.
     """Makes `warn_once` on this thread use one loader's record of topics."""
-    token = _warned.set(warned)
-    try:
-        yield
-    finally:
-        _warned.reset(token)
+
+    def __init__(self, warned: dict[Hashable, object]) -> None:
+        self._warned = warned
+
+    def __enter__(self) -> None:
+        self._token = _warned.set(self._warned)
+
+    def __exit__(self, *_: object) -> None:
+        _warned.reset(self._token)
 
 
 def report_progress(share: float) -> None:

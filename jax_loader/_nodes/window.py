@@ -66,6 +66,7 @@ class Window(Indexed):
         plain = check_fields(upstream, given.keys() - {_EVERY_FIELD}, "window") is not None
         known = upstream.fields() if plain else None
         self._fields: Mapping[str, Kind] | None = known and {**known, **dict.fromkeys(self.marks(known), "number")}
+        self._grouped: dict[tuple[str, ...], Any] = {}
         # Rereading a row of an array costs less than finding out that it has been read.
         self.rereads = all(step.traceable or step.kind == "read_numpy" for step in walk(upstream))
 
@@ -128,16 +129,24 @@ class Window(Indexed):
 
     def gathered(self, anchors: Any, names: Iterable[str], read: Callable[[Any, Wanted], Columns]) -> Columns:
         """These fields, with a `read` for each set of offsets."""
-        sharing: dict[int, list[str]] = {}
-        for name in names:
-            sharing.setdefault(id(self.offsets_of(name)), []).append(name)
         columns = {}
-        for own in sharing.values():
-            records, valid = self.neighbours(anchors, self.offsets_of(own[0]))
-            for name, column in read(records.reshape(-1), tuple(own)).items():
-                columns[name] = column if records.ndim == 1 else _folded(column, records.shape[1])
-            columns |= {mark: valid.copy() for mark in self.marks(own)}
+        for offsets, own, marks in self._by_offsets(tuple(names)):
+            records, valid = self.neighbours(anchors, offsets)
+            for name, column in read(records.reshape(-1), own).items():
+                columns[name] = column if offsets is None else _folded(column, len(offsets))
+            for mark in marks:
+                columns[mark] = valid.copy()
         return columns
+
+    def _by_offsets(self, names: tuple[str, ...]) -> list[tuple[Indices | None, tuple[str, ...], dict[str, str]]]:
+        """Each set of offsets, with its fields and their marks."""
+        if (found := self._grouped.get(names)) is None:
+            sharing: dict[int, list[str]] = {}
+            for name in names:
+                sharing.setdefault(id(self.offsets_of(name)), []).append(name)
+            found = [(self.offsets_of(own[0]), tuple(own), self.marks(own)) for own in sharing.values()]
+            self._grouped[names] = found
+        return found
 
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         return _Windows(self, scope, epochs, self.anchors(offsets))
@@ -214,8 +223,8 @@ class _Windows(Rows):
                 columns = node.gathered(self.anchors, names, self._read_again)
             else:
                 columns = self._read_once(names)
-            order = [name for name in node.fields() or columns if name in columns] if wanted is None else wanted
-            return named(columns, tuple(order), len(self))
+            order = filter(columns.__contains__, node.fields() or columns) if wanted is None else wanted
+            return named(columns, tuple(order), len(self.epochs))
 
     def _read_again(self, records: Indices, names: Wanted) -> Columns:
         return self.node.upstream.locate(self.scope, records, records).read(names)  # Arrays ignore the epoch.

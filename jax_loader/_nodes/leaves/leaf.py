@@ -98,7 +98,7 @@ class _Located(Rows):
 
     def read(self, wanted: Wanted) -> Columns:
         known = None if wanted is None else self._leaf.fields()
-        if known is not None and wanted is not None and not all(name in known for name in wanted):
+        if known is not None and wanted is not None and not all(map(known.__contains__, wanted)):
             # The others lie inside a field of dicts, or a sibling in a mix or a concat has them.
             related = tuple(name for name in known if any(are_related(name, other) for other in wanted))
             return named(self.read(related) if related else {}, wanted, len(self))

@@ -49,7 +49,8 @@ class Children:
             order = np.argsort(which, kind="stable")
             which, given = which[order], given[order]
             used, starts, counts = np.unique(which, return_index=True, return_counts=True)
-            epochs, offsets = np.array([cursors[at][:2] for at in used.tolist()]).repeat(counts, 0).T
+            before = [cursors[at] for at in used.tolist()]
+            epochs, offsets = np.array([[it.epoch for it in before], [it.offset for it in before]]).repeat(counts, 1)
             passed, offsets = np.divmod(offsets + given, self._sizes[which])
             records = self._shuffled_records(which, epochs := epochs + passed, offsets)
             parts = []

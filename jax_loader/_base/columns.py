@@ -125,7 +125,7 @@ def interleave(parts: Sequence[tuple[Indices | slice, Columns]], count: int) -> 
     """Joins parts that each hold some of `count` rows, in rising order."""
     if len(parts) < 2:
         return parts[0][1] if parts else {}
-    places, holders = zip(*parts, strict=True)
+    places, holders = [rows for rows, _ in parts], [columns for _, columns in parts]
     names = dict.fromkeys(itertools.chain.from_iterable(holders))
     return {name: _scatter(places, [columns.get(name) for columns in holders], count) for name in names}
 

@@ -243,6 +243,10 @@ def test_token_files_are_not_asked_one_by_one_for_their_indexes(corpus):
         with pytest.raises(ValueError, match=r"007\.bin says that it holds int32"):
             jl.read_tokens(corpus.url + pattern, 1000, dtype="uint16", storage_options=corpus.proxy.options)
         assert not [request for request in corpus.proxy.requests if "HEAD" in request and ".idx" in request]
+        listings = [
+            request for request in corpus.proxy.requests if "list-type" in request and "max-keys=1" not in request
+        ]
+        assert len(listings) == 1 + bool(pattern)
 
 
 @pytest.mark.parametrize("kind", ["tar", "jsonl", "json", "txt", "tfrecord"])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 import posixpath
 import re
 import struct
@@ -26,6 +27,7 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER_BYTES = 1024
 _WORTH_LISTING = 16  # Remote files. One request lists a thousand.
 _NAME = re.compile(r"\.(bin|npy)\Z", re.IGNORECASE)
+_PATTERN = re.compile(r"[*?[{]")
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -40,33 +42,41 @@ class Layout(NamedTuple):
 
 def token_files(paths: Paths, options: Options) -> tuple[FileSet, FileSet]:
     """The files of tokens, and for each its Megatron index, whose size is -1 if there is none."""
-    met: set[str] = set()
+    one_path = isinstance(paths, str | os.PathLike) and not _PATTERN.search(str(paths))
 
-    def is_tokens(name: str) -> bool:
-        met.add(name)
-        return _NAME.search(name) is not None
+    def is_wanted(name: str) -> bool:
+        return _NAME.search(name) is not None or (one_path and name.endswith(".idx"))
 
     try:
-        found = find_files(paths, options, keep=is_tokens, what=".bin or .npy token files")
+        found = find_files(paths, options, keep=is_wanted, what=".bin or .npy token files")
     except FileNotFoundError as error:
         try:  # Megatron names a pair by what the two paths share.
             several = isinstance(paths, list | tuple)
             found = find_files([f"{path}.bin" for path in (paths if several else [paths])], options)  # type: ignore[union-attr]
         except FileNotFoundError:
             raise error from None
+    if found.whole_folder and (rows := [row for row, name in enumerate(found.names) if not name.endswith(".idx")]):
+        data = found.subset(rows)
+        return data, _siblings(found, _index_names(data), listed_all=one_path)
     names = list(dict.fromkeys(f"{name[:-4]}.bin" if name.endswith(".idx") else name for name in found.names))
     data = found if names == list(found.names) else _siblings(found, names)
     if (data.sizes < 0).any():
         raise FileNotFoundError(f"{data.path(int(data.sizes.argmin()))} does not exist, though its .idx does")
-    indexes = [f"{name.removesuffix('.bin')}.idx" for name in names]
-    if found.whole_folder and met.isdisjoint(indexes):
-        return data, dataclasses.replace(data, names=Strings.of(indexes), sizes=np.full(len(names), ABSENT))
-    return data, _siblings(found, indexes)
+    return data, _siblings(found, _index_names(data))
 
 
-def _siblings(files: FileSet, names: list[str]) -> FileSet:
+def _index_names(data: FileSet) -> list[str]:
+    return [f"{name.removesuffix('.bin')}.idx" for name in data.names]
+
+
+def _siblings(files: FileSet, names: list[str], *, listed_all: bool = False) -> FileSet:
+    """With `listed_all`, those of the names that exist are among `files`."""
     paths, listed = list(map(encode, names)), {}
-    if not files.local and len(names) > _WORTH_LISTING:
+    if listed_all:
+        listed = {
+            it.path: it for it in map(File, map(encode, files.names), files.sizes.tolist(), files.stamps.tolist())
+        }
+    elif not files.local and len(names) > _WORTH_LISTING:
         own = set(map(encode, files.names))
         tops, wanted = {path.partition(b"/")[0] for path in own}, own.union(paths)
         with contextlib.suppress(LoaderError):

@@ -17,6 +17,7 @@ _WORTH_A_THREAD = 1e-3
 # So are batches of pure computation up to this long, if the caller comes straight back, as it does while JAX's dispatch
 # runs ahead of the device. There is then nothing to overlap, and threads would only fight over the GIL.
 _WORTH_A_THREAD_FOR_AN_IDLE_CALLER = 6e-3
+_MOSTLY_COPYING = 4 << 20  # Bytes. That does not hold for so large a batch, since NumPy copies without the GIL.
 
 
 class _Job:
@@ -72,7 +73,7 @@ class Prefetcher:
         if job is None:
             began = perf_counter(), thread_time()
             made = self.delivery.make(self.delivery.plan(place))
-            self._note_cost(began)
+            self._note_cost(began, made.size)
             return made
         try:
             job.done.wait()
@@ -126,17 +127,18 @@ class Prefetcher:
                         self._speculate()
                 if not job.cancelled:
                     job.outcome = self.delivery.make(planned)
-                    self._note_cost(began)
+                    self._note_cost(began, job.outcome.size)
         except BaseException as error:
             job.outcome = error
         finally:
             job.done.open()
             del job  # A failure's traceback holds this frame.
 
-    def _note_cost(self, began: tuple[float, float]) -> None:
-        """Notes whether a batch was cheap, from its wall-clock and CPU times."""
+    def _note_cost(self, began: tuple[float, float], size: int) -> None:
+        """Notes whether a batch was cheap, from its wall-clock and CPU times and its bytes."""
         wall, busy = perf_counter() - began[0], thread_time() - began[1]
-        if wall < _WORTH_A_THREAD or max(wall / 4, 4 * self._caller_time) < busy < _WORTH_A_THREAD_FOR_AN_IDLE_CALLER:
+        contends = max(wall / 4, 4 * self._caller_time) < busy < _WORTH_A_THREAD_FOR_AN_IDLE_CALLER
+        if wall < _WORTH_A_THREAD or (contends and size < _MOSTLY_COPYING):
             self._cheap_streak = min(self._cheap_streak + 1, 5)
         else:
             self._cheap_streak = max(self._cheap_streak - 2, 0)  # One hiccup does not start the threads.

@@ -7,6 +7,7 @@ import pytest
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._formats.arrow.ipc import ArrowReader, read_arrow
+from jax_loader._formats.arrow.values import values_of
 from tests.formats.tables import flat_rows, records, rows
 
 
@@ -35,6 +36,12 @@ def test_ways_of_writing(tmp_path, new, options):
     empty = {"text": pa.array([], pa.string())}
     path = write(tmp_path / "a.feather", {"text": ["a", "b"]}, empty, {"text": ["c"]}, new=new, **options)
     assert records(read_arrow(path)) == [{"text": text} for text in "abc"]
+
+
+@pytest.mark.parametrize("type_", [pa.binary(), pa.large_binary()])
+def test_bytes_of_a_sliced_array(type_):
+    values = values_of(pa.array([b"skipped", b"a\0", None, b"", b"bc"], type_)[1:], (), None, None)
+    assert values.take(np.array([3, 0, 1, 2])) == [b"bc", b"a\0", None, b""]
 
 
 def test_layouts_that_only_arrow_has(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Compiling takes longer than running anything here, for JAX and for librosa's Numba.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault("NUMBA_DISABLE_JIT", "1")
+os.environ.setdefault("NUMBA_OPT", "0")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Or gcsfs would ask Google for a bucket's type, whatever endpoint it is given.
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"

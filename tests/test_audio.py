@@ -34,11 +34,13 @@ def assert_agrees_with_librosa(source):
         np.testing.assert_allclose(found[frames + 2 :], np.log(1e-7), atol=1e-4)
 
 
+@pytest.mark.xdist_group("librosa")
 def test_noise_agrees_with_librosa():
     rng = np.random.default_rng(0)
     assert_agrees_with_librosa(jl.from_sequence([recording(rng.uniform(-1, 1, n), 16000) for n in (5000, 50000)]))
 
 
+@pytest.mark.xdist_group("librosa")
 def test_speech_agrees_with_librosa(shared):
     assert_agrees_with_librosa(jl.read_audio(shared / "audio/librispeech", classes=[]))
 

@@ -130,13 +130,13 @@ def test_doctor_passes_and_fails_when_draws_ignore_the_place(cli, monkeypatch):
 
 
 def test_the_demo_reaches_the_same_weights_after_sigkill(tmp_path):
-    command = ["-m", "jax_loader", "demo", "--steps", 50, "--save-every", 15, "--checkpoints"]
+    command = ["-m", "jax_loader", "demo", "--steps", 100, "--save-every", 30, "--checkpoints"]
     with Process([*command, tmp_path / "killed"]) as process:
-        process.wait_until((tmp_path / "killed/15").exists)
+        process.wait_until((tmp_path / "killed/30").exists)
     resumed, whole = (output_of(*command, tmp_path / name) for name in ("killed", "whole"))
-    assert re.search("Resumed at step (15|30|45)", resumed)
+    assert re.search("Resumed at step [369]0", resumed)
     assert resumed.splitlines()[-2:] == whole.splitlines()[-2:]
-    assert float(re.search(r"accuracy: (.*)%\nWeights digest: \w+", whole)[1]) > 60
+    assert float(re.search(r"accuracy: (.*)%\nWeights digest: \w+", whole)[1]) > 80
 
 
 def test_the_demo_learns_cifar_and_refuses_another_runs_checkpoints(cli, shared, tmp_path):

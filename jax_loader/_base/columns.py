@@ -132,7 +132,7 @@ def interleave(parts: Sequence[tuple[Indices | slice, Columns]], count: int) -> 
 
 def _scatter(places: Sequence[Indices | slice], columns: list[Column], count: int) -> Column:
     first, parts = columns[0], zip(places, columns, strict=True)
-    if isinstance(first, np.ndarray) and all(
+    if all(
         isinstance(column, np.ndarray) and column.dtype == first.dtype and column.shape[1:] == first.shape[1:]
         for column in columns
     ):

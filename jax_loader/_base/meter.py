@@ -14,7 +14,7 @@ STEPS, LOST_WORKERS, IN_WORKERS = " steps", " lost workers", " waiting for worke
 
 
 class Meter:
-    """Totals for one loader: `[records, seconds]` by node id. It has no lock, which would double a timing's cost."""
+    """Totals for one loader: `[records, seconds]` by node id. It relies on the GIL, as a lock is costly here."""
 
     def __init__(self) -> None:
         self._totals: dict[str, list[float]] = {}

@@ -20,6 +20,7 @@ from jax_loader._base.columns import (
     Wanted,
     flat_columns,
     is_numeric,
+    kind_of,
     named,
     pick,
 )
@@ -58,9 +59,6 @@ class Frames:
     def __getitem__(self, at: int) -> memoryview:
         start, stop = self._spans[at].tolist()
         return memoryview(self._record)[start:stop]
-
-
-_LISTS, _BYTES = (list, tuple, Frames), (bytes, bytearray, memoryview)
 
 
 class FramesReader(Reader):
@@ -139,7 +137,7 @@ def _with_frames(upstream: Node, names: tuple[str, ...]) -> Node:
 
 
 def _length(records: Rows, row: int, name: str, value: Any) -> int:
-    if isinstance(value, _LISTS) or (not isinstance(value, _BYTES) and np.ndim(value) > 0):
+    if isinstance(value, list | tuple | Frames) or (kind_of(value) != "bytes" and np.ndim(value) > 0):
         return len(value)
     found = "missing" if value is MISSING else "null" if value is None else f"a single {type(value).__name__}"
     raise record_error(origin_of(records, row), f"explode needs a list or an array in {name!r}, which is {found}")

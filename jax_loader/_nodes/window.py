@@ -224,7 +224,7 @@ class _Windows(Rows):
             else:
                 columns = self._read_once(names)
             order = filter(columns.__contains__, node.fields() or columns) if wanted is None else wanted
-            return named(columns, tuple(order), len(self.epochs))
+            return named(columns, tuple(order), len(self))
 
     def _read_again(self, records: Indices, names: Wanted) -> Columns:
         return self.node.upstream.locate(self.scope, records, records).read(names)  # Arrays ignore the epoch.

@@ -114,7 +114,7 @@ class Renderer:
         return Finish(self._rendered, (image, views, large))
 
     def _rendered(
-        self, workers: Workers, empty: Empty, images: Any, views: Any, large: Sequence[Any] | None
+        self, workers: Workers, empty: Empty, images: Any, views: Any, large: list[LargeJpeg | None] | None
     ) -> np.ndarray:
         jobs, count = jobs_of(images), len(images)
         drawn = jax.tree.map(functools.partial(_by_row, count), views if isinstance(views, list) else [views])

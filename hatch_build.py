@@ -1,4 +1,4 @@
-"""Compiles the image resampler into the package, for wheels and editable installs on Linux."""
+"""Compiles the package's C code, for wheels and editable installs on Linux."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 _FLAGS = ("-std=c11", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-s")
 
 
-class CompileResampler(BuildHookInterface):
+class CompileLibrary(BuildHookInterface):
     def dependencies(self) -> list[str]:
         """Zig's C compiler, where the machine has none that works."""
         return ["ziglang>=0.14"] if sys.platform == "linux" and not _works(_own_compiler()) else []
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        if sys.platform != "linux":  # Only DALI's output is resampled.
+        if sys.platform != "linux":  # It is used only beside DALI.
             return
-        paths = runpy.run_path(str(Path(self.root, "jax_loader/vision/_resample_files.py")))
-        source, library = paths["SOURCE"], paths["library_path"]()
+        paths = runpy.run_path(str(Path(self.root, "jax_loader/_native/paths.py")))
+        sources, library = paths["SOURCES"], paths["library_path"]()
         machine = sysconfig.get_platform().partition("-")[2]
         zig = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
         compiler = _own_compiler() if _works(_own_compiler()) else zig
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            subprocess.run([*compiler, *_FLAGS, source, "-o", made := Path(folder, "made.so")], check=True)
-            for stale in library.parent.glob(f"{source.stem}-*.so"):
+            subprocess.run([*compiler, *_FLAGS, *sources, "-o", made := Path(folder, "made.so")], check=True)
+            for stale in library.parent.glob("*.so"):
                 stale.unlink()
             made.rename(library)  # A program that is running keeps the file that it has mapped.
         build_data["artifacts"].append(library.relative_to(Path(self.root).resolve()).as_posix())

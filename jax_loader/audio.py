@@ -12,11 +12,11 @@ import numpy as np
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Column
 from jax_loader._base.conversion import check_present, numbers
-from jax_loader._base.errors import BadRecord, FieldError, not_a, suspecting
+from jax_loader._base.errors import BadRecord, FieldError, damaged, not_a, suspecting
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.threads import run_all
-from jax_loader._images.containers import av, damaged, naming_damage, open_container
+from jax_loader._images.containers import av, naming_damage, open_container
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, number_in, on_device, with_others
 from jax_loader._transform.tracing import Preset, Transform, field_kind, prepared

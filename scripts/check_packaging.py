@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-_RESAMPLER = "from jax_loader.vision._resample import is_built; assert is_built()"
+_BUILT = "from jax_loader._native.library import is_built; assert is_built()"
 _AUGMENTING = """
 import numpy as np
 import jax_loader as jl
@@ -65,7 +65,7 @@ def check(python: str, url: str, folder: Path) -> None:
     programs = folder / "venv" / "bin"
     run("uv", "venv", "--python", python, "venv", cwd=folder)
     run("uv", "pip", "install", "--python", programs / "python", f"jax-loader[demo] @ {url}", cwd=folder)
-    run(programs / "python", "-c", _RESAMPLER, cwd=folder)
+    run(programs / "python", "-c", _BUILT, cwd=folder)
     run(programs / "python", "-c", _AUGMENTING, cwd=folder)
     first, second = (run(programs / "jax-loader", "demo", "--steps", steps, cwd=folder) for steps in (10, 40))
     require("Resumed" not in first and "Resumed at step 10" in second, f"The demo did not resume:\n{second}")

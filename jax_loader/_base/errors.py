@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -62,6 +62,10 @@ class FieldError(LoaderError, ValueError, TypeError):
     """A field cannot become an array. The program has to change, so `on_error` never hides this."""
 
 
+def damaged(what: str, cause: str) -> BadRecord:
+    return BadRecord(f"the {what} is damaged ({cause}). Copy or download it again")
+
+
 def not_a(data: Any, expected: str) -> BadRecord:
     """The error for a file that is not what its name promised, which says what it is instead."""
     head = bytes(data[:256])
@@ -99,6 +103,16 @@ def isolate_bad_rows(
             pending += [slice(start, stop) for stop, start in itertools.pairwise(edges)]
         else:
             yield rows, result
+
+
+@contextlib.contextmanager
+def among(rows: Sequence[int]) -> Iterator[None]:
+    """For a block that works on only these rows, and so numbers its suspect among them."""
+    try:
+        yield
+    except BadRecord as error:
+        error.row = None if error.row is None or error.row >= len(rows) else rows[error.row]
+        raise
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jax_loader._base.checks import LazyModule, require
-from jax_loader._base.errors import BadRecord, not_a
+from jax_loader._base.errors import damaged, not_a
 from jax_loader._storage.files import FileSet, RangeFile
 
 av = LazyModule("av", functools.partial(require, extra="video", purpose="Decoding video, MP3 or AAC"))
@@ -79,10 +79,6 @@ def naming_damage(what: str) -> Iterator[None]:
         if isinstance(error, MemoryError):
             raise
         raise damaged(what, error.strerror) from error
-
-
-def damaged(what: str, cause: str) -> BadRecord:
-    return BadRecord(f"the {what} is damaged ({cause}). Copy or download it again")
 
 
 def _paged(data: Any) -> io.RawIOBase:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_loader._images.containers import av, damaged, naming_damage
+from jax_loader._base.errors import damaged
+from jax_loader._images.containers import av, naming_damage
 from jax_loader._images.video_index import REORDERING, VideoIndex, is_shown
 from jax_loader._images.video_stream import OpenVideo
 from jax_loader._storage.arrays import locate

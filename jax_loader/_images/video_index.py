@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_loader._base.columns import Indices
-from jax_loader._base.errors import BadRecord
-from jax_loader._images.containers import VideoFile, damaged, naming_damage
+from jax_loader._base.errors import BadRecord, damaged
+from jax_loader._images.containers import VideoFile, naming_damage
 from jax_loader._images.video_stream import OpenVideo
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, dataset_index

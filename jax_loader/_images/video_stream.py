@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jax_loader._base.errors import BadRecord, not_a
+from jax_loader._base.errors import BadRecord, damaged, not_a
 from jax_loader._base.limits import beyond_limit, limits
-from jax_loader._images.containers import VideoFile, damaged, open_container
+from jax_loader._images.containers import VideoFile, open_container
 
 _EXPECTED = "a whole MP4, MOV, WebM, Matroska or AVI video"
 _KEPT_OPEN = 64

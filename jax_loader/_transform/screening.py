@@ -16,11 +16,12 @@ from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, suspecting
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header
-from jax_loader._images.many_headers import plain_jpeg_pixels
+from jax_loader._images.many_headers import plain_jpeg_headers
 from jax_loader._images.recoding import for_decoder
+from jax_loader._native.library import is_built, spans_of
 from jax_loader._transform.dali import fn
 from jax_loader._transform.runner import Runner
-from jax_loader._transform.tensors import BUFFERS, as_tensors
+from jax_loader._transform.tensors import as_buffers, as_tensors
 from jax_loader._transform.tracing import Graph, trace
 
 PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder.
@@ -49,7 +50,7 @@ class ImageScreen:
 
     def screened(self, column: Any) -> tuple[list[Any], bool]:
         """The files or tensors to decode, and whether they are safe in a large run. A bad one raises `BadRecord`."""
-        if (files := _as_buffers(column)) is None:
+        if (files := as_buffers(column)) is None:
             return list(column), False  # It gets its error when it is fed.
         rows = np.arange(len(files))
         header = self._passed[0] if self._passed[1] <= limits.image_pixels else b"none"
@@ -58,8 +59,7 @@ class ImageScreen:
             if not len(rows := rows[np.logical_not(seen)]):
                 return files, True
         tensors = as_tensors(files)
-        addresses = np.array([tensor.data_ptr() for tensor in tensors])
-        plain = plain_jpeg_pixels(addresses[rows], np.fromiter(map(len, files), np.int64)[rows])
+        plain = _plain_pixels(files)[rows]
         for row in rows[plain == 0].tolist():
             if not is_whole_jpeg(files[row]):
                 with suspecting(row):
@@ -95,11 +95,19 @@ class ImageScreen:
         self._runner.close()
 
 
+def _plain_pixels(files: list[Any]) -> Indices:
+    """The number of pixels of each file that is a plain JPEG with its end marker, and 0 for any other."""
+    if not is_built():
+        return np.zeros(len(files), np.int64)
+    headers = plain_jpeg_headers(spans_of(files))
+    return headers["sides"].prod(1) * headers["ended"]
+
+
 def check_sounds(column: Any) -> None:
     """DALI allocates whatever length a sound declares, and resamples it however low a rate it declares."""
     import soundfile
 
-    for row, data in enumerate(_as_buffers(column) or ()):
+    for row, data in enumerate(as_buffers(column) or ()):
         with suspecting(row):
             try:
                 with soundfile.SoundFile(io.BytesIO(data)) as sound:
@@ -110,15 +118,3 @@ def check_sounds(column: Any) -> None:
                 raise BadRecord(
                     beyond_limit("audio_samples", "the number of samples that this sound declares", samples)
                 )
-
-
-def _as_buffers(column: Any) -> list[Any] | None:
-    """Files may also come as arrays, as they do from DALI's own readers."""
-    files = list(column)
-    if not set(map(type, files)) <= BUFFERS:
-        files = [np.ascontiguousarray(file).data if _is_flat_bytes(file) else file for file in files]
-    return files if set(map(type, files)) <= BUFFERS else None
-
-
-def _is_flat_bytes(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1

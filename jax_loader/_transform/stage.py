@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_loader._base.columns import Columns, Wanted, empty_aligned, kind_of
 from jax_loader._base.conversion import to_array, to_batch
-from jax_loader._base.errors import BadRecord, FieldError
+from jax_loader._base.errors import BadRecord, FieldError, among
 from jax_loader._base.nesting import are_related, under_any
 from jax_loader._base.threads import Workers
 from jax_loader._images.recoding import repaired
@@ -18,7 +18,7 @@ from jax_loader._transform.frames import FrameWindows, frames_in
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.screening import PREPARED_ON_ONE_THREAD, ImageScreen, check_sounds, shapes_graph
 from jax_loader._transform.tensors import dense_output, for_dali
-from jax_loader._transform.tracing import Feed, Graph, is_feed
+from jax_loader._transform.tracing import Feed, Finish, Graph, is_feed, trace
 
 _MOST_THREADS_FOR_A_GPU = 16  # A `mixed` decoder reserves 16 MiB on the GPU for each, and as much pinned memory.
 _Empty = Callable[[str, slice, tuple[int, ...], Any], np.ndarray]  # For a field's name, rows, shape and dtype.
@@ -42,6 +42,8 @@ class TransformStage:
         self._callers = {gpu: Caller(rows, threads, devices[gpu]) for gpu, rows in capacities.items() if graph.routine}
         shapes = shapes_graph() if graph.images else None
         self._screens = {gpu: ImageScreen(shapes, rows) for gpu, rows in capacities.items() if shapes}
+        asides = {feed._replace(part=None) for feed in (*graph.feeds, *graph.host_feeds) if feed.aside}
+        self._asides = {feed: TransformStage(_aside_graph(feed), capacities, workers) for feed in asides}
 
     def wanted(self, source: int) -> Wanted:
         feeds = (*self._graph.feeds, *self._graph.passed.values(), *self._graph.host_feeds)
@@ -51,7 +53,7 @@ class TransformStage:
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
     ) -> list[tuple[slice, dict[str, Any]]]:
         """Fields for `count` rows at consecutive positions, by DALI run."""
-        lengths = {feed: own for feed in self._pictures if (own := frames_in(feed.field, _column(columns, feed)))}
+        lengths = {feed: own for feed in self._pictures if (own := frames_in(feed.field, self._column(columns, feed)))}
         if not lengths:
             return self._run_once(gpu, columns, seed, position, count)
         # Draws are keyed by position, so a run for each frame gives all frames of a row the same crop and flip.
@@ -68,7 +70,7 @@ class TransformStage:
     def _run_once(
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int, empty: _Empty = _fresh
     ) -> list[tuple[slice, dict[str, Any]]]:
-        graph, column = self._graph, _feeder(columns)
+        graph, column = self._graph, self._feeder(columns)
         passed = {name: column(feed) for name, feed in graph.passed.items()}
         if graph.routine:
             passed |= self._callers[gpu].call(graph.routine, column, seed, position, count)
@@ -77,11 +79,11 @@ class TransformStage:
             fields[name] = to_array(name, np.repeat(value[None], count, axis=0))
         if graph.routine:
             return [(slice(0, count), fields)]
-        if not graph.computed:
+        if not graph.computed and not graph.finishes:
             return [(slice(0, count), {name: fields[name] for name in under_any(fields, graph.names)})]
         fed = {feed: column(feed) for feed in graph.feeds}
         try:
-            runs = self._run(gpu, fed, seed, position, count)
+            runs = self._run(gpu, fed, seed, position, count) if graph.computed else [(slice(0, count), {})]
         except BadRecord:
             files = {feed: fed[feed][0] for feed in graph.images if count == 1 and kind_of(fed[feed][0]) == "bytes"}
             if not (others := {feed: [other] for feed, data in files.items() if (other := repaired(data))}):
@@ -126,28 +128,39 @@ class TransformStage:
         for start in range(0, count, most):
             rows = slice(start, min(start + most, count))
             own = {name: data[rows] for name, data in inputs.items()}
-            try:
+            with among(range(start, rows.stop)):
                 outputs = self._runners[gpu].run(own, seed, (position + start) % 2**64, rows.stop - start)
-            except BadRecord as error:
-                error.row = None if error.row is None else start + error.row
-                raise
             runs.append((rows, dict(zip(self._graph.computed, outputs, strict=True))))
         return runs
 
+    def _feeder(self, columns: Sequence[Columns]) -> Callable[[Feed], Any]:
+        """Gives each feed's column. A `prepare` that makes several is called once."""
+        whole = functools.cache(functools.partial(self._column, columns))
+        return lambda feed: whole(feed) if feed.part is None else whole(feed._replace(part=None))[feed.part]
+
+    def _column(self, columns: Sequence[Columns], feed: Feed) -> Any:
+        if feed.field not in columns[feed.source]:
+            raise FieldError(f"The transform uses the field {feed.field!r}, which these records lack")
+        aside = [functools.partial(self._run_aside, feed)] if feed.aside else []
+        column = columns[feed.source][feed.field]
+        return feed.prepare(*aside, feed.field, column) if feed.prepare else column
+
+    def _run_aside(self, feed: Feed, files: list[Any]) -> list[Any]:
+        runs = self._asides[feed]._run_once(None, [{feed.field: files}], 0, 0, len(files))
+        return [fields["output"] for _, fields in runs]
+
     def close(self) -> None:
-        for by_gpu in (self._runners, self._callers, self._screens):
-            for part in by_gpu.values():
+        for parts in (self._runners, self._callers, self._screens, self._asides):
+            for part in parts.values():
                 part.close()
 
 
-def _column(columns: Sequence[Columns], feed: Feed) -> Any:
-    if feed.field not in columns[feed.source]:
-        raise FieldError(f"The transform uses the field {feed.field!r}, which these records lack")
-    column = columns[feed.source][feed.field]
-    return feed.prepare(feed.field, column) if feed.prepare else column
+def _aside_graph(feed: Feed) -> Graph:
+    """Its one field is DALI's output as it is."""
 
+    def transform(fields: Mapping[str, Any]) -> dict[str, Any]:
+        assert feed.aside
+        return {"output": Finish(lambda workers, empty, output: output, (feed.aside(fields[feed.field]),))}
 
-def _feeder(columns: Sequence[Columns]) -> Callable[[Feed], Any]:
-    """Gives each feed's column. A `prepare` that makes several is called once."""
-    together = functools.cache(lambda feed: _column(columns, feed))
-    return lambda feed: _column(columns, feed) if feed.part is None else together(feed._replace(part=None))[feed.part]
+    transform.autograph_info__ = None  # type: ignore[attr-defined]  # It has no `if` for DALI to convert.
+    return trace(transform, {feed.field: "bytes"}, on_gpu=False)

@@ -49,6 +49,18 @@ def _fed_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if unknown_to_dali else dtype.newbyteorder("=")
 
 
+def as_buffers(column: Any) -> list[Any] | None:
+    """Files may also come as arrays, as they do from DALI's own readers."""
+    files = list(column)
+    if not set(map(type, files)) <= BUFFERS:
+        files = [np.ascontiguousarray(file).data if _is_flat_bytes(file) else file for file in files]
+    return files if set(map(type, files)) <= BUFFERS else None
+
+
+def _is_flat_bytes(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1
+
+
 def form_of(data: Any) -> tuple[Any, int]:
     """The dtype and rank. A pipeline that sees either change is unusable."""
     if isinstance(data, list) and not isinstance(data[0], np.ndarray):

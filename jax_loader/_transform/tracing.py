@@ -35,13 +35,14 @@ class Feed(NamedTuple):
 
     source: int
     field: str
-    prepare: Callable[[str, Any], Any] | None = None  # From the field's name and column to the column that is fed.
+    prepare: Callable[..., Any] | None = None  # From the field's name and column to the column that is fed.
     own_input: bool = False  # Whether it goes to the user's own `fn.external_source`, which has the field's name.
     part: int | None = None  # Which of them, if `prepare` gives several columns.
+    aside: Callable[[Any], Any] | None = None  # A graph from one node to another, which that `prepare` may run.
 
     @property
     def plain(self) -> Feed:
-        return self._replace(prepare=None, part=None)
+        return self._replace(prepare=None, part=None, aside=None)
 
     @property
     def name(self) -> str:
@@ -52,6 +53,7 @@ class Feed(NamedTuple):
 
 
 Empty: TypeAlias = Callable[[tuple[int, ...], Any], np.ndarray]
+Aside: TypeAlias = Callable[[list[Any]], list[Any]]  # From some values to DALI's output for each run of them.
 
 
 class Finish(NamedTuple):
@@ -162,7 +164,7 @@ class _Trace:
         self.inputs: dict[int, tuple[Feed, Kind, Any]] = {}  # By the id of the operator that feeds it.
         self.casts: dict[str, Any] = {}  # By the node's name.
         self.finishes: dict[str, Finish] = {}  # Likewise.
-        self.pictures: set[Feed] = set()  # Fields of arrays that a preset takes for images.
+        self.pictures: set[Feed] = set()  # Fields that a preset takes for images.
         self.twins: dict[int, Any] = {}  # By an operator's id, the one whose draws it repeats.
 
     def node(self, feed: Feed, kind: Kind) -> Any:
@@ -209,16 +211,21 @@ def prepared(node: Any, prepare: Callable[[str, Any], Any], kind: Kind) -> Any:
     return active.node(entry[0].plain._replace(prepare=functools.partial(prepare)), kind)  # A new object and name.
 
 
-def prepared_together(node: Any, prepare: Callable[[str, Any], Sequence[Any]], *kinds: Kind) -> list[Any]:
-    """As `prepared`, for a field's own node, where one call makes a column of each kind."""
+def prepared_together(
+    node: Any, prepare: Callable[[Aside, str, Any], Sequence[Any]], aside: Callable[[Any], Any], *kinds: Kind
+) -> list[Any]:
+    """As `prepared`, for a field of files, where one call makes a column of each kind.
+
+    That call may send some of the files through the graph `aside`, which has a pipeline of its own on the CPU.
+    """
     active = _active.get()
     assert active
-    feed = active.inputs[id(node.source)][0]._replace(prepare=functools.partial(prepare))
+    feed = active.inputs[id(node.source)][0]._replace(prepare=functools.partial(prepare), aside=aside)
     return [active.node(feed._replace(part=part), kind) for part, kind in enumerate(kinds)]
 
 
 def as_picture(node: Any) -> Any:
-    """Marks a field of arrays as images, so that a window of them is taken a frame at a time."""
+    """Marks a field as images, so that a window of them is taken a frame at a time."""
     if (active := _active.get()) and (entry := active.inputs.get(id(getattr(node, "source", None)))):
         active.pictures.add(entry[0].plain)
     return node
@@ -383,7 +390,7 @@ def _graph(pipeline: Any, active: _Trace, outputs: Mapping[str, Any], hardware_d
         leaves = jax.tree.leaves(finishes[name].inputs, is_feed) if name in finishes else [name]
         reached = keying.operators(computed[leaf] for leaf in leaves if isinstance(leaf, str) and leaf in computed)
         feeds = [active.inputs[id(operator)][0] for operator in reached if id(operator) in active.inputs]
-        return pictures & {feed.plain for feed in feeds}
+        return pictures & {feed.plain for feed in (*feeds, *leaves) if isinstance(feed, Feed)}
 
     return Graph(
         names=tuple(outputs),

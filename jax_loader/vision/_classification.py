@@ -10,11 +10,12 @@ import numpy as np
 from jax_loader._base.checks import whole_number
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, with_others
-from jax_loader._transform.tracing import Transform, drawing_like
+from jax_loader._transform.tracing import Transform
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
-from jax_loader.vision._host import Photos, Renderer, View, from_start, runs_on_host
+from jax_loader.vision._host import Renderer, View, from_start, runs_on_host
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output, height_and_width
+from jax_loader.vision._pictures import pictures_of
 
 
 def train(
@@ -90,16 +91,10 @@ class Train(ImagePreset):
         return self._on_host if runs_on_host(self.augment) else None
 
     def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        # DALI decodes only the window, so a photo must be twice as large before reducing all of it is quicker.
-        photos = Photos(field_of(fields, self.field), [2 * side for side in self.crop.needs(self.output.size)])
-        if photos.large is None:
-            window, cut = self.crop.window((image := decoded(photos.node)).shape()), "here"
-        else:
-            image, window, cut = self.crop.of(photos.node), self.crop.window(photos.large_shape), "in DALI"
-            drawing_like(window[0], image)
-        renderer = Renderer(self.output, from_start, self.augment, cut)
-        view = View(window, self.crop.flips(), renderer.draws())
-        return with_others(fields, {self.field: renderer.finish(image, view, photos.large)})
+        pictures, shapes = pictures_of(field_of(fields, self.field))
+        renderer = Renderer(self.output, from_start, self.augment, cut=True)
+        view = View(self.crop.window(shapes), self.crop.flips(), renderer.draws())
+        return with_others(fields, {self.field: renderer.finish(pictures, view)})
 
 
 @dataclass(frozen=True)
@@ -118,9 +113,9 @@ class Eval(ImagePreset):
         return self._on_host if runs_on_host(()) else None
 
     def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        photos = Photos(field_of(fields, self.field), self.cover)
+        pictures, _ = pictures_of(field_of(fields, self.field))
         renderer = Renderer(self.output, functools.partial(centre_corners, self.cover, self.output.size))
-        return with_others(fields, {self.field: renderer.finish(decoded(photos.node), View(), photos.large)})
+        return with_others(fields, {self.field: renderer.finish(pictures, View())})
 
 
 def checked_cover(resize: Size | None, output: Output) -> tuple[int, int]:
@@ -193,10 +188,9 @@ class Views(ImagePreset):
         return self._on_host if runs_on_host(self.augment) else None
 
     def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        photos = Photos(field_of(fields, self.field), self.crop.needs(self.output.size))
-        image, renderer = decoded(photos.node), Renderer(self.output, from_start, self.augment, "here")
-        shape, each = photos.shape(image), []
+        pictures, shapes = pictures_of(field_of(fields, self.field))
+        renderer, each = Renderer(self.output, from_start, self.augment, cut=True), []
         for _ in range(self.count):
-            window, draws = self.crop.window(shape), renderer.draws()
+            window, draws = self.crop.window(shapes), renderer.draws()
             each.append(View(window, self.crop.flips(), draws))
-        return with_others(fields, {self.field: renderer.finish(image, each, photos.large)})
+        return with_others(fields, {self.field: renderer.finish(pictures, each)})

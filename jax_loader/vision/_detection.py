@@ -14,9 +14,10 @@ from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, number_in, with_others
 from jax_loader._transform.tracing import Transform, prepared
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
-from jax_loader.vision._host import Photos, Renderer, View, from_start, runs_on_host, whole
+from jax_loader.vision._host import Renderer, View, from_start, runs_on_host, whole
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
+from jax_loader.vision._pictures import pictures_of
 
 _SLACK = 0.05  # Annotations poke over the edge by about this much. Beyond it, they are in other units.
 
@@ -102,12 +103,11 @@ class Detection(ImagePreset):
         return self._on_host if runs_on_host(self.augment) else None
 
     def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        needed = self.crop.needs(self.output.size) if self.crop else self.output.size
-        photos = Photos(field_of(fields, self.names[0]), needed, upright=self.upright)
+        pictures, _ = pictures_of(field_of(fields, self.names[0]), upright=self.upright)
         window, boxes, labels = self._cropped_boxes(fields)
         renderer = Renderer(self.output, _corners if window else whole, self.augment)
         draws, flip = renderer.draws(), self.crop and self.crop.flips()
-        image = renderer.finish(decoded(photos.node, upright=self.upright), View(window, flip, draws), photos.large)
+        image = renderer.finish(pictures, View(window, flip, draws))
         return self._fields(fields, image, boxes, labels, flip)
 
     def _cropped_boxes(self, fields: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any, Any]:

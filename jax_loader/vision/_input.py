@@ -41,11 +41,6 @@ class RandomCrop:
     def window(self, shape: Any) -> Any:
         return tuple(fn.random_crop_generator(shape, **self._arguments()))
 
-    def needs(self, size: tuple[int, int]) -> tuple[float, float]:
-        """The height and width of an image whose middling crop is `size`."""
-        share = (sum(self.scale) / 2) ** 0.5
-        return size[0] / share, size[1] / share
-
     def flips(self) -> Any:
         return fn.random.coin_flip(probability=self.flip)
 

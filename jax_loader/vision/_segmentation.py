@@ -15,9 +15,10 @@ from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, on_device, with_others
 from jax_loader._transform.tracing import Transform, prepared
 from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
-from jax_loader.vision._host import Photos, Renderer, View, from_start, runs_on_host, whole
+from jax_loader.vision._host import Renderer, View, from_start, runs_on_host, whole
 from jax_loader.vision._input import RandomCrop, checked_crop, decoded
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
+from jax_loader.vision._pictures import pictures_of
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -69,11 +70,10 @@ class Segmentation(ImagePreset):
         return self._on_host if runs_on_host(self.augment) else None
 
     def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        needed = self.crop.needs(self.output.size) if self.crop else self.output.size
-        photos = Photos(field_of(fields, self.field), needed)
-        view, where = self._drawn(photos.shape(image := decoded(photos.node)))
+        pictures, shapes = pictures_of(field_of(fields, self.field))
+        view, where = self._drawn(shapes)
         renderer = Renderer(self.output, from_start if self.crop else whole, self.augment)
-        image = renderer.finish(image, view._replace(augment=renderer.draws()), photos.large)
+        image = renderer.finish(pictures, view._replace(augment=renderer.draws()))
         return with_others(fields, {self.field: image, self.mask: self._moved_mask(fields, where, view.flip)})
 
     def _drawn(self, shape: Any) -> tuple[View, dict[str, Any]]:

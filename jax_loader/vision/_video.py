@@ -155,7 +155,7 @@ class _Resizer:
         pixels = self._to_rgb(frame, self._reduction(frame))
         if (job := self._jobs.get(pixels.shape)) is None:
             job = self._jobs[pixels.shape] = self._job_for(pixels)
-        job["pixels"], job["stride"] = pixels.ctypes.data, pixels.strides[0]
+        job["address"], job["stride"] = pixels.ctypes.data, pixels.strides[0]
         if self._upright:
             resample(job, self._output, out[None, None])
         else:

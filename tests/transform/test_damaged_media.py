@@ -70,7 +70,8 @@ def test_one_bad_jpeg_costs_few_pipelines(damage, builds, monkeypatch):
     monkeypatch.setattr(Runner, "_build", lambda self: built.append(self._graph.names) or build(self))
     jpeg = encoded(PICTURE, "JPEG")
     source = jl.from_sequence([{"image": jpeg.replace(damage, b"\xff\xe5") if at == 99 else jpeg} for at in range(256)])
-    valid = first_batch(source, jl.vision.train(8), on_error="mask", prefetch=0)["valid"]
+    graph = jl.vision.train(8).__call__  # As on a GPU, where DALI decodes every file.
+    valid = first_batch(source, graph, on_error="mask", prefetch=0)["valid"]
     assert np.flatnonzero(~valid).tolist() == [99]
     assert sum("image" in names for names in built) == builds
 

@@ -8,6 +8,7 @@ from PIL import Image
 import jax_loader as jl
 from jax_loader._base.errors import BadRecord
 from jax_loader._base.threads import Workers
+from jax_loader._native import library
 from jax_loader.vision import _resample
 from jax_loader.vision._host import Renderer, View, whole
 from jax_loader.vision._output import checked_output
@@ -106,7 +107,7 @@ def test_an_empty_array_is_a_bad_record(preset):
 
 def test_without_the_library_dali_resizes_and_says_so(monkeypatch, tmp_path):
     source = jl.from_arrays({"image": np.full((2, 20, 20, 3), 77, np.uint8)})
-    monkeypatch.setattr(_resample, "library_path", lambda: tmp_path / "missing.so")
-    _resample._kernel.cache_clear()
+    monkeypatch.setattr(library, "library_path", lambda: tmp_path / "missing.so")
+    library.library.cache_clear()
     with pytest.warns(UserWarning, match="Install jax_loader again"):
         assert (first_batch(source, jl.vision.eval(8, dtype="uint8"))["image"] == 77).all()

@@ -4,7 +4,6 @@
  * on its side so that columns can be blended in the same way, and it is turned back. Blending is integer
  * arithmetic, so the AVX2 code and the plain code give the same bits.
  */
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #ifdef __x86_64__
@@ -12,20 +11,9 @@
 #include <immintrin.h>
 #endif
 
-enum { STRIP = 32, CHANNELS = 3, COLUMN = STRIP * CHANNELS, WEIGHT_BITS = 14, ONE = 1 << WEIGHT_BITS };
+#include "images.h"
 
-/* `_resample.py` declares these two structures too. */
-typedef struct {
-    const uint8_t *pixels;
-    int64_t height, width, stride, mirror;
-    double top, left, bottom, right;
-} Image;
-
-typedef struct {
-    int64_t height, width, cubic, plain;
-    int64_t item_size;
-    const void *table; /* For float32, a line of means and one of scales. For 16 bits, each channel's 256 results. */
-} Target;
+enum { STRIP = 32, COLUMN = STRIP * CHANNELS, WEIGHT_BITS = 14, ONE = 1 << WEIGHT_BITS };
 
 /* The neighbouring rows or columns that make one of the output's. A zero follows the last weight. */
 typedef struct {
@@ -33,8 +21,6 @@ typedef struct {
     const int16_t *weights;
 } Taps;
 
-static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 static int64_t padded(int64_t size) { return (size + STRIP - 1) / STRIP * STRIP; }
 
 /* Pillow's bilinear and bicubic filters. */
@@ -193,9 +179,9 @@ static int64_t columns_used(const Taps *across, int64_t count) {
     return across[count - 1].first + across[count - 1].count - across->first;
 }
 
-/* Asks for one `share` of some bytes. A batch is far larger than a core's cache, and waiting would double the time. */
-static inline void fetch_ahead(const uint8_t *bytes, int64_t share, int64_t part) {
-    for (int64_t at = part * share; at < (part + 1) * share; at += 64) __builtin_prefetch(bytes + at, 0, 2);
+/* A batch is far larger than a core's cache, and waiting for memory would double the time. */
+static inline void fetch_ahead(const uint8_t *bytes, int64_t count) {
+    for (int64_t at = 0; at < count; at += 64) __builtin_prefetch(bytes + at, 0, 2);
 }
 
 static void fill(const Image *image, const Target *target, const Taps *down, const Taps *across, uint8_t *scratch,
@@ -205,23 +191,26 @@ static void fill(const Image *image, const Target *target, const Taps *down, con
 #ifdef __x86_64__
     if (has_avx2 && !target->plain) blend = blend_avx2, turn = turn_avx2;
 #endif
-    int64_t left = across->first, stride = image->stride, length = target->width * CHANNELS;
-    int64_t used = columns_used(across, target->width) * CHANNELS;
+    int64_t height = target->sides[0], width = target->sides[1];
+    int64_t left = across->first, stride = image->stride, length = width * CHANNELS;
+    int64_t used = columns_used(across, width) * CHANNELS;
     uint8_t *upright = scratch, *turned = scratch + room;
-    for (int64_t top = 0; top < target->height; top += STRIP) {
-        int64_t rows = smaller(STRIP, target->height - top);
+    for (int64_t top = 0; top < height; top += STRIP) {
+        int64_t rows = smaller(STRIP, height - top);
         for (int64_t row = 0; row < rows; row++) {
             const uint8_t *lines = image->pixels + down[top + row].first * stride + left * CHANNELS;
             blend(lines, stride, down[top + row], used, upright + row * padded(used));
         }
         turn(upright, STRIP, padded(used), turned);
-        int64_t next = down[smaller(top + STRIP, target->height - 1)].first;
-        int64_t later = down[smaller(top + 2 * STRIP, target->height - 1)].first;
-        int64_t read = (later - next) * stride / target->width, written = rows * CHANNELS * target->item_size;
-        for (int64_t column = 0; column < target->width; column++) {
-            fetch_ahead(image->pixels + next * stride, read, column);
-            fetch_ahead(out + top * length * target->item_size, written, column);
-            Taps taps = across[image->mirror ? target->width - 1 - column : column];
+        int64_t next = down[smaller(top + STRIP, height - 1)].first;
+        int64_t later = down[smaller(top + 2 * STRIP, height - 1)].first;
+        int64_t written = rows * CHANNELS * target->item_size;
+        for (int64_t column = 0, line = next; column < width; column++) {
+            /* The next strip's lines, a few at a time. */
+            for (; (line - next) * width < (later - next) * column; line++)
+                fetch_ahead(image->pixels + line * stride + left * CHANNELS, used);
+            fetch_ahead(out + top * length * target->item_size + column * written, written);
+            Taps taps = across[image->mirror ? width - 1 - column : column];
             blend(turned + (taps.first - left) * COLUMN, COLUMN, taps, COLUMN, upright + column * COLUMN);
         }
         turn(upright, padded(length), STRIP, turned);
@@ -231,30 +220,23 @@ static void fill(const Image *image, const Target *target, const Taps *down, con
     }
 }
 
-/* Writes `rows` rows of `per_row` results, `stride` bytes apart. Each window must be inside its image, and not empty.
- * 0 means out of memory. */
-int resample(const Image *images, int64_t rows, int64_t per_row, const Target *target, uint8_t *batch, int64_t stride) {
-    int64_t size = target->height * target->width * CHANNELS * target->item_size;
-    for (int64_t at = 0; at < rows * per_row; at++) {
-        const Image *image = images + at;
-        uint8_t *out = batch + at / per_row * stride + at % per_row * size;
-        Taps *down = plan_axis(image->height, image->top, image->bottom, target->height, target->cubic);
-        Taps *across = plan_axis(image->width, image->left, image->right, target->width, target->cubic);
-        uint8_t *scratch = NULL;
-        if (down && across) {
-            int64_t room = STRIP * padded(CHANNELS * larger(columns_used(across, target->width), target->width));
-            if ((scratch = aligned_alloc(64, 2 * room))) fill(image, target, down, across, scratch, room, out);
-        }
-        int done = scratch != NULL;
-        free(scratch), free(across), free(down);
-        if (!done) return 0;
+int resize(const Image *image, const Target *target, uint8_t *out) {
+    int64_t height = target->sides[0], width = target->sides[1];
+    Taps *down = plan_axis(image->sides[0], image->start[0], image->stop[0], height, target->cubic);
+    Taps *across = plan_axis(image->sides[1], image->start[1], image->stop[1], width, target->cubic);
+    uint8_t *scratch = NULL;
+    if (down && across) {
+        int64_t room = STRIP * padded(CHANNELS * larger(columns_used(across, width), width));
+        if ((scratch = aligned_alloc(64, 2 * room))) fill(image, target, down, across, scratch, room, out);
     }
-    return 1;
+    int status = scratch ? DONE : NO_MEMORY;
+    free(scratch), free(across), free(down);
+    return status;
 }
 
-/* The last step of `resample` alone, for one image that has the target's size. */
+/* The last step of `resize` alone, for one image that has the target's size. */
 void normalise(const uint8_t *pixels, const Target *target, uint8_t *out) {
-    int64_t length = target->width * CHANNELS;
-    for (int64_t at = 0; at < target->height * length; at += length)
+    int64_t length = target->sides[1] * CHANNELS;
+    for (int64_t at = 0; at < target->sides[0] * length; at += length)
         store(pixels + at, length, target->item_size, target->table, out + at * target->item_size);
 }

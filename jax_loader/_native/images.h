@@ -1,0 +1,29 @@
+/* What the files that decode and resize images share. */
+#include <stdint.h>
+
+enum { CHANNELS = 3, LONGEST_MESSAGE = 200 };
+enum { DONE, NO_MEMORY, DAMAGED };
+
+/* Pairs hold the vertical axis, and then the horizontal one. `vision/_resample.py` declares the next two too. */
+typedef struct {
+    const uint8_t *pixels; /* RGB, or else a JPEG file of `file_size` bytes. */
+    int64_t file_size, orientation;
+    int64_t sides[2], stride, mirror;
+    double start[2], stop[2]; /* The window to resize. */
+} Image;
+
+typedef struct {
+    int64_t sides[2], cubic, cut, plain;
+    int64_t item_size;
+    const void *table; /* For float32, a line of means and one of scales. For 16 bits, each channel's 256 results. */
+} Target;
+
+typedef struct {
+    int64_t start[2], stop[2];
+} Region;
+
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+
+int resize(const Image *image, const Target *target, uint8_t *out);
+int decode_jpeg(const Image *file, int reduction, Region region, Image *decoded, uint8_t **memory, char *message);

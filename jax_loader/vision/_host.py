@@ -19,7 +19,7 @@ from jax_loader.vision._augment import NAMED, Step
 from jax_loader.vision._canvas import Canvas, cv2
 from jax_loader.vision._output import Output
 from jax_loader.vision._pictures import Pictures
-from jax_loader.vision._resample import jobs_of, resample, within
+from jax_loader.vision._resample import jobs_of, normalise, resample, within
 
 _PIXELS_PER_TASK = 1 << 20  # Those of the images, and of each step's results. It is a few milliseconds' work.
 
@@ -29,10 +29,12 @@ def runs_on_host(steps: Sequence[Step]) -> bool:
     if not all(isinstance(step, str) for step in steps) or not is_built():
         return False
     try:
-        return not steps or bool(cv2.load())
+        if steps:
+            cv2.load().setNumThreads(0)  # Its own threads would spin beside the loader's, and double a warp's cost.
     except ImportError as error:
         warn(f"OpenCV cannot be loaded ({error}), so DALI augments, slowly. Run: pip install opencv-python-headless")
         return False
+    return True
 
 
 class View(NamedTuple):
@@ -103,7 +105,7 @@ class Renderer:
             canvas = Canvas(resized[row, view], bool(mirrored))
             for step, own in zip(self._steps, draws[view], strict=True):
                 step.on_host(canvas, *[draw[first + row] for draw in own])
-            canvas.store(self._output, out[row, view])
+            normalise(canvas.pixels, self._output, out[row, view])
 
 
 def _tasks(pixels: np.ndarray) -> list[slice]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import functools
 import threading
 import time
 from pathlib import Path
@@ -11,8 +11,11 @@ from typing import Any
 from unittest import mock
 
 import jax
+import numpy as np
 
 from benchmarks import shards
+from jax_loader._native.library import library
+from jax_loader._transform import c_api
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.tracing import Graph, trace
 
@@ -22,6 +25,21 @@ _STEPS = 10  # In a round.
 
 def _python_seconds() -> float:
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) for thread in threading.enumerate())
+
+
+class _WithoutTheGil:
+    """Adds up the CPU time of the C functions that `ctypes` calls with the GIL released."""
+
+    seconds = 0.0
+
+    def watch(self, loaded: Any, *names: str) -> None:
+        for name in names:
+            setattr(loaded, name, functools.partial(self._timed, getattr(loaded, name)))
+
+    def _timed(self, function: Any, *arguments: Any) -> Any:
+        began, result = time.thread_time(), function(*arguments)
+        self.seconds += time.thread_time() - began
+        return result
 
 
 def _undecoded(fields: dict[str, Any]) -> dict[str, Any]:
@@ -37,9 +55,15 @@ def _screening(*arguments: Any, **options: Any) -> Graph:
     return dataclasses.replace(graph, images=frozenset(graph.feeds))
 
 
-def microseconds_a_photo(photos: Path, scratch: Path, rounds: int) -> list[float]:
-    """The CPU time of all Python's threads. That is at least their time under the GIL; DALI's threads take none."""
+def microseconds_a_photo(photos: Path, scratch: Path, rounds: int) -> tuple[list[float], list[float]]:
+    """The CPU time of all Python's threads, and that less the calls which are known to release the GIL.
+
+    The second is still at least the time under the GIL, since it includes system calls. DALI's threads take none.
+    """
     jax.config.update("jax_num_cpu_devices", LANES)
+    released = _WithoutTheGil()
+    released.watch(library(), "read_jpeg_headers")
+    released.watch(c_api._libdali(), "daliTensorListAttachSamples", "daliPipelineFeedInput", "daliTensorListDecRef")
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
     source = shards.from_shards(photos, scratch, "tar")
     with (
@@ -52,5 +76,7 @@ def microseconds_a_photo(photos: Path, scratch: Path, rounds: int) -> list[float
     ):
         # One lane at a time, so that no thread is slowed by waiting for a core or the GIL.
         loader._compiled.opened().delivery._lanes.count = 1
-        marks = [_python_seconds() for _ in loader.iterate(loader.init(), _STEPS * (rounds + 2))][_STEPS::_STEPS]
-    return [1e6 * (after - before) / (_STEPS * LANES * ROWS) for before, after in itertools.pairwise(marks)]
+        steps = loader.iterate(loader.init(), _STEPS * (rounds + 2))
+        marks = [(total := _python_seconds(), total - released.seconds) for _ in steps][_STEPS::_STEPS]
+    total, held = np.diff(marks, axis=0).T * 1e6 / (_STEPS * LANES * ROWS)
+    return total.tolist(), held.tolist()

@@ -138,11 +138,11 @@ def caches(at: Setting) -> Result:
 
 
 def eight_lanes(at: Setting) -> Result:
-    each = alone(partial(lanes.microseconds_a_photo, at.photos, at.scratch, at.rounds))
-    batch = [time * lanes.LANES * lanes.ROWS / 1000 for time in each]
+    total, held = alone(partial(lanes.microseconds_a_photo, at.photos, at.scratch, 10 * at.rounds))
     figures = [
-        Figure.of("Python's time for a photo", each, at_most=7, unit=" µs"),
-        Figure.of("Python's time for a batch", batch, unit=" ms"),
+        Figure.of("Under the GIL, for a photo", held, at_most=7, unit=" µs"),
+        Figure.of("Under the GIL, for a batch", [time * lanes.LANES * lanes.ROWS / 1000 for time in held], unit=" ms"),
+        Figure.of("All of Python's threads, for a photo", total, unit=" µs"),
     ]
     return Result(figures)
 

@@ -63,10 +63,11 @@ def _field(name: str, parts: list[tuple[Indices, Any]], size: int, placement: Pl
         return put(_block(parts, range(size), None), placement.default, committed=False)
     sharding = placement.sharding(name, len(shape))
     holders = {device for _, array in parts if isinstance(array, jax.Array) for device in array.devices()}
-    shards = []
+    shards, whole = [], {_as_range(own): array for own, array in parts}
     for rows, cuts in _shards(name, sharding, shape).items():
         # Rows are joined once, on a device that has made some, and replicas copy from device to device.
-        block = _block(parts, rows, _nearest([device for _, targets in cuts for device in targets], holders))
+        if (block := whole.get(rows)) is None:
+            block = _block(parts, rows, _nearest([device for _, targets in cuts for device in targets], holders))
         for rest, targets in cuts:
             home = _nearest(list(targets), holders)
             shard = put(block[(slice(None), *rest)] if rest else block, targets[home], committed=True)
@@ -74,8 +75,13 @@ def _field(name: str, parts: list[tuple[Indices, Any]], size: int, placement: Pl
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
+def _as_range(rows: Indices) -> range | None:
+    span = range(rows.item(0), rows.item(-1) + 1) if len(rows) else None
+    return span if span and len(span) == len(rows) else None
+
+
 def _nearest(devices: list[Any], holders: set[Any]) -> Any:
-    return next((device for device in devices if device in holders), devices[0])
+    return next(filter(holders.__contains__, devices), devices[0])
 
 
 @functools.lru_cache(maxsize=256)

@@ -49,8 +49,8 @@ class Part(NamedTuple):
     gpu: Any = None
 
     def share(self, rows: Indices, gpu: Any) -> Part:
-        """Those of these rows of the batch that it has, for one GPU."""
-        own = np.flatnonzero(np.isin(self.rows, rows, kind="table"))
+        """Some rows of those that were located, for one GPU. It lacks only the padding at the end of the batch."""
+        own = self.rows.searchsorted(rows[rows <= self.rows[-1]] if len(self.rows) else rows[:0])
         return Part(self.plan, self.rows[own], [source.pick(own) for source in self.sources if len(own)], gpu)
 
     def cut(self, rows: slice) -> Part:

@@ -18,8 +18,8 @@ from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._base.reporting import report_progress
 from jax_loader._state.cursor import Identity, digest
-from jax_loader._storage.arrays import Strings, coalesce, decode, groups
-from jax_loader._storage.memory_maps import open_files
+from jax_loader._storage.arrays import Strings, coalesce, decode
+from jax_loader._storage.memory_maps import Ranges, open_files
 from jax_loader._storage.store import Data, File, Store, changed
 
 _GAP = 4095  # Less than a page of a disk, and about what another request's headers cost.
@@ -66,6 +66,11 @@ class FileSet:
         top = os.path.join(self.root, b"")
         paths = [name if name[:1] == b"/" or not top else top + name for name in self.names.take_bytes(numbers)]
         return list(map(File, paths, self.sizes[numbers].tolist(), self.stamps[numbers].tolist()))
+
+    @functools.cached_property
+    def _every_file(self) -> list[File]:
+        """For a set that is small enough to map."""
+        return self.files(np.arange(len(self)))
 
     def subset(self, numbers: Sequence[int] | Indices) -> FileSet:
         rows = np.asarray(numbers, np.int64)
@@ -120,19 +125,11 @@ class FileSet:
         # With more files than may stay open, each mapping would serve one record, and cost more than a copy.
         if not self.local or len(self) > limits.open_files:
             return _viewed(self.copy_ranges(numbers, starts, stops), dtype)
-        data: list[Any] = [None] * len(numbers)
-        unlent = []
-        parts = groups(numbers)
-        for (_, rows), file in zip(parts, self.files(np.array([part[0] for part in parts], np.int64)), strict=True):
-            views = open_files.lend(file, starts[rows], stops[rows], dtype) if file.size else None
-            if views is None:
-                unlent.append(rows)
-            elif len(parts) == 1:
-                return views
-            else:
-                fill(data, rows, views)
+        used = np.bincount(numbers, minlength=1).nonzero()[0]
+        ranges = Ranges(used.searchsorted(numbers), starts, stops)
+        data, unlent = open_files.lend(list(map(self._every_file.__getitem__, used.tolist())), ranges, dtype)
         if unlent:
-            rows = np.concatenate(unlent)
+            rows = np.flatnonzero(np.isin(ranges.files, unlent))
             fill(data, rows, _viewed(self.copy_ranges(numbers[rows], starts[rows], stops[rows]), dtype))
         return data
 

@@ -86,6 +86,14 @@ def confirm(file: File, now: os.stat_result) -> None:
         raise changed(decode(file.path), file, now.st_size)
 
 
+def confirm_now(file: File) -> None:
+    try:
+        now = os.stat(file.path)
+    except OSError:  # The first try is bare, since retrying costs a call for each file.
+        now = guarded(lambda: os.stat(file.path), file)
+    confirm(file, now)
+
+
 def _read_into(job: tuple[File, int, memoryview]) -> None:
     try:
         _copy(*job)

@@ -19,7 +19,7 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,14 @@ from jax_loader._base.columns import Indices
 from jax_loader._base.limits import limits
 from jax_loader._base.threads import Lock
 from jax_loader._storage.arrays import coalesce
-from jax_loader._storage.local import confirm, guarded
+from jax_loader._storage.local import confirm, confirm_now, guarded
 from jax_loader._storage.store import File
 
 _PAGE = mmap.PAGESIZE
 _MOVE_TO_FIXED_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _FAILED = ctypes.c_void_p(-1).value
 _address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_PROBES = 8  # Of a read's ranges, to see whether they are in the page cache.
 _TICK = 0.05
 _IDLE_TICKS = 20
 
@@ -60,6 +61,24 @@ class _Pages:
         weakref.finalize(self, _munmap, self.address, size).atexit = False
 
 
+class Ranges(NamedTuple):
+    """Bytes of several files."""
+
+    files: Indices  # Which one each is in.
+    starts: Indices
+    stops: Indices
+
+    def of_file(self, number: int) -> Indices:
+        """A row of starts and one of stops."""
+        return np.stack([self.starts, self.stops])[:, self.files == number]
+
+
+class _Loan(NamedTuple):
+    token: weakref.ref[Any]  # It lives as long as any of the views.
+    ranges: Ranges
+    number: int  # Among their files.
+
+
 class MappedFile:
     """Not thread-safe: `open_files` guards it."""
 
@@ -69,7 +88,7 @@ class MappedFile:
         self.idle = 0
         self._prune_at = 8
         self._resident = ctypes.create_string_buffer(1)
-        self._loans: list[tuple[weakref.ref[Any], Indices, Indices]] = []
+        self._loans: list[_Loan] = []
         self.descriptor = os.open(file.path, os.O_RDONLY)
         try:
             self.leased = _lease(self.descriptor)
@@ -81,24 +100,17 @@ class MappedFile:
         self._address = pages.address
         self.array = np.asarray(pages)
 
-    def lend(self, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any]:
-        """Memoryviews, or arrays if there is a dtype."""
+    def lend(self, ranges: Ranges, number: int) -> memoryview:
+        """The whole file, which is `number` among those of the ranges. Only they are safe to use."""
         token = self.array[:]
         if len(self._loans) >= self._prune_at:
             self._loans = self._live_loans()
             self._prune_at = 2 * len(self._loans) + 8
-        self._loans.append((weakref.ref(token), starts, stops))
-        whole: Any = token.data
-        if dtype is not None:
-            if ((starts | stops) % dtype.itemsize).any():
-                return [np.frombuffer(view, dtype) for view in _slices(whole, starts, stops)]
-            # Slicing one array takes a quarter of the time.
-            whole = np.frombuffer(whole, dtype, len(token) // dtype.itemsize)
-            starts, stops = starts // dtype.itemsize, stops // dtype.itemsize
-        return _slices(whole, starts, stops)
+        self._loans.append(_Loan(weakref.ref(token), ranges, number))
+        return token.data
 
     def in_use(self) -> bool:
-        return self.pins > 0 or any(loan[0]() is not None for loan in self._loans)
+        return self.pins > 0 or any(loan.token() is not None for loan in self._loans)
 
     def writer_waits(self) -> bool:
         if sys.platform != "linux" or not self.leased:
@@ -113,8 +125,8 @@ class MappedFile:
         try:
             # If the process was stopped for so long that the lease ran out, the pages may be gone already.
             if (loans := self._live_loans()) and os.fstat(self.descriptor).st_size >= self.file.size:
-                starts = np.concatenate([loan[1] for loan in loans]) // _PAGE * _PAGE
-                stops = -(np.concatenate([loan[2] for loan in loans]) // -_PAGE) * _PAGE
+                starts, stops = np.concatenate([loan.ranges.of_file(loan.number) for loan in loans], 1)
+                starts, stops = starts // _PAGE * _PAGE, -(stops // -_PAGE) * _PAGE
                 for _, start, stop in coalesce(np.zeros_like(starts), starts, stops, 0, sys.maxsize)[0]:
                     self._make_private(start, stop - start)
         finally:
@@ -130,12 +142,21 @@ class MappedFile:
             ctypes.memmove(copy, self._address + start, size)
             _checked(_mremap(copy, size, size, _MOVE_TO_FIXED_ADDRESS, self._address + start))
 
-    def _live_loans(self) -> list[tuple[weakref.ref[Any], Indices, Indices]]:
-        return [loan for loan in self._loans if loan[0]() is not None]
+    def _live_loans(self) -> list[_Loan]:
+        return [loan for loan in self._loans if loan.token() is not None]
 
 
-def _slices(whole: Any, starts: Indices, stops: Indices) -> list[Any]:
-    return [whole[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+def _views(wholes: list[Any], ranges: Ranges, dtype: np.dtype[Any] | None) -> list[Any]:
+    """Memoryviews, or arrays if there is a dtype."""
+    files, starts, stops = ranges
+    if dtype is not None:
+        if ((starts | stops) % dtype.itemsize).any():
+            return [view if view is None else np.frombuffer(view, dtype) for view in _views(wholes, ranges, None)]
+        # Slicing one array takes a quarter of the time.
+        wholes = [whole and np.frombuffer(whole, dtype, len(whole) // dtype.itemsize) for whole in wholes]
+        starts, stops = starts // dtype.itemsize, stops // dtype.itemsize
+    each = zip(map(wholes.__getitem__, files.tolist()), starts.tolist(), stops.tolist(), strict=True)
+    return [whole if whole is None else whole[start:stop] for whole, start, stop in each]
 
 
 def _lease(descriptor: int) -> bool:
@@ -162,9 +183,19 @@ class _OpenFiles:
         self._mapped: OrderedDict[File, MappedFile] = OrderedDict()  # The least recently used comes first.
         self._watcher: threading.Thread | None = None
 
-    def lend(self, file: File, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any] | None:
-        """Views of these ranges with no copy, or `None` where that would not be safe."""
-        return guarded(lambda: self._lend(file, starts, stops, dtype), file)
+    def lend(self, files: list[File], ranges: Ranges, dtype: np.dtype[Any] | None) -> tuple[list[Any], list[int]]:
+        """A view of each range, with no copy. Also the files for which that is not safe: their ranges get `None`."""
+        for file in files:
+            confirm_now(file)
+        with self._lock:
+            lent = [self._lend(file, ranges, number) for number, file in enumerate(files)]
+            step = max(16, len(ranges.stops) // _PROBES)
+            probes = zip(ranges.files[::step].tolist(), ranges.stops[::step].tolist(), strict=True)
+            cold = any(own[0].is_cold(stop - 1) for number, stop in probes if stop and (own := lent[number]))
+        for number, own in enumerate(lent if cold else ()):
+            if own:
+                self._read_ahead(own[0], *ranges.of_file(number).tolist())
+        return _views([own and own[1] for own in lent], ranges, dtype), [at for at, own in enumerate(lent) if not own]
 
     @contextlib.contextmanager
     def pinned(self, file: File) -> Iterator[memoryview]:
@@ -186,28 +217,26 @@ class _OpenFiles:
             os.close(mapped.descriptor)
         _OpenFiles.__init__(self)
 
-    def _lend(self, file: File, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any] | None:
-        confirm(file, os.stat(file.path))
+    def _lend(self, file: File, ranges: Ranges, number: int) -> tuple[MappedFile, memoryview] | None:
+        try:
+            mapped = self._get(file) if file.size else None
+        except OSError:  # Some file systems cannot map. A real fault will meet the copying read too.
+            return None
+        return (mapped, mapped.lend(ranges, number)) if mapped and mapped.leased else None
+
+    def _read_ahead(self, mapped: MappedFile, starts: list[int], stops: list[int]) -> None:
         with self._lock:
-            try:
-                mapped = self._get(file)
-            except OSError:  # Some file systems cannot map. A real fault will meet the copying read too.
-                return None
-            if not mapped.leased:
-                return None
-            views = mapped.lend(starts, stops, dtype)
-            if not any(mapped.is_cold(stop - 1) for stop in stops[:: max(16, len(stops) // 4)].tolist() if stop):
-                return views
+            if self._mapped.get(mapped.file) is not mapped:  # It has been released.
+                return
             mapped.pins += 1
         try:
-            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            for start, stop in zip(starts, stops, strict=True):
                 # The kernel cuts one request down to the device's read-ahead window.
                 for piece in range(start, stop, 1 << 17):
                     os.posix_fadvise(mapped.descriptor, piece, min(stop - piece, 1 << 17), os.POSIX_FADV_WILLNEED)
         finally:
             with self._lock:
                 mapped.pins -= 1
-        return views
 
     def _pin(self, file: File) -> MappedFile:
         confirm(file, os.stat(file.path))

@@ -13,9 +13,9 @@ from typing import Any
 
 from jax_loader._base.errors import BadRecord, LoaderError, SetupError
 from jax_loader._base.threads import Latch, Lock
-from jax_loader._transform import keying
+from jax_loader._transform import c_api, keying
 from jax_loader._transform.dali import dali, dali_reason
-from jax_loader._transform.tensors import as_tensors, form_of
+from jax_loader._transform.tensors import Files, as_tensors, form_of
 from jax_loader._transform.tracing import Graph
 
 _OUT_OF_MEMORY = (
@@ -73,7 +73,10 @@ class _RunQueue:
 
     def __init__(self, pipeline: Any, forms: tuple[Any, ...]) -> None:
         self.pipeline, self.forms = pipeline, forms
-        self.pending: deque[Any] = deque()  # The inputs of each run not yet collected. DALI has not copied them.
+        self.handle = c_api.is_usable() and c_api.handle_of(pipeline)
+        # The inputs of each run not yet collected. DALI has not copied them, so they live as long as it may read them.
+        self.pending: deque[Any] = deque()
+        pipeline.pending = self.pending
         self.broken = False
         self.last = Latch()
         self.last.open()
@@ -93,7 +96,7 @@ class Runner:
         states = self._graph.random_states.items()
         inputs = {**inputs, **{name: keying.random_state(seed, ordinal, position, count) for ordinal, name in states}}
         forms = tuple(form_of(data) for data in inputs.values())
-        tensors = {name: as_tensors(data) for name, data in inputs.items()}
+        tensors = {name: self._as_fed(name, data) for name, data in inputs.items()}
         queue: _RunQueue | None
         while True:
             done = Latch()
@@ -109,6 +112,10 @@ class Runner:
                 _in_flight.discard(done)
                 queue = None  # A failure's traceback must not keep the pipeline's threads.
 
+    def _as_fed(self, name: str, data: Any) -> Any:
+        direct = isinstance(data, Files) and name in self._graph.only_parsed and c_api.is_usable()
+        return data if direct else as_tensors(data)
+
     def _feed(
         self, tensors: Mapping[str, Any], forms: tuple[Any, ...], count: int, done: Latch
     ) -> tuple[_RunQueue, Latch]:
@@ -122,7 +129,10 @@ class Runner:
             try:
                 queue.pending.append(tensors)
                 for name, data in tensors.items():
-                    keying.feed(queue.pipeline, name, data)
+                    if isinstance(data, Files):
+                        data.tensor_list().feed(queue.handle, name)
+                    else:
+                        keying.feed(queue.pipeline, name, data)
                 keying.start_run(queue.pipeline)
             except BaseException:
                 self._queue = None  # Half a batch is queued. Runs before it are sound.

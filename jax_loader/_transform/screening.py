@@ -18,10 +18,10 @@ from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header
 from jax_loader._images.many_headers import plain_jpeg_headers
 from jax_loader._images.recoding import for_decoder
-from jax_loader._native.library import is_built, spans_of
+from jax_loader._native.library import is_built
 from jax_loader._transform.dali import fn
 from jax_loader._transform.runner import Runner
-from jax_loader._transform.tensors import as_buffers, as_tensors
+from jax_loader._transform.tensors import Files, as_files
 from jax_loader._transform.tracing import Graph, trace
 
 PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder.
@@ -49,34 +49,31 @@ class ImageScreen:
         self._passed = b"none yet", 0
 
     def screened(self, column: Any) -> tuple[list[Any], bool]:
-        """The files or tensors to decode, and whether they are safe in a large run. A bad one raises `BadRecord`."""
-        if (files := as_buffers(column)) is None:
+        """The files to decode, and whether they are safe in a large run. A bad one raises `BadRecord`."""
+        if (files := as_files(column)) is None:
             return list(column), False  # It gets its error when it is fed.
-        rows = np.arange(len(files))
         header = self._passed[0] if self._passed[1] <= limits.image_pixels else b"none"
-        if any(bytes(data[: len(header)]) == header for data in files[:4]):
-            seen = [bytes(data[: len(header)]) == header and is_whole_jpeg(data) for data in files]
-            if not len(rows := rows[np.logical_not(seen)]):
-                return files, True
-        tensors = as_tensors(files)
-        plain = _plain_pixels(files)[rows]
-        for row in rows[plain == 0].tolist():
-            if not is_whole_jpeg(files[row]):
+        if all(bytes(data[: len(header)]) == header and is_whole_jpeg(data) for data in files):
+            return files, True
+        plain = _plain_pixels(files)
+        if odd := [row for row in (plain == 0).nonzero()[0].tolist() if not is_whole_jpeg(files[row])]:
+            files = Files(files)
+            for row in odd:
                 with suspecting(row):
                     files[row] = for_decoder(files[row])
-                (tensors[row],) = as_tensors([files[row]])
-        return tensors, self._check_headers(files, tensors, rows, plain)
+        return files, self._check_headers(files, plain)
 
-    def _check_headers(self, files: list[Any], tensors: list[Any], rows: Indices, plain: Indices) -> bool:
-        """`plain` has the number of pixels that each of these rows declares, or 0 if it needs a closer look."""
+    def _check_headers(self, files: Files, plain: Indices) -> bool:
+        """`plain` has the number of pixels that each file declares, or 0 if it needs a closer look."""
         try:
-            (output,) = self._runner.run({self._input: [tensors[row] for row in rows.tolist()]}, 0, 0, len(rows))
+            (output,) = self._runner.run({self._input: files}, 0, 0, len(files))
         except BadRecord as error:
             raise BadRecord("the image's header is damaged. Copy or download it again") from error
-        sides, safe = output.as_array()[:, :2], True
-        doubtful = (plain == 0) | (plain != sides.prod(1)) | (plain > limits.image_pixels)
-        doubtful[0] = True  # So that its header is remembered.
-        for row, (height, width) in zip(rows[doubtful].tolist(), sides[doubtful].tolist(), strict=True):
+        sides, safe = output.as_array(), True
+        doubtful = (plain == 0) | (plain != sides[:, 0] * sides[:, 1]) | (plain > limits.image_pixels)
+        doubtful[0] |= plain[0] == plain[-1] == plain[len(plain) // 2]  # So that a shared header is remembered.
+        for row in doubtful.nonzero()[0].tolist():
+            height, width = sides[row, :2].tolist()
             with suspecting(row):
                 check_size(width, height)
                 safe &= self._has_known_samples(files[row], width * height)
@@ -95,19 +92,19 @@ class ImageScreen:
         self._runner.close()
 
 
-def _plain_pixels(files: list[Any]) -> Indices:
+def _plain_pixels(files: Files) -> Indices:
     """The number of pixels of each file that is a plain JPEG with its end marker, and 0 for any other."""
     if not is_built():
         return np.zeros(len(files), np.int64)
-    headers = plain_jpeg_headers(spans_of(files))
-    return headers["sides"].prod(1) * headers["ended"]
+    headers = plain_jpeg_headers(files.spans())
+    return headers["sides"][:, 0] * headers["sides"][:, 1] * headers["ended"]
 
 
 def check_sounds(column: Any) -> None:
     """DALI allocates whatever length a sound declares, and resamples it however low a rate it declares."""
     import soundfile
 
-    for row, data in enumerate(as_buffers(column) or ()):
+    for row, data in enumerate(as_files(column) or ()):
         with suspecting(row):
             try:
                 with soundfile.SoundFile(io.BytesIO(data)) as sound:

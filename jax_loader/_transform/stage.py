@@ -17,7 +17,7 @@ from jax_loader._transform.dynamic.calls import Caller
 from jax_loader._transform.frames import FrameWindows, frames_in
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.screening import PREPARED_ON_ONE_THREAD, ImageScreen, check_sounds, shapes_graph
-from jax_loader._transform.tensors import dense_output, for_dali
+from jax_loader._transform.tensors import cut, dense_output, for_dali
 from jax_loader._transform.tracing import Feed, Finish, Graph, is_feed, trace
 
 _MOST_THREADS_FOR_A_GPU = 16  # A `mixed` decoder reserves 16 MiB on the GPU for each, and as much pinned memory.
@@ -127,7 +127,7 @@ class TransformStage:
         inputs, runs = {feed.name: for_dali(feed.field, column) for feed, column in fed.items()}, []
         for start in range(0, count, most):
             rows = slice(start, min(start + most, count))
-            own = {name: data[rows] for name, data in inputs.items()}
+            own = {name: cut(data, rows) for name, data in inputs.items()}
             with among(range(start, rows.stop)):
                 outputs = self._runners[gpu].run(own, seed, (position + start) % 2**64, rows.stop - start)
             runs.append((rows, dict(zip(self._graph.computed, outputs, strict=True))))

@@ -9,22 +9,43 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_loader._base.columns import Column
+from jax_loader._base.columns import Column, Indices
 from jax_loader._base.conversion import check_present, narrowed_floats, numbers, ragged, to_array
 from jax_loader._base.errors import FieldError
+from jax_loader._native.library import spans_of
 from jax_loader._plan.user_code import common_dtype
+from jax_loader._transform.c_api import TensorList
 from jax_loader._transform.dali import dali
 
 BUFFERS = {bytes, memoryview, bytearray}  # The types of an encoded file.
 
 
+class Files(list[Any]):
+    """Encoded files. The list must not change once it has been asked where they lie."""
+
+    # `cached_property` would make all lanes share one lock, before Python 3.12.
+    _spans: Indices | None = None
+    _tensor_list: TensorList | None = None
+
+    def spans(self) -> Indices:
+        if self._spans is None:
+            self._spans = spans_of(self)
+        return self._spans
+
+    def tensor_list(self) -> TensorList:
+        self._tensor_list = self._tensor_list or TensorList(self.spans())
+        return self._tensor_list
+
+
 def for_dali(name: str, column: Column) -> Any:
     """One dense array, or a list of buffers with one dtype and rank. Nothing is fed until every input has passed."""
+    if isinstance(column, Files):
+        return column
     if not isinstance(column, list):
         array = np.asarray(column)
         return _cast(name, numbers(name, array), _fed_as(array.dtype))
-    if set(map(type, column)) <= {*BUFFERS, dali.tensors.TensorCPU}:
-        return column
+    if set(map(type, column)) <= BUFFERS:
+        return Files(column)
     check_present(name, column)
     arrays = [numbers(name, value) for value in column]
     dtype, widest = _fed_as(common_dtype(arrays)), max(arrays, key=np.ndim)
@@ -49,16 +70,23 @@ def _fed_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if unknown_to_dali else dtype.newbyteorder("=")
 
 
-def as_buffers(column: Any) -> list[Any] | None:
-    """Files may also come as arrays, as they do from DALI's own readers."""
-    files = list(column)
-    if not set(map(type, files)) <= BUFFERS:
-        files = [np.ascontiguousarray(file).data if _is_flat_bytes(file) else file for file in files]
+def as_files(column: Any) -> Files | None:
+    """A new list. Files may also come as arrays, as they do from DALI's own readers."""
+    if set(map(type, files := Files(column))) <= BUFFERS:
+        return files
+    files = Files(np.ascontiguousarray(file).data if _is_flat_bytes(file) else file for file in files)
     return files if set(map(type, files)) <= BUFFERS else None
 
 
 def _is_flat_bytes(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1
+
+
+def cut(data: Any, rows: slice) -> Any:
+    """Some rows of what `for_dali` gave."""
+    if rows == slice(0, len(data)):
+        return data
+    return Files(data[rows]) if isinstance(data, Files) else data[rows]
 
 
 def form_of(data: Any) -> tuple[Any, int]:
@@ -71,9 +99,7 @@ def form_of(data: Any) -> tuple[Any, int]:
 def as_tensors(data: Any) -> Any:
     """Spares DALI's Python from inspecting every sample."""
     tensors = dali.tensors
-    if not isinstance(data, list):
-        return tensors.TensorListCPU(data)
-    return data if isinstance(data[0], tensors.TensorCPU) else list(map(tensors.TensorCPU, data))
+    return list(map(tensors.TensorCPU, data)) if isinstance(data, list) else tensors.TensorListCPU(data)
 
 
 def dense_output(name: str, output: Any) -> Any:

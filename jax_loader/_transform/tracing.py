@@ -107,6 +107,7 @@ class Graph:
     feeds: tuple[Feed, ...] = ()  # What `computed` or `routine` needs.
     images: frozenset[Feed] = frozenset()  # The feeds that reach an image decoder.
     sounds: frozenset[Feed] = frozenset()  # Likewise for an audio decoder.
+    only_parsed: frozenset[str] = frozenset()  # The inputs, by name, of which no output can be a view.
     screenable: bool = True  # Whether checking `images` finds every row that an image decoder would refuse at once.
     random_states: dict[int, str] = dataclasses.field(default_factory=dict)  # The input for each key, by its number.
     operators: tuple[Any, ...] = ()
@@ -403,6 +404,7 @@ def _graph(pipeline: Any, active: _Trace, outputs: Mapping[str, Any], hardware_d
         pictures={name: found for name in outputs if (found := pictures_in(name))},
         images=images,
         sounds=_encoded_feeds(decoders_of(operators, "audio"), active),
+        only_parsed=_only_parsed(operators, [*computed.values(), *side_effects], active),
         screenable=all(
             id(keying.inputs_of(op)[0].source) in active.inputs and not asks_for_a_window(keying.schema_name(op))
             for op in decoders
@@ -413,6 +415,13 @@ def _graph(pipeline: Any, active: _Trace, outputs: Mapping[str, Any], hardware_d
         co_sources=tuple(active.sources[1:]),
         pipeline=pipeline,
     )
+
+
+def _only_parsed(operators: list[Any], outputs: list[Any], active: _Trace) -> frozenset[str]:
+    """Many operators pass their input's memory on, but no decoder does, nor one that finds a shape."""
+    others = [op for op in operators if not re.search("Decoder|decoders|Shapes?$", keying.schema_name(op))]
+    passed_on = {id(node.source) for node in (*outputs, *(node for op in others for node in keying.inputs_of(op)))}
+    return frozenset(feed.name for at, (feed, *_) in active.inputs.items() if at not in passed_on)
 
 
 def _encoded_feeds(decoders: list[Any], active: _Trace) -> frozenset[Feed]:

@@ -14,7 +14,7 @@ from jax_loader._base.limits import limits
 from jax_loader._images.header import with_end_marker
 from jax_loader._images.many_headers import plain_jpeg_headers
 from jax_loader._native.library import decodes_jpegs, spans_of
-from jax_loader._transform.tensors import as_buffers
+from jax_loader._transform.tensors import as_files
 from jax_loader._transform.tracing import Aside, as_picture, field_kind, prepared_together
 from jax_loader.vision._input import decoded
 from jax_loader.vision._resample import jobs_of, jobs_of_jpegs
@@ -41,7 +41,7 @@ class Pictures:
 
 
 def _opened(upright: bool, decode: Aside, name: str, column: Column) -> tuple[Pictures, Indices]:
-    files = (decodes_jpegs() and as_buffers(column)) or [b""] * len(column)
+    files = (decodes_jpegs() and as_files(column)) or [b""] * len(column)
     headers = plain_jpeg_headers(spans := spans_of(files))
     if not upright:
         headers["orientation"] = 1

@@ -57,8 +57,8 @@ class Members:
         """The starts and stops of these records' members, with a row for each field; 0 where one lacks."""
         self._index.fetch(shards)
         firsts = self._index.bounds("starts")[shards] + rows * self._widths[shards]
-        columns = np.stack([self._columns[field][shards] for field in fields])
-        cells, known = firsts + columns.clip(0), columns >= 0
+        columns = np.array([self._columns[field][shards] for field in fields])
+        cells = firsts + columns * (known := columns >= 0)
         return self._index["starts"][cells] * known, self._index["stops"][cells] * known
 
 

@@ -1,6 +1,5 @@
 """WebDataset: tar shards whose members share a key."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import limits
 from jax_loader._formats.shards import ShardReader, find_shards, without_empty
 from jax_loader._formats.webdataset.members import members_of
-from jax_loader._formats.webdataset.values import decoding, integer
+from jax_loader._formats.webdataset.values import decoding, integer, plain_integers
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import refuse_oversized
@@ -40,10 +39,10 @@ class WebDatasetReader(ShardReader):
         fields = known if wanted is None else tuple(filter(known.__contains__, wanted))
         if not fields:
             return {}
-        _, starts, stops = self._extents(indices, fields)
+        shards, starts, stops = self._extents(indices, fields)
         refuse_oversized(stops - starts, "The member's size in bytes")
-        stored = zip(fields, self._stored(indices, fields), starts, strict=True)
-        return {field: _column(field, members, at == 0) for field, members, at in stored}
+        stored = self._stored(indices, fields) if self._pages else self._fetch(shards, starts, stops)
+        return {field: _column(field, members, at) for field, members, at in zip(fields, stored, starts, strict=True)}
 
     def _extents(self, indices: Indices, fields: Sequence[str]) -> tuple[Indices, Indices, Indices]:
         """Each record's shard, and its members' ranges with a row for each field."""
@@ -52,26 +51,27 @@ class WebDatasetReader(ShardReader):
 
     def _load(self, indices: Indices, parts: Wanted) -> Sequence[Sequence[Any]]:
         shards, starts, stops = self._extents(indices, parts or ())
-        stops = np.where(stops - starts > limits.record_bytes, starts, stops)
-        data = self._members.shards.read_ranges(np.tile(shards, len(starts)), starts.ravel(), stops.ravel())
-        return [data[at : at + len(indices)] for at in range(0, len(data), len(indices))]
+        return self._fetch(shards, starts, np.where(stops - starts > limits.record_bytes, starts, stops))
+
+    def _fetch(self, shards: Indices, starts: Indices, stops: Indices) -> Sequence[Sequence[Any]]:
+        data = self._members.shards.read_ranges(np.concatenate([shards] * len(starts)), starts.ravel(), stops.ravel())
+        return [data[at : at + len(shards)] for at in range(0, len(data), len(shards))]
 
 
-def _column(field: str, members: Sequence[Any], lacking: Any) -> Column:
-    decoder = decoding(field)[1]
-    if lacking.any():
-        members = [MISSING if lacks else member for member, lacks in zip(members, lacking.tolist(), strict=True)]
+def _column(field: str, members: Sequence[Any], starts: Indices) -> Column:
+    decoder, gaps = decoding(field)[1], not starts.all()
+    if gaps:
+        members = [member if start else MISSING for member, start in zip(members, starts.tolist(), strict=True)]
     if decoder is None:
         return members
-    if decoder is integer:
-        with contextlib.suppress(ValueError, TypeError, OverflowError):  # Plain digits need no Python for each.
-            return np.array(list(map(int, members)), np.int64)
+    if decoder is integer and not gaps and (numbers := plain_integers(members)) is not None:
+        return numbers
     try:
         values = [member if member is MISSING else decoder(member) for member in members]
     except ValueError as error:
         raise BadRecord(f"Its .{field} member cannot be read: {error}") from None
     if decoder is integer:
-        return [v if v is MISSING else np.int64(v) for v in values] if lacking.any() else np.array(values, np.int64)
+        return [v if v is MISSING else np.int64(v) for v in values] if gaps else np.array(values, np.int64)
     return values
 
 

@@ -1,12 +1,13 @@
 """A member's bytes as a value, by its extension."""
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_loader._base.columns import Kind
+from jax_loader._base.columns import Indices, Kind
 from jax_loader._base.errors import LoaderError
 from jax_loader._formats.numpy_layout import HEADER_BYTES, parse_header
 from jax_loader._storage.json_values import parse_json
@@ -15,6 +16,7 @@ from jax_loader._storage.unpack import unpack_value
 
 # Raises `ValueError` for a bad member.
 Decoder = Callable[[Data], Any]
+_PLAIN_INTEGERS = re.compile(rb"(?:-?+\d{1,18}+\r?+\n?+(?:,(?!\Z)|\Z))++")
 
 
 def decoding(field: str) -> tuple[Kind, Decoder | None]:
@@ -35,6 +37,13 @@ def integer(data: Data) -> int:
     if not -(2**63) <= value < 2**63:
         raise ValueError("the number does not fit in 64 bits")
     return value
+
+
+def plain_integers(members: Sequence[Data]) -> Indices | None:
+    """All of them with no Python for each, if they are only digits, as nearly all labels are."""
+    text = b",".join(members)
+    numbers = np.fromstring(text, np.int64, sep=",") if _PLAIN_INTEGERS.fullmatch(text) else None
+    return numbers if numbers is not None and len(numbers) == len(members) else None
 
 
 def _text(data: Data) -> str:

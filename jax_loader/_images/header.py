@@ -75,11 +75,10 @@ class JpegHeader(NamedTuple):
     height: int
     scan: int  # Where the first one starts.
     bits: int  # In a sample.
-    frame: int  # Where its header starts.
 
 
 def jpeg_header(data: Any) -> JpegHeader:
-    at, width, height, bits, frame = 2, 0, 0, 0, 0
+    at, width, height, bits = 2, 0, 0, 0
     try:
         while True:
             marker = data[at + 1]
@@ -88,9 +87,9 @@ def jpeg_header(data: Any) -> JpegHeader:
                 at = found.start() if found else len(data)
                 continue
             if marker == _SCAN:
-                return JpegHeader(width, height, at, bits, frame)
+                return JpegHeader(width, height, at, bits)
             if marker in _FRAMES:
-                bits, frame = bits | data[at + 4], at
+                bits |= data[at + 4]
                 height = max(height, data[at + 5] << 8 | data[at + 6])
                 width = max(width, data[at + 7] << 8 | data[at + 8])
             at += 2 + (data[at + 2] << 8 | data[at + 3])

@@ -1,10 +1,10 @@
-/* Reads the headers of plain JPEGs: an unbroken chain of common segments, with one 8-bit frame before the first scan. */
+/* Reads the headers of plain JPEGs. `many_headers.py` says which those are. */
 #include <stdint.h>
 #include <string.h>
 
 /* `many_headers.py` declares and explains this structure. */
 typedef struct {
-    int64_t height, width, channels, orientation, ended;
+    int64_t height, width, orientation, ended;
 } Header;
 
 typedef struct {
@@ -21,6 +21,11 @@ static int64_t number(const uint8_t *bytes, int size, int big_endian) {
 }
 
 static int is_frame(int64_t marker) { return marker >= 0xFFC0 && marker <= 0xFFC2; }
+
+/* Whether a frame has one or three channels of 8 bits. */
+static int is_grey_or_colour(const uint8_t *body, int64_t length) {
+    return (length == 9 || length == 15) && body[0] == 8 && length == 6 + 3 * body[5];
+}
 
 /* Tables, a restart interval, a comment or an application's data. */
 static int is_common(int64_t marker) {
@@ -53,16 +58,15 @@ static Header header_of(const uint8_t *file, int64_t size) {
         if (length < 0 || at + 4 + length > size) return none;
         if (marker == SCAN) {
             header.ended = number(file + size - 2, 2, 1) == END;
-            return header.height && header.width ? header : none;
+            return header.height && header.width && length >= 6 ? header : none;
         }
         if (is_frame(marker)) {
-            if (frames++ || length < 6 || body[0] != 8) return none;
+            if (frames++ || !is_grey_or_colour(body, length)) return none;
             header.height = number(body + 1, 2, 1), header.width = number(body + 3, 2, 1);
-            header.channels = body[5];
         } else if (!is_common(marker)) {
             return none;
         } else if (marker == EXIF && length >= 6 && !memcmp(body, "Exif\0\0", 6)) {
-            header.orientation = exif_segments++ ? 0 : orientation_in(body + 6, length - 6);
+            if (exif_segments++ || !(header.orientation = orientation_in(body + 6, length - 6))) return none;
         }
         at += 4 + length;
     }

@@ -34,7 +34,7 @@ _PAGE = mmap.PAGESIZE
 _MOVE_TO_FIXED_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _FAILED = ctypes.c_void_p(-1).value
 _address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_PROBES = 8  # Of a read's ranges, to see whether they are in the page cache.
+_PROBES = 4  # Of a read's ranges, to see whether they are in the page cache.
 _TICK = 0.05
 _IDLE_TICKS = 20
 

@@ -18,6 +18,7 @@ from jax_loader._state.keys import host_key
 from jax_loader._transform.dali import dali, fn, install_command
 
 _SKIP_PER_SAMPLE = 65537
+_PHILOX = np.dtype([("key", "<u8"), ("low", "<u8"), ("high", "<u8"), ("phase", "<u4")])
 
 
 def operators(outputs: Iterable[Any]) -> list[Any]:
@@ -100,10 +101,15 @@ def key_operators(
 def random_state(seed: int, ordinal: int, position: int, count: int) -> NDArray[np.uint32]:
     """For a run of `count` rows that starts at `position`. DALI reads the first row, so any slice serves too."""
     high, low = host_key(seed, f"transform operator {ordinal}")
-    counters = (np.arange(count, dtype=np.uint64) + np.uint64(position)) * np.uint64(_SKIP_PER_SAMPLE)
-    state = np.zeros((count, 7), np.uint32)
-    state[:, :2], state[:, 4:6] = (low, high), counters.view(np.uint32).reshape(count, 2)
-    return state
+    state = np.zeros(count, _PHILOX)
+    state["key"] = high << 32 | low
+    state["high"] = _counters(count) + np.uint64(position * _SKIP_PER_SAMPLE % 2**64)
+    return state.view(np.uint32).reshape(count, 7)
+
+
+@functools.lru_cache(maxsize=64)
+def _counters(count: int) -> NDArray[np.uint64]:
+    return np.arange(count, dtype=np.uint64) * np.uint64(_SKIP_PER_SAMPLE)
 
 
 @functools.cache

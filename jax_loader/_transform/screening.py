@@ -2,18 +2,15 @@
 
 From 32 rows on, the image decoder prepares its rows on several threads. If one row fails there, the other threads write
 to freed memory, and the process dies. A row can fail in the parser, by its sample type, or by a window that it does
-not hold. So a run is large only if `fn.peek_image_shape`, which runs the same parser safely, has passed every header,
-and every file is of a kind whose sample type is known.
+not hold. So a run is large only if each file is a plain JPEG, or else is of a kind whose sample type is known and has
+passed `fn.peek_image_shape`, which runs the same parser safely.
 """
 
 import io
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from jax_loader._base.columns import Indices
-from jax_loader._base.errors import BadRecord, suspecting
+from jax_loader._base.errors import BadRecord, among, suspecting
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header
 from jax_loader._images.many_headers import plain_jpeg_headers
@@ -25,7 +22,6 @@ from jax_loader._transform.tensors import Files, as_files
 from jax_loader._transform.tracing import Graph, trace
 
 PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder.
-_LONGEST_SHARED_HEADER = 2048
 _SPEECH_RATE = 16000
 
 
@@ -45,59 +41,51 @@ class ImageScreen:
 
     def __init__(self, graph: Graph, capacity: int) -> None:
         self._runner, self._input = Runner(graph, capacity, 1, None), graph.feeds[0].name
-        # Thumbnails, for which this cost counts most, often share a whole header. This one has passed, at this size.
-        self._passed = b"none yet", 0
 
     def screened(self, column: Any) -> tuple[list[Any], bool]:
         """The files to decode, and whether they are safe in a large run. A bad one raises `BadRecord`."""
         if (files := as_files(column)) is None:
             return list(column), False  # It gets its error when it is fed.
-        header = self._passed[0] if self._passed[1] <= limits.image_pixels else b"none"
-        if all(bytes(data[: len(header)]) == header and is_whole_jpeg(data) for data in files):
+        if not (doubtful := _doubtful(files)):
             return files, True
-        plain = _plain_pixels(files)
-        if odd := [row for row in (plain == 0).nonzero()[0].tolist() if not is_whole_jpeg(files[row])]:
-            files = Files(files)
-            for row in odd:
-                with suspecting(row):
-                    files[row] = for_decoder(files[row])
-        return files, self._check_headers(files, plain)
+        files = Files(files)
+        for row in doubtful:
+            with suspecting(row):
+                files[row] = files[row] if is_whole_jpeg(files[row]) else for_decoder(files[row])
+        with among(doubtful):
+            return files, self._check_headers(Files(files[row] for row in doubtful))
 
-    def _check_headers(self, files: Files, plain: Indices) -> bool:
-        """`plain` has the number of pixels that each file declares, or 0 if it needs a closer look."""
+    def _check_headers(self, files: Files) -> bool:
         try:
             (output,) = self._runner.run({self._input: files}, 0, 0, len(files))
         except BadRecord as error:
             raise BadRecord("the image's header is damaged. Copy or download it again") from error
-        sides, safe = output.as_array(), True
-        doubtful = (plain == 0) | (plain != sides[:, 0] * sides[:, 1]) | (plain > limits.image_pixels)
-        doubtful[0] |= plain[0] == plain[-1] == plain[len(plain) // 2]  # So that a shared header is remembered.
-        for row in doubtful.nonzero()[0].tolist():
-            height, width = sides[row, :2].tolist()
+        safe = True
+        for row, (height, width, *_) in enumerate(output.as_array().tolist()):
             with suspecting(row):
                 check_size(width, height)
-                safe &= self._has_known_samples(files[row], width * height)
+                safe &= _has_known_samples(files[row], width * height)
         return safe
-
-    def _has_known_samples(self, data: Any, pixels: int) -> bool:
-        if data[:2] != b"\xff\xd8":
-            return bool(data[8:12] == b"WEBP" or (data[12:16] == b"IHDR" and data[24] in (1, 2, 4, 8, 16)))
-        width, height, scan, bits, _ = jpeg_header(data)
-        check_size(width, height)
-        if (known := bits == 8 and width * height == pixels) and scan < _LONGEST_SHARED_HEADER:
-            self._passed = bytes(data[: scan + 2]), pixels
-        return known
 
     def close(self) -> None:
         self._runner.close()
 
 
-def _plain_pixels(files: Files) -> Indices:
-    """The number of pixels of each file that is a plain JPEG with its end marker, and 0 for any other."""
+def _doubtful(files: Files) -> list[int]:
+    """All rows but the plain JPEGs that are whole and within the limit."""
     if not is_built():
-        return np.zeros(len(files), np.int64)
+        return list(range(len(files)))
     headers = plain_jpeg_headers(files.spans())
-    return headers["sides"][:, 0] * headers["sides"][:, 1] * headers["ended"]
+    pixels = headers["sides"][:, 0] * headers["sides"][:, 1]
+    return ((headers["ended"] == 0) | (pixels > limits.image_pixels)).nonzero()[0].tolist()
+
+
+def _has_known_samples(data: Any, pixels: int) -> bool:
+    if data[:2] != b"\xff\xd8":
+        return bool(data[8:12] == b"WEBP" or (data[12:16] == b"IHDR" and data[24] in (1, 2, 4, 8, 16)))
+    width, height, _, bits = jpeg_header(data)
+    check_size(width, height)
+    return bits == 8 and width * height == pixels
 
 
 def check_sounds(column: Any) -> None:

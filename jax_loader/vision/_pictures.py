@@ -45,8 +45,7 @@ def _opened(upright: bool, decode: Aside, name: str, column: Column) -> tuple[Pi
     headers = plain_jpeg_headers(spans := spans_of(files))
     if not upright:
         headers["orientation"] = 1
-    plain = ((headers["channels"] == 3) | (headers["channels"] == 1)) & (headers["orientation"] > 0)
-    plain &= headers["sides"].prod(1) <= limits.image_pixels
+    plain = (headers["sides"][:, 0] > 0) & (headers["sides"].prod(1) <= limits.image_pixels)
     for row in np.flatnonzero(plain & (headers["ended"] == 0)).tolist():
         with suspecting(row):
             files[row] = with_end_marker(files[row])

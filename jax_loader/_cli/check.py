@@ -63,8 +63,7 @@ def bad_records(source: jl.Source, threads: int | None) -> list[tuple[jl.Origin,
         delivery, drawing = loader._compiled.opened().delivery, Lock()
 
         def check(offset: int) -> list[tuple[jl.Origin, str]]:
-            parts = delivery.plan(Place(0, (Cursor(0, offset),)))
-            found = [error for part in parts for error in delivery.work.make(part).bad]
+            found = delivery.work.make(delivery.plan(Place(0, (Cursor(0, offset),)))).bad
             with drawing:
                 bar.update(min(_BATCH, len(source) - offset))
             return [(error.origin, error.reason.removeprefix("map(to_decode) raised ValueError: ")) for error in found]

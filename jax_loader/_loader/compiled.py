@@ -60,7 +60,9 @@ class Compiled:
                 capacities = dict.fromkeys(self.placement.gpus, 1) | {gpu: len(rows) for gpu, rows in lanes}
                 given = self.settings, self._x64, self._graph, capacities, self.totals.meter
                 work = PooledWork(*given, self.batching) if self.settings.workers else HostWork(*given)
-                threaded = bool(self.settings.workers or (self._graph and self._graph.computed))
+                threaded = bool(
+                    self.settings.workers or (self._graph and (self._graph.computed or self._graph.finishes))
+                )
                 self._prefetcher = Prefetcher(Delivery(work, self.placement), self.settings.prefetch, threaded)
                 lifetime.watch(self._prefetcher)
             return self._prefetcher

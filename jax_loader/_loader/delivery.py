@@ -27,19 +27,21 @@ class Delivery:
         self.work, self._placement, self._meter = work, placement, work.runtime.meter
         self._lanes = Workers(max(1, len(placement.gpus)), "jax_loader lane")
 
-    def plan(self, place: Place) -> list[Part]:
-        """This host's rows of the batch at `place`, by pipeline. Without a transform, one read serves every GPU."""
+    def plan(self, place: Place) -> Part:
+        """This host's rows of the batch at `place`."""
         with self._meter.timing("plan", self.work.settings.batch_size):
             plan = self.work.plan(place)
             held, lanes = self._placement.share(plan.size)
-            whole = self.work.locate(plan, held, lanes[0][0] if lanes else None)
-            if self.work.settings.transform is None or len(lanes) == 1:
-                return [whole]
-            return [whole.share(rows, gpu) for gpu, rows in lanes]
+            return self.work.locate(plan, held, lanes[0][0] if lanes else None)
 
-    def make(self, parts: list[Part]) -> Delivered:
-        plan, rows = parts[0].plan, sum(len(part.rows) for part in parts)
-        made = self._lanes.map(self.work.make, parts) if parts[1:] else [self.work.make(parts[0])]
+    def make(self, part: Part) -> Delivered:
+        """One read serves every GPU. A transform then runs on each."""
+        plan, rows = part.plan, len(part.rows)
+        if self.work.settings.transform is None or len(lanes := self._placement.share(plan.size)[1]) == 1:
+            made = [self.work.make(part)]
+        else:
+            part = self.work.read(part)
+            made = self._lanes.map(self.work.make, [part.share(own, gpu) for gpu, own in lanes])
         with jax_settings(self.work.x64, off_mesh=True):
             pieces = [piece for own in made for piece in own.pieces]
             pieces = pieces or [Piece(np.arange(0), self.work.example(plan.seed))]

@@ -125,6 +125,17 @@ class HostWork:
         own = rows if real == plan.size else rows[rows < real]
         return Part(plan, own, [span.at(own, 0) for span in plan.spans if len(own)], gpu)
 
+    def read(self, part: Part) -> Part:
+        """The part with the transform's inputs in memory. If a record is bad it comes back as it was, for `make`."""
+        with (
+            jax_settings(self.x64, off_mesh=True),
+            remembering_warnings(self.runtime.meter.warned),
+            reading_once(self._shared_readers),
+            contextlib.suppress(BadRecord, RecordError),
+        ):
+            part = part._replace(sources=list(map(Rows.holding, part.sources, self._inputs(part))))
+        return part
+
     def make(self, part: Part) -> Made:
         with jax_settings(self.x64, off_mesh=True), remembering_warnings(self.runtime.meter.warned):
             made = self._tolerating(part)
@@ -201,8 +212,7 @@ class HostWork:
             host = [name for name in self.settings.host if name in found or name in self.settings.host_fields]
             pieces = [Piece(part.rows, to_batch(found, host))]
         else:
-            wanted = map(self._stage.wanted, range(len(part.sources)))
-            columns = [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
+            columns = self._inputs(part)
             with self.runtime.meter.timing("transform", len(part.rows)):
                 position = int(part.plan.positions(part.rows[:1])[0])
                 runs = self._stage.run(part.gpu, columns, part.plan.seed, position, len(part.rows))
@@ -216,6 +226,11 @@ class HostWork:
                 raise FieldError(_VALID_TAKEN)
             arrays["valid"] = np.ones(len(rows), bool)
         return pieces
+
+    def _inputs(self, part: Part) -> list[Columns]:
+        assert self._stage
+        wanted = map(self._stage.wanted, range(len(part.sources)))
+        return [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
 
     def close(self, wait: float = 0) -> None:
         if self._stage:

@@ -121,7 +121,7 @@ class Prefetcher:
                 raise CancelledError
             if not job.cancelled:
                 planned = self.delivery.plan(job.place)
-                job.after = None if job.place.chosen else planned[0].plan.after
+                job.after = None if job.place.chosen else planned.plan.after
                 if not self._workers.closed:
                     with self._lock:
                         self._speculate()

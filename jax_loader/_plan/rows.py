@@ -37,6 +37,10 @@ class Rows(abc.ABC):
         """`len` of this field in each row, if that is known without reading."""
         return None
 
+    def holding(self, columns: Columns) -> Rows:
+        """The same rows, once these columns have been read from them."""
+        return BufferedRows(columns, np.arange(len(self)), lambda row: self.pick(slice(row, row + 1)).origins()[0])
+
 
 class RowRange(NamedTuple):
     """Consecutive rows of the global stream. A host resolves only those that it needs."""
@@ -119,7 +123,11 @@ class BufferedRows(Rows):
         return BufferedRows(self._columns, self._rows[rows], self._origin)
 
     def read(self, wanted: Wanted) -> Columns:
-        names = [name for name in self._columns if not wanted or any(are_related(name, it) for it in wanted)]
+        names = [
+            name
+            for name in self._columns
+            if not wanted or name in wanted or any(are_related(name, it) for it in wanted)
+        ]
         return named({name: pick(self._columns[name], self._rows) for name in names}, wanted, len(self))
 
     def origins(self) -> list[Origins]:

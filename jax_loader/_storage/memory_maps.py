@@ -35,6 +35,7 @@ _MOVE_TO_FIXED_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _FAILED = ctypes.c_void_p(-1).value
 _address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _PROBES = 4  # Of a read's ranges, to see whether they are in the page cache.
+_WORTH_A_VIEW = 64  # Bytes.
 _TICK = 0.05
 _IDLE_TICKS = 20
 
@@ -79,6 +80,11 @@ class _Loan(NamedTuple):
     number: int  # Among their files.
 
 
+class _Lent(NamedTuple):
+    mapped: MappedFile
+    view: memoryview
+
+
 class MappedFile:
     """Not thread-safe: `open_files` guards it."""
 
@@ -99,6 +105,7 @@ class MappedFile:
             raise
         self._address = pages.address
         self.array = np.asarray(pages)
+        self.characters = ctypes.cast(pages.address, ctypes.POINTER(ctypes.c_char))  # A slice of it is `bytes`.
 
     def lend(self, ranges: Ranges, number: int) -> memoryview:
         """The whole file, which is `number` among those of the ranges. Only they are safe to use."""
@@ -146,14 +153,18 @@ class MappedFile:
         return [loan for loan in self._loans if loan.token() is not None]
 
 
-def _views(wholes: list[Any], ranges: Ranges, dtype: np.dtype[Any] | None) -> list[Any]:
-    """Memoryviews, or arrays if there is a dtype."""
+def _views(lent: list[_Lent | None], ranges: Ranges, dtype: np.dtype[Any] | None) -> list[Any]:
+    """Memoryviews or `bytes`, or arrays if there is a dtype."""
     files, starts, stops = ranges
-    if dtype is not None:
-        if ((starts | stops) % dtype.itemsize).any():
-            return [view if view is None else np.frombuffer(view, dtype) for view in _views(wholes, ranges, None)]
-        # Slicing one array takes a quarter of the time.
-        wholes = [whole and np.frombuffer(whole, dtype, len(whole) // dtype.itemsize) for whole in wholes]
+    wholes: list[Any]
+    if dtype is None:
+        # Views of labels would take longer to make than copies, and thousands of views keep the collector busy.
+        wholes = [whole for own in lent for whole in ((own.view, own.mapped.characters) if own else (None, None))]
+        files = 2 * files + (stops - starts <= _WORTH_A_VIEW)
+    elif ((starts | stops) % dtype.itemsize).any():
+        return [view if view is None else np.frombuffer(view, dtype) for view in _views(lent, ranges, None)]
+    else:  # Slicing one array takes a quarter of the time.
+        wholes = [own and np.frombuffer(own.view, dtype, len(own.view) // dtype.itemsize) for own in lent]
         starts, stops = starts // dtype.itemsize, stops // dtype.itemsize
     each = zip(map(wholes.__getitem__, files.tolist()), starts.tolist(), stops.tolist(), strict=True)
     return [whole if whole is None else whole[start:stop] for whole, start, stop in each]
@@ -191,11 +202,11 @@ class _OpenFiles:
             lent = [self._lend(file, ranges, number) for number, file in enumerate(files)]
             step = max(16, len(ranges.stops) // _PROBES)
             probes = zip(ranges.files[::step].tolist(), ranges.stops[::step].tolist(), strict=True)
-            cold = any(own[0].is_cold(stop - 1) for number, stop in probes if stop and (own := lent[number]))
+            cold = any(own.mapped.is_cold(stop - 1) for number, stop in probes if stop and (own := lent[number]))
         for number, own in enumerate(lent if cold else ()):
             if own:
-                self._read_ahead(own[0], *ranges.of_file(number).tolist())
-        return _views([own and own[1] for own in lent], ranges, dtype), [at for at, own in enumerate(lent) if not own]
+                self._read_ahead(own.mapped, *ranges.of_file(number).tolist())
+        return _views(lent, ranges, dtype), [at for at, own in enumerate(lent) if not own]
 
     @contextlib.contextmanager
     def pinned(self, file: File) -> Iterator[memoryview]:
@@ -217,12 +228,12 @@ class _OpenFiles:
             os.close(mapped.descriptor)
         _OpenFiles.__init__(self)
 
-    def _lend(self, file: File, ranges: Ranges, number: int) -> tuple[MappedFile, memoryview] | None:
+    def _lend(self, file: File, ranges: Ranges, number: int) -> _Lent | None:
         try:
             mapped = self._get(file) if file.size else None
         except OSError:  # Some file systems cannot map. A real fault will meet the copying read too.
             return None
-        return (mapped, mapped.lend(ranges, number)) if mapped and mapped.leased else None
+        return _Lent(mapped, mapped.lend(ranges, number)) if mapped and mapped.leased else None
 
     def _read_ahead(self, mapped: MappedFile, starts: list[int], stops: list[int]) -> None:
         with self._lock:

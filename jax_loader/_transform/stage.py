@@ -46,8 +46,7 @@ class TransformStage:
         self._asides = {feed: TransformStage(_aside_graph(feed), capacities, workers) for feed in asides}
 
     def wanted(self, source: int) -> Wanted:
-        feeds = (*self._graph.feeds, *self._graph.passed.values(), *self._graph.host_feeds)
-        return tuple(dict.fromkeys(feed.field for feed in feeds if feed.source == source))
+        return self._graph.wanted.get(source, ())
 
     def run(
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
@@ -135,8 +134,16 @@ class TransformStage:
 
     def _feeder(self, columns: Sequence[Columns]) -> Callable[[Feed], Any]:
         """Gives each feed's column. A `prepare` that makes several is called once."""
-        whole = functools.cache(functools.partial(self._column, columns))
-        return lambda feed: whole(feed) if feed.part is None else whole(feed._replace(part=None))[feed.part]
+        together: dict[Any, Any] = {}  # By the `prepare`.
+
+        def column(feed: Feed) -> Any:
+            if feed.part is None:
+                return self._column(columns, feed)
+            if feed.prepare not in together:
+                together[feed.prepare] = self._column(columns, feed._replace(part=None))
+            return together[feed.prepare][feed.part]
+
+        return column
 
     def _column(self, columns: Sequence[Columns], feed: Feed) -> Any:
         if feed.field not in columns[feed.source]:

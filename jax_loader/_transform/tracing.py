@@ -122,6 +122,12 @@ class Graph:
         return dataclasses.replace(self, names=(*passed, *self.names), passed=passed | self.passed)
 
     @functools.cached_property
+    def wanted(self) -> dict[int, tuple[str, ...]]:
+        """The fields in use, by source."""
+        feeds = (*self.feeds, *self.passed.values(), *self.host_feeds)
+        return {it.source: tuple(dict.fromkeys(own.field for own in feeds if own.source == it.source)) for it in feeds}
+
+    @functools.cached_property
     def host_feeds(self) -> list[Feed]:
         """What `finishes` need."""
         return list(filter(is_feed, jax.tree.leaves([it.inputs for it in self.finishes.values()], is_feed)))

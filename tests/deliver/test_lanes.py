@@ -59,14 +59,36 @@ def test_many_lanes_give_the_batches_of_one(name, monkeypatch):
     assert made == ([(3, 8), (6, 8)] if name == "some devices" else [(ordinal, 2) for ordinal in range(8)])
 
 
-def test_without_a_transform_one_read_serves_every_gpu(monkeypatch):
-    treat_as_gpus(monkeypatch, cpus())
+@pytest.mark.parametrize("transform", [None, noisy])
+def test_one_read_serves_every_gpu(transform, monkeypatch):
+    (expected,) = batches(SOURCE, 16, 1, transform=transform)
+    stand_in(monkeypatch)
     reader, sharding, sizes = type(SOURCE._node.upstream.reader), KINDS["interleaved"](AxisType.Auto), []
     read = reader.read
     monkeypatch.setattr(reader, "read", lambda self, rows, wanted: sizes.append(len(rows)) or read(self, rows, wanted))
-    (batch,) = batches(SOURCE, 16, 1, sharding=sharding, prefetch=0)
+    (batch,) = batches(SOURCE, 16, 1, transform=transform, sharding=sharding, prefetch=0)
     assert sizes == [16]
-    assert_placed(batch, batches(SOURCE, 16, 1)[0], sharding)
+    assert_placed(batch, expected, sharding)
+
+
+@pytest.mark.filterwarnings("ignore:Masked a bad record")
+@pytest.mark.parametrize("fault", ["in the read", "in the transform"])
+def test_many_lanes_name_and_mask_a_bad_record(fault, monkeypatch):
+    def damaged(record):
+        bad = record["label"] == 5
+        return {**record, "image": None if bad else record["image"], "share": 1 // (not bad or "transform" in fault)}
+
+    source, sharding = SOURCE.map(damaged), KINDS["interleaved"](AxisType.Auto)
+    expected = batches(source, 16, 2, transform=noisy, on_error="mask", host=["origin"])
+    stand_in(monkeypatch)
+    found = batches(source, 16, 2, transform=noisy, on_error="mask", host=["origin"], sharding=sharding)
+    assert sum(batch["valid"].sum() for batch in found) == 20
+    for batch, plain in zip(found, expected, strict=True):
+        assert batch.pop("origin").tolist() == plain.pop("origin").tolist()
+        assert_placed(batch, plain, sharding)
+    with pytest.raises(jl.RecordError) as caught:
+        batches(source, 16, 2, transform=noisy, sharding=sharding)
+    assert caught.value.origin.index == 5
 
 
 @pytest.mark.gpu

@@ -36,6 +36,13 @@ def test_keys_fields_and_clutter(read):
     assert reader.key(0) == "x.tar:v1.2/a"
 
 
+@pytest.mark.parametrize("odd", [b"5", b" 5 ", b"+5", b"\xef\xbb\xbf5", b"0" * 30 + b"5"])
+def test_labels(read, odd):
+    labels = [b"0", b"007\n", b"-12\r\n", odd, b"9" * 18]
+    found = read({f"{at}.cls": label for at, label in enumerate(labels)}).read(np.arange(5), None)["cls"]
+    assert (found.dtype, found.tolist()) == (np.int64, [0, 7, -12, 5, 10**18 - 1])
+
+
 def test_values(read):
     array = np.asfortranarray(np.arange(6, dtype=">i2").reshape(2, 3))
     members = {"a.cls": b"-3\r\n", "a.txt": "\ufeffé\n".encode(), "a.meta.json": b'{"k": [1]}', "a.npy": npy(array)}
@@ -50,6 +57,10 @@ def test_values(read):
     ("field", "data", "message"),
     [
         ("cls", b"cat", "b'cat' is not a whole number"),
+        ("cls", b"1,2", "b'1,2' is not a whole number"),
+        ("cls", b"1,", "b'1,' is not a whole number"),
+        ("cls", b"", "b'' is not a whole number"),
+        ("cls", b"9" * 19, "64 bits"),
         ("cls", b"9" * 30, "64 bits"),
         ("txt", b"caf\xe9", "utf-8"),
         ("json", b"{", "Expecting"),

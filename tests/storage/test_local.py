@@ -100,8 +100,8 @@ def test_views_on_loan_outlive_a_truncation(files, tmp_path, read):
 import os, sys, numpy as np
 from jax_loader._storage.listing import find_files
 path = {str(tmp_path / "0.bin")!r}
-span = np.array([[0], [70_002], [300_000]])
-(view,) = find_files(path).{read}
+span = np.array([[1, 0, 2], [0, 70_002, 100], [1000, 300_000, 900]])
+_, view, _ = find_files(os.path.dirname(path)).{read}
 array = np.frombuffer(view, np.uint8)
 del view
 os.truncate(path, 0)

@@ -110,19 +110,19 @@ __attribute__((constructor)) static void look_for_avx2(void) {
     has_avx2 = (a & 6) == 6 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2;
 }
 
-AVX2 static void blend_avx2(const uint8_t *lines, int64_t stride, Taps taps, int64_t length, uint8_t *out) {
-    if (length < 32) {
-        blend_plain(lines, stride, taps, length, out);
-        return;
-    }
+/* With a constant number of `pairs` of taps, the compiler unrolls their loop and keeps the weights in registers. */
+AVX2 __attribute__((always_inline)) static inline void blend_pairs(const uint8_t *lines, int64_t stride, Taps taps,
+                                                                   int64_t pairs, int64_t length,
+                                                                   uint8_t *restrict out) {
     const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(ONE / 2);
+    int64_t last_step = taps.count % 2 ? 0 : stride; /* A lone last line is paired with itself, and a zero weight. */
     for (int64_t next = 0; next < length; next += 32) {
         int64_t at = smaller(next, length - 32); /* The last vector overlaps, so as not to read past the image. */
         __m256i sums[4] = {half, half, half, half};
-        for (int64_t tap = 0; tap < taps.count; tap += 2) {
+        for (int64_t tap = 0; tap < 2 * pairs; tap += 2) {
             const uint8_t *line = lines + tap * stride + at;
             __m256i one = _mm256_loadu_si256((const __m256i *)line);
-            __m256i other = _mm256_loadu_si256((const __m256i *)(tap + 1 < taps.count ? line + stride : line));
+            __m256i other = _mm256_loadu_si256((const __m256i *)(line + (tap + 2 < 2 * pairs ? stride : last_step)));
             int32_t both;
             memcpy(&both, taps.weights + tap, sizeof both);
             __m256i weights = _mm256_set1_epi32(both);
@@ -136,6 +136,14 @@ AVX2 static void blend_avx2(const uint8_t *lines, int64_t stride, Taps taps, int
         __m256i low = _mm256_packs_epi32(sums[0], sums[1]), high = _mm256_packs_epi32(sums[2], sums[3]);
         _mm256_storeu_si256((__m256i *)(out + at), _mm256_packus_epi16(low, high));
     }
+}
+
+AVX2 static void blend_avx2(const uint8_t *lines, int64_t stride, Taps taps, int64_t length, uint8_t *out) {
+    int64_t pairs = (taps.count + 1) / 2;
+    if (length < 32) blend_plain(lines, stride, taps, length, out);
+    else if (pairs == 1) blend_pairs(lines, stride, taps, 1, length, out);
+    else if (pairs == 2) blend_pairs(lines, stride, taps, 2, length, out);
+    else blend_pairs(lines, stride, taps, pairs, length, out);
 }
 
 AVX2 static inline void riffle(const __m256i *in, __m256i *out) {

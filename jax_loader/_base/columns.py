@@ -76,7 +76,7 @@ def to_records(columns: Columns, count: int) -> list[Record]:
 
 
 def to_columns(records: Sequence[Mapping[str, Any]], wanted: Wanted = None) -> Columns:
-    names = dict.fromkeys(name for record in records for name in record)
+    names = dict.fromkeys(itertools.chain.from_iterable(records))
     if wanted is not None:
         tops = {name.partition("/")[0] for name in wanted}
         names = {name: None for name in names if str(name).partition("/")[0] in tops}

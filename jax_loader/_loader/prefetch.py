@@ -136,12 +136,14 @@ class Prefetcher:
 
     def _note_cost(self, began: tuple[float, float], size: int) -> None:
         """Notes whether a batch was cheap, from its wall-clock and CPU times and its bytes."""
-        wall, busy = perf_counter() - began[0], thread_time() - began[1]
-        contends = max(wall / 4, 4 * self._caller_time) < busy < _WORTH_A_THREAD_FOR_AN_IDLE_CALLER
-        if wall < _WORTH_A_THREAD or (contends and size < _MOSTLY_COPYING):
+        wall = perf_counter() - began[0]
+        if wall < _WORTH_A_THREAD or (size < _MOSTLY_COPYING and self._contends(wall, thread_time() - began[1])):
             self._cheap_streak = min(self._cheap_streak + 1, 5)
         else:
             self._cheap_streak = max(self._cheap_streak - 2, 0)  # One hiccup does not start the threads.
+
+    def _contends(self, wall: float, busy: float) -> bool:
+        return max(wall / 4, 4 * self._caller_time) < busy < _WORTH_A_THREAD_FOR_AN_IDLE_CALLER
 
     def close(self, wait: float = 0) -> None:
         """Takes no lock, since the garbage collector may call it on any thread. `wait` is for all threads together."""

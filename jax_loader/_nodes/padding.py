@@ -22,7 +22,7 @@ def padding_for(values: Mapping[str, Any], name: str, dtype: np.dtype[Any]) -> t
             f"The field {name!r} is padded with 0, which a loss over `labels != -100` trains on. "
             f"Pass value={{{name!r}: -100}}, or {{{name!r}: 0}} if that is meant",
         )
-    if dtype.kind not in "iu":
+    if dtype.kind not in "iu" or value == 0:
         return value, dtype
     if not float(value).is_integer():
         raise FieldError(f"The value {value!r} does not fit the integers of {name!r}. Give a dict of values by field")

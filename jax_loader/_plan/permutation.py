@@ -5,6 +5,7 @@ Only 32-bit words meet the key, so NumPy and JAX give the same order.
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax_loader._state.keys import Words, fold
 MOST_RECORDS = 2**48
 SORTED_UP_TO = 256  # A Feistel network on a few bits is far from uniform.
 _ROUNDS = 8
+_ROUND_NUMBERS = np.arange(_ROUNDS, dtype=np.uint32)[:, None]
 _BLOCKS_IN_A_WINDOW = 8
 
 
@@ -55,7 +57,7 @@ def permute_halves(left: Any, right: Any, size: Any, keys: Keys, bits: Any = Non
     """
     bits = low_bits(size) if bits is None else bits
     shape = tuple(map(np.uint32, ((size - 1) >> bits, (size - 1) & (1 << bits) - 1, (1 << bits) - 1)))
-    round_keys = keys.by_row(fold(keys.words, (0, np.arange(_ROUNDS, dtype=np.uint32)[:, None]))[0])
+    round_keys = _round_keys(keys)
 
     def network(left: Any, right: Any, round_keys: Any, shape: Any = shape) -> tuple[Any, Any]:
         last_left, _, mask = shape
@@ -80,6 +82,17 @@ def permute_halves(left: Any, right: Any, size: Any, keys: Keys, bits: Any = Non
             left[rows], right[rows], own_keys, [it[rows] if it.ndim else it for it in shape]
         )
     return left, right
+
+
+def _round_keys(keys: Keys) -> Any:
+    if keys.of_row is None and all(type(word) is np.ndarray and word.size == 1 for word in keys.words):
+        return _round_keys_of_one(keys.words[0].item(), keys.words[1].item())
+    return keys.by_row(fold(keys.words, (0, _ROUND_NUMBERS))[0])
+
+
+@functools.lru_cache(maxsize=1024)  # A key lasts an epoch, and deriving these takes over 100 calls of NumPy.
+def _round_keys_of_one(high: int, low: int) -> np.ndarray:
+    return fold((high, low), (0, _ROUND_NUMBERS))[0]
 
 
 def _scramble(word: Any) -> Any:

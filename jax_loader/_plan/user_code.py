@@ -1,5 +1,6 @@
 """Handling users' records and code, so that a failure names its record."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from jax_loader._plan.rows import Origins, Rows, flat_origins
 from jax_loader._plan.scope import Scope
 
 T = TypeVar("T")
+DTYPE, NDIM = operator.attrgetter("dtype"), operator.attrgetter("ndim")  # With `map`, no Python runs for an array.
 _IRREGULAR = "is not a regular array of numbers"
 
 
@@ -95,7 +97,7 @@ def is_sequence(value: Any) -> bool:
 
 def as_arrays(rows: Rows, name: str, column: Any) -> list[np.ndarray]:
     """Each row's value as an array of numbers."""
-    if set(map(type, column)) == {np.ndarray} and all(map(is_numeric, {value.dtype for value in column})):
+    if set(map(type, column)) == {np.ndarray} and all(map(is_numeric, set(map(DTYPE, column)))):
         return list(column)
     arrays = []
     for row, value in enumerate(column):

@@ -23,7 +23,8 @@ class _SequenceReader(Reader):
         return self._length
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
-        return to_columns([as_record(self.items[index]) for index in indices.tolist()], wanted)
+        items = list(map(self.items.__getitem__, indices.tolist()))
+        return to_columns(items if set(map(type, items)) == {dict} else list(map(as_record, items)), wanted)
 
 
 class SequenceLeaf(Leaf):

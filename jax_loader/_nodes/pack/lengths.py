@@ -26,7 +26,7 @@ from jax_loader._plan.node import Node
 from jax_loader._plan.rows import BufferedRows, Interleaved, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.stage import Stage
-from jax_loader._plan.user_code import as_arrays, is_sequence, origin_of
+from jax_loader._plan.user_code import NDIM, as_arrays, is_sequence, origin_of
 
 _WORTH_A_PASS = 4 << 30  # Bytes of files. Beyond that, the user must ask for the wait with `version`.
 
@@ -63,7 +63,7 @@ def _read(packing: Packing, documents: Rows) -> tuple[Rows, Indices]:
             needed = f"a sequence in {budget!r}" if budget else "a field of tokens"
             raise FieldError(f"pack needs {needed}, and none of {list(columns)} is one. Use .tokenize or .chat first")
         columns[lead] = arrays = as_arrays(documents, lead, columns[lead])
-        if not all(array.ndim for array in arrays):
+        if not all(map(NDIM, arrays)):
             raise FieldError(f"pack needs a sequence in the field {lead!r}, not a single number")
         lengths.append(list(map(len, arrays)))
     held = BufferedRows(columns, np.arange(len(documents)), functools.partial(origin_of, documents))

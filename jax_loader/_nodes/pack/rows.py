@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,9 +16,8 @@ from jax_loader._nodes.pack.settings import Packing
 from jax_loader._nodes.padding import count_tokens, note_truncation, padding_for
 from jax_loader._plan.rows import Origins, Rows, flat_origins
 from jax_loader._plan.scope import Scope
-from jax_loader._plan.user_code import as_arrays, common_dtype, record_error
+from jax_loader._plan.user_code import DTYPE, NDIM, as_arrays, common_dtype, record_error
 
-_SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
 _TOKEN_FIELDS = "tokens", "input_ids"
 
 
@@ -52,9 +50,9 @@ class PackedRows(Rows):
             fields = [self._pieces(part, theirs) for part in parts] if theirs != () else [{}]
             if uneven := [name for own in fields for name in own.keys() ^ fields[0].keys()]:
                 raise FieldError(f"pack needs the same fields in every document, and some lack {uneven[0]!r}")
-            rows, columns = np.concatenate([part.row for part in parts]), {}
+            rows, columns = _joined([part.row for part in parts]), {}
             grids = [
-                _Grid(len(self), width, rows, np.concatenate([self._sizes(part, budget) for part in parts]))
+                _Grid(len(self), width, rows, _joined([self._sizes(part, budget) for part in parts]))
                 for budget, width in enumerate(packing.widths)
             ]
             for name in fields[0]:
@@ -74,7 +72,8 @@ class PackedRows(Rows):
     def _sizes(self, part: Segments, budget: int) -> Indices:
         if budget:
             return np.minimum(part.lengths[:, budget], self.packing.widths[budget])
-        return part.stop - part.start + (self.packing.bos is not None and part.start > 0)
+        sizes = part.stop - part.start
+        return sizes if self.packing.bos is None else sizes + (part.start > 0)
 
     def _pieces(self, part: Segments, wanted: Wanted) -> dict[str, list[np.ndarray]]:
         """By field, each segment's values."""
@@ -89,13 +88,13 @@ class PackedRows(Rows):
             if (kind := kind_of(column[0])) in ("text", "bytes"):
                 raise FieldError(f"pack cannot lay out the {kind} of {name!r}. Leave it out with .select")
             arrays = list(map(dict(zip(distinct, as_arrays(rows, name, column), strict=True)).__getitem__, documents))
-            per_record = packing.max_segments is not None and not any(map(_SHAPE, arrays))
+            per_record = packing.max_segments is not None and not any(map(NDIM, arrays))
             pieces[name] = arrays if per_record else self._cut(part, name, arrays)
         return pieces
 
     def _cut(self, part: Segments, name: str, arrays: list[np.ndarray]) -> list[np.ndarray]:
         packing, budget = self.packing, self.packing.budget_of(name)
-        lengths, repeated = part.lengths[:, budget].tolist(), not all(map(_SHAPE, arrays))
+        lengths, repeated = part.lengths[:, budget].tolist(), not all(map(NDIM, arrays))
         if repeated:  # One number for a document goes to each of its tokens.
             arrays = [it if it.ndim else np.full(length, it) for it, length in zip(arrays, lengths, strict=True)]
         if list(map(len, arrays)) != lengths:
@@ -103,7 +102,7 @@ class PackedRows(Rows):
             reason = f"it has {lengths[at]} tokens, but its {name!r} has the shape {arrays[at].shape}"
             raise record_error(_origin(part, part.document[at]), reason + ". Leave that field out with .select")
         stops = self._sizes(part, budget) if budget else part.stop
-        cut = np.flatnonzero(stops - part.start < part.lengths[:, budget])
+        (cut,) = (stops - part.start < part.lengths[:, budget]).nonzero()
         for at, start, stop in zip(cut.tolist(), part.start[cut].tolist(), stops[cut].tolist(), strict=True):
             whole, arrays[at] = arrays[at], arrays[at][start:stop]
             if packing.overlong == "truncate":
@@ -116,6 +115,10 @@ class PackedRows(Rows):
         return arrays
 
 
+def _joined(arrays: list[Indices]) -> Indices:
+    return np.concatenate(arrays) if arrays[1:] else arrays[0]
+
+
 def _origin(part: Segments, document: int) -> Origins:
     return part.documents(np.array([document])).origins()[0]
 
@@ -124,7 +127,8 @@ class _Grid:
     """Rows of one width. Pieces are joined as bytes, since NumPy would let go of the GIL for each one."""
 
     def __init__(self, count: int, width: int, rows: Indices, sizes: Indices) -> None:
-        self._shape, self._rows, self._sizes, self.tokens = (count, width), rows, sizes, int(sizes.sum())
+        self._shape, self._rows, self._sizes = (count, width), rows, sizes.tolist()
+        self.tokens = sum(self._sizes)
         # For each row that is not full, last first: the segments before its padding, and the padding's length.
         self._gaps: list[tuple[int, int]] = []
         if self.tokens < count * width:
@@ -133,14 +137,12 @@ class _Grid:
             self._gaps = list(zip(rows.searchsorted(short, "right").tolist(), free[short].tolist(), strict=True))
 
     def laid_out(self, name: str, pieces: list[np.ndarray], values: Mapping[str, Any]) -> np.ndarray:
-        dtypes, shapes = set(map(_DTYPE, pieces)), set(map(_SHAPE, pieces))
-        common = common_dtype(pieces) if len(dtypes) > 1 or shapes == {(0,)} else pieces[0].dtype
+        dtypes = set(map(DTYPE, pieces))
+        common = common_dtype(pieces) if len(dtypes) > 1 or pieces[0].shape == (0,) else pieces[0].dtype
         value, dtype = padding_for(values, name, common)
         if dtypes != {dtype}:
             pieces = [piece.astype(dtype, copy=False) for piece in pieces]
-        rest, *others = {shape[1:] for shape in shapes if shape != (0,)} or [()]  # An empty list has no other axes.
-        if others:
-            raise FieldError(f"pack needs the same shape for every token of {name!r}. Even them out with .map")
+        rest = _token_shape(name, pieces)
         for at, size in self._gaps:
             pieces.insert(at, np.full((size, *rest), value, dtype))
         try:
@@ -152,7 +154,7 @@ class _Grid:
     def numbering(self) -> tuple[np.ndarray, np.ndarray]:
         """The segment ids and the positions."""
         (counting, zeros), rows = _patterns(self._shape[1]), self._rows
-        ids, counts = (np.arange(1, len(rows) + 1) - rows.searchsorted(rows)).tolist(), self._sizes.tolist()
+        ids, counts = (np.arange(1, len(rows) + 1) - rows.searchsorted(rows)).tolist(), self._sizes.copy()
         positions = [counting[:size] for size in counts]
         for at, size in self._gaps:
             ids.insert(at, 0)
@@ -160,6 +162,15 @@ class _Grid:
             positions.insert(at, zeros[:size])
         numbers = np.array(ids, np.int32).repeat(counts), np.frombuffer(bytearray().join(positions), np.int32)
         return numbers[0].reshape(self._shape), numbers[1].reshape(self._shape)
+
+
+def _token_shape(name: str, pieces: list[np.ndarray]) -> tuple[int, ...]:
+    if set(map(NDIM, pieces)) == {1}:
+        return ()
+    shape, *others = {piece.shape[1:] for piece in pieces if piece.shape != (0,)}  # An empty list has no other axes.
+    if others:
+        raise FieldError(f"pack needs the same shape for every token of {name!r}. Even them out with .map")
+    return shape
 
 
 @functools.lru_cache(maxsize=8)

@@ -43,6 +43,7 @@ class Packing:
         if bos is not None and (self.widths[0] < 2 or not (self.concatenates or overlong == "split")):
             raise ValueError('bos needs rows of 2 tokens or more that can continue a document: "concat", or "split"')
         self.own_fields = [self.numbering(name) for name in budgets]
+        self._made = {name for pair in self.own_fields for name in pair}
 
     def __str__(self) -> str:
         """States store a digest of it, so a new setting appears only where it is used."""
@@ -57,7 +58,7 @@ class Packing:
         return prefix + "segment_ids", prefix + "positions"
 
     def makes(self, name: str) -> bool:
-        return any(name in pair for pair in self.own_fields)
+        return name in self._made
 
     def check_names(self, names: Iterable[str]) -> None:
         if taken := list(filter(self.makes, names)):
@@ -81,11 +82,12 @@ class Packing:
         return [name for name in names if name == f"{budget}/tokens".lstrip("/")] or names
 
     def budget_of(self, name: str) -> int:
-        """A field's own budget, or else the only one, or the one whose name it extends, or the one in its own dict."""
+        """The only budget, or else a field's own, or the one whose name it extends, or the one in its own dict."""
+        if len(self.budgets) == 1:
+            return 0
         budgets, parent = list(self.budgets), name.rpartition("/")[0]
         for found in (
             sorted(budget for budget in budgets if is_under(name, budget))[-1:],
-            budgets,
             [budget for budget in budgets if name.startswith(budget + "_")],
             [budget for budget in budgets if budget.rpartition("/")[0] == parent],
         ):

@@ -197,9 +197,17 @@ class Pack(Stream):
 
     def _open(self, scope: Scope, inner: Cursor) -> _Window:
         taken, after = self.upstream.take(scope, inner, self.packing.window)
-        if (lengths := self._known_lengths(scope, inner, documents := taken.whole())) is None:
+        documents = taken.at(self._whole_window, 0) if taken.size == self.packing.window else taken.whole()
+        if (lengths := self._known_lengths(scope, inner, documents)) is None:
             documents, lengths = read_lengths(self.packing, documents)
         return _Window(documents, Layout(self.packing, lengths, documents.pick), after)
+
+    @functools.cached_property
+    def _whole_window(self) -> Indices:
+        """Read-only, so that an index locates several windows at once."""
+        rows = np.arange(self.packing.window)
+        rows.flags.writeable = False
+        return rows
 
     def _known_lengths(self, scope: Scope, inner: Cursor, documents: Rows) -> Indices | None:
         if (lengths := indexed_lengths(self.packing, self.upstream, documents)) is not None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks import shards
 from jax_loader._native.library import library
-from jax_loader._transform import c_api
+from jax_loader._transform import c_api, keying
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.tracing import Graph, trace
 
@@ -28,7 +28,7 @@ def _python_seconds() -> float:
 
 
 class _WithoutTheGil:
-    """Adds up the CPU time of the C functions that `ctypes` calls with the GIL released."""
+    """Adds up the CPU time of calls that release the GIL: those through `ctypes`, and DALI's own for a run."""
 
     seconds = 0.0
 
@@ -64,6 +64,7 @@ def microseconds_a_photo(photos: Path, scratch: Path, rounds: int) -> tuple[list
     released = _WithoutTheGil()
     released.watch(library(), "read_jpeg_headers")
     released.watch(c_api._libdali(), "daliTensorListAttachSamples", "daliPipelineFeedInput", "daliTensorListDecRef")
+    released.watch(keying, "start_run", "finish_run")
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
     source = shards.from_shards(photos, scratch, "tar")
     with (

@@ -127,10 +127,13 @@ class FileSet:
             return _viewed(self.copy_ranges(numbers, starts, stops), dtype)
         used = np.bincount(numbers, minlength=1).nonzero()[0]
         ranges = Ranges(used.searchsorted(numbers), starts, stops)
-        data, unlent = open_files.lend(list(map(self._every_file.__getitem__, used.tolist())), ranges, dtype)
-        if unlent:
-            rows = np.flatnonzero(np.isin(ranges.files, unlent))
-            fill(data, rows, _viewed(self.copy_ranges(numbers[rows], starts[rows], stops[rows]), dtype))
+        views, lent = open_files.lend(list(map(self._every_file.__getitem__, used.tolist())), ranges, dtype)
+        if len(lent) == len(numbers):
+            return views
+        data: list[Any] = [None] * len(numbers)
+        rows = np.delete(np.arange(len(numbers)), lent)
+        fill(data, lent, views)
+        fill(data, rows, _viewed(self.copy_ranges(numbers[rows], starts[rows], stops[rows]), dtype))
         return data
 
     def open(self, number: int, buffer: int = 0) -> BinaryIO:

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import fcntl
 import mmap
+import operator
 import os
 import signal
 import sys
@@ -36,6 +37,7 @@ _FAILED = ctypes.c_void_p(-1).value
 _address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _PROBES = 4  # Of a read's ranges, to see whether they are in the page cache.
 _WORTH_A_VIEW = 64  # Bytes.
+_ADDRESS = operator.attrgetter("address")
 _TICK = 0.05
 _IDLE_TICKS = 20
 
@@ -50,7 +52,12 @@ def _libc(name: str, result: Any, *arguments: Any) -> Any:
 _mmap = _libc("mmap", _address, _address, _size, _int, _int, _int, ctypes.c_int64)
 _munmap = _libc("munmap", _int, _address, _size)
 _mremap = _libc("mremap", _address, _address, _size, _size, _int, _address)
+_fcntl = _libc("fcntl", _int, _int, _int)
 _mincore = _libc("mincore", _int, _address, _size, ctypes.c_char_p)
+
+
+def _as_array(address: int, size: int) -> dict[str, Any]:
+    return {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
 class _Pages:
@@ -58,7 +65,7 @@ class _Pages:
 
     def __init__(self, descriptor: int, size: int) -> None:
         self.address = _checked(_mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0))
-        self.__array_interface__ = {"data": (self.address, True), "shape": (size,), "typestr": "|u1", "version": 3}
+        self.__array_interface__ = _as_array(self.address, size)
         weakref.finalize(self, _munmap, self.address, size).atexit = False
 
 
@@ -74,15 +81,24 @@ class Ranges(NamedTuple):
         return np.stack([self.starts, self.stops])[:, self.files == number]
 
 
-class _Loan(NamedTuple):
-    token: weakref.ref[Any]  # It lives as long as any of the views.
-    ranges: Ranges
-    number: int  # Among their files.
+class _Loan:
+    """What one read has borrowed. It lives as long as any of its views, and so do the mappings."""
 
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges = ranges
+        self.numbers: dict[MappedFile, int] = {}  # Of the files that were lent, among those of the ranges.
 
-class _Lent(NamedTuple):
-    mapped: MappedFile
-    view: memoryview
+    def window(self, file_count: int) -> tuple[np.ndarray, Indices]:
+        """One array from the lowest mapping to the highest, and where each file starts in it, or -1.
+
+        It has holes, so only the ranges are safe to use. An array for each file would cost more than the views do.
+        """
+        places = np.full(file_count, -1)
+        addresses = np.fromiter(map(_ADDRESS, self.numbers), np.int64)
+        low, last = int(addresses.min()), list(self.numbers)[addresses.argmax()]
+        places[list(self.numbers.values())] = addresses - low
+        self.__array_interface__ = _as_array(low, last.address + last.file.size - low)
+        return np.asarray(self), places
 
 
 class MappedFile:
@@ -94,7 +110,7 @@ class MappedFile:
         self.idle = 0
         self._prune_at = 8
         self._resident = ctypes.create_string_buffer(1)
-        self._loans: list[_Loan] = []
+        self._loans: list[weakref.ref[_Loan]] = []
         self.descriptor = os.open(file.path, os.O_RDONLY)
         try:
             self.leased = _lease(self.descriptor)
@@ -103,36 +119,35 @@ class MappedFile:
         except BaseException:
             os.close(self.descriptor)
             raise
-        self._address = pages.address
+        self.address = pages.address
         self.array = np.asarray(pages)
-        self.characters = ctypes.cast(pages.address, ctypes.POINTER(ctypes.c_char))  # A slice of it is `bytes`.
 
-    def lend(self, ranges: Ranges, number: int) -> memoryview:
-        """The whole file, which is `number` among those of the ranges. Only they are safe to use."""
-        token = self.array[:]
+    def lend(self, loan: _Loan, number: int) -> None:
         if len(self._loans) >= self._prune_at:
-            self._loans = self._live_loans()
+            self._loans = list(filter(operator.call, self._loans))
             self._prune_at = 2 * len(self._loans) + 8
-        self._loans.append(_Loan(weakref.ref(token), ranges, number))
-        return token.data
+        self._loans.append(weakref.ref(loan))
+        loan.numbers[self] = number
 
     def in_use(self) -> bool:
-        return self.pins > 0 or any(loan.token() is not None for loan in self._loans)
+        return self.pins > 0 or any(map(operator.call, self._loans))
 
     def writer_waits(self) -> bool:
         if sys.platform != "linux" or not self.leased:
             return False
-        return fcntl.fcntl(self.descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK
+        return bool(_fcntl(self.descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK)
 
     def is_cold(self, offset: int) -> bool:
         resident = self._resident
-        return _mincore(self._address + offset // _PAGE * _PAGE, 1, resident) == 0 and not resident.raw[0] & 1
+        return _mincore(self.address + offset // _PAGE * _PAGE, 1, resident) == 0 and not resident.raw[0] & 1
 
     def release(self) -> None:
         try:
             # If the process was stopped for so long that the lease ran out, the pages may be gone already.
-            if (loans := self._live_loans()) and os.fstat(self.descriptor).st_size >= self.file.size:
-                starts, stops = np.concatenate([loan.ranges.of_file(loan.number) for loan in loans], 1)
+            if (loans := list(filter(None, map(operator.call, self._loans)))) and os.fstat(
+                self.descriptor
+            ).st_size >= self.file.size:
+                starts, stops = np.concatenate([loan.ranges.of_file(loan.numbers[self]) for loan in loans], 1)
                 starts, stops = starts // _PAGE * _PAGE, -(stops // -_PAGE) * _PAGE
                 for _, start, stop in coalesce(np.zeros_like(starts), starts, stops, 0, sys.maxsize)[0]:
                     self._make_private(start, stop - start)
@@ -146,28 +161,25 @@ class MappedFile:
         if size:
             access, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON
             copy = _checked(_mmap(None, size, access, private, -1, 0))
-            ctypes.memmove(copy, self._address + start, size)
-            _checked(_mremap(copy, size, size, _MOVE_TO_FIXED_ADDRESS, self._address + start))
-
-    def _live_loans(self) -> list[_Loan]:
-        return [loan for loan in self._loans if loan.token() is not None]
+            ctypes.memmove(copy, self.address + start, size)
+            _checked(_mremap(copy, size, size, _MOVE_TO_FIXED_ADDRESS, self.address + start))
 
 
-def _views(lent: list[_Lent | None], ranges: Ranges, dtype: np.dtype[Any] | None) -> list[Any]:
+def _views(window: np.ndarray, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any]:
     """Memoryviews or `bytes`, or arrays if there is a dtype."""
-    files, starts, stops = ranges
-    wholes: list[Any]
-    if dtype is None:
-        # Views of labels would take longer to make than copies, and thousands of views keep the collector busy.
-        wholes = [whole for own in lent for whole in ((own.view, own.mapped.characters) if own else (None, None))]
-        files = 2 * files + (stops - starts <= _WORTH_A_VIEW)
-    elif ((starts | stops) % dtype.itemsize).any():
-        return [view if view is None else np.frombuffer(view, dtype) for view in _views(lent, ranges, None)]
-    else:  # Slicing one array takes a quarter of the time.
-        wholes = [own and np.frombuffer(own.view, dtype, len(own.view) // dtype.itemsize) for own in lent]
-        starts, stops = starts // dtype.itemsize, stops // dtype.itemsize
-    each = zip(map(wholes.__getitem__, files.tolist()), starts.tolist(), stops.tolist(), strict=True)
-    return [whole if whole is None else whole[start:stop] for whole, start, stop in each]
+    if dtype is not None:
+        if (starts % dtype.itemsize | stops % dtype.itemsize).any():
+            return [np.frombuffer(view, dtype) for view in _views(window, starts, stops, None)]
+        # Slicing one array takes a quarter of the time.
+        whole = np.frombuffer(window.data, dtype, len(window) // dtype.itemsize)
+        bounds = (starts // dtype.itemsize).tolist(), (stops // dtype.itemsize).tolist()
+        return [whole[start:stop] for start, stop in zip(*bounds, strict=True)]
+    # Views of labels would take longer to make than copies, and thousands of views keep the collector busy.
+    copied = stops - starts <= _WORTH_A_VIEW
+    window.take(starts[copied & (starts < stops)])  # Their page faults happen here, without the GIL.
+    wholes: list[Any] = [window.data, ctypes.cast(window.ctypes.data, ctypes.POINTER(ctypes.c_char))]
+    each = zip(map(wholes.__getitem__, copied.tolist()), starts.tolist(), stops.tolist(), strict=True)
+    return [whole[start:stop] for whole, start, stop in each]
 
 
 def _lease(descriptor: int) -> bool:
@@ -194,19 +206,23 @@ class _OpenFiles:
         self._mapped: OrderedDict[File, MappedFile] = OrderedDict()  # The least recently used comes first.
         self._watcher: threading.Thread | None = None
 
-    def lend(self, files: list[File], ranges: Ranges, dtype: np.dtype[Any] | None) -> tuple[list[Any], list[int]]:
-        """A view of each range, with no copy. Also the files for which that is not safe: their ranges get `None`."""
+    def lend(self, files: list[File], ranges: Ranges, dtype: np.dtype[Any] | None) -> tuple[list[Any], Indices]:
+        """Views with no copy, and which of the ranges they are. For the others that is not safe."""
         for file in files:
             confirm_now(file)
+        loan = _Loan(ranges)
         with self._lock:
-            lent = [self._lend(file, ranges, number) for number, file in enumerate(files)]
+            lent = [self._lend(file, loan, number) for number, file in enumerate(files)]
             step = max(16, len(ranges.stops) // _PROBES)
             probes = zip(ranges.files[::step].tolist(), ranges.stops[::step].tolist(), strict=True)
-            cold = any(own.mapped.is_cold(stop - 1) for number, stop in probes if stop and (own := lent[number]))
-        for number, own in enumerate(lent if cold else ()):
-            if own:
-                self._read_ahead(own.mapped, *ranges.of_file(number).tolist())
-        return _views(lent, ranges, dtype), [at for at, own in enumerate(lent) if not own]
+            cold = any(own.is_cold(stop - 1) for number, stop in probes if stop and (own := lent[number]))
+        if not loan.numbers:
+            return [], np.arange(0)
+        for mapped, number in loan.numbers.items() if cold else ():
+            self._read_ahead(mapped, *ranges.of_file(number).tolist())
+        window, places = loan.window(len(files))
+        (rows,) = ((places := places[ranges.files]) >= 0).nonzero()
+        return _views(window, (places + ranges.starts)[rows], (places + ranges.stops)[rows], dtype), rows
 
     @contextlib.contextmanager
     def pinned(self, file: File) -> Iterator[memoryview]:
@@ -228,12 +244,15 @@ class _OpenFiles:
             os.close(mapped.descriptor)
         _OpenFiles.__init__(self)
 
-    def _lend(self, file: File, ranges: Ranges, number: int) -> _Lent | None:
+    def _lend(self, file: File, loan: _Loan, number: int) -> MappedFile | None:
         try:
             mapped = self._get(file) if file.size else None
         except OSError:  # Some file systems cannot map. A real fault will meet the copying read too.
             return None
-        return _Lent(mapped, mapped.lend(ranges, number)) if mapped and mapped.leased else None
+        if not (mapped and mapped.leased):
+            return None
+        mapped.lend(loan, number)
+        return mapped
 
     def _read_ahead(self, mapped: MappedFile, starts: list[int], stops: list[int]) -> None:
         with self._lock:

@@ -36,10 +36,13 @@ def leases(files):
         pytest.skip("this file system grants no leases, so nothing is mapped")
 
 
-@pytest.mark.parametrize("way", ["mapped", "no lease", "too many files"])
+@pytest.mark.parametrize("way", ["mapped", "no lease", "some leases", "too many files"])
 def test_ranges(files, way, limit, monkeypatch):
     if way == "no lease":
         monkeypatch.setattr(mapping, "_lease", lambda descriptor: False)
+    if way == "some leases":
+        lease = mapping._lease
+        monkeypatch.setattr(mapping, "_lease", lambda it: os.fstat(it).st_size != len(DATA) - 1 and lease(it))
     limit("open_files", 2 if way == "too many files" else 256)
     wanted = [(3, 10, 20), (0, 5, 5), (3, 15, 200_000), (1, 299_990, 299_999), (3, 10, 20)]
     assert [bytes(data) for data in ranges(files, *wanted)] == [DATA[n + a : n + b] for n, a, b in wanted]
@@ -108,6 +111,14 @@ os.truncate(path, 0)
 sys.stdout.buffer.write(array.tobytes())
 """
     assert subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout == DATA[70_002:]
+
+
+def test_views_of_one_read_outlive_the_closing_and_truncation_of_all_its_files(files, tmp_path, leases):
+    views = ranges(files, *((number, 5000 * number, 90_000) for number in (4, 0, 5, 2)))
+    open_files.release_all()
+    for path in tmp_path.glob("*.bin"):
+        os.truncate(path, 0)
+    assert views == [DATA[5001 * number : 90_000 + number] for number in (4, 0, 5, 2)]
 
 
 def test_open_files_are_bounded_and_let_go(tmp_path, files, limit):

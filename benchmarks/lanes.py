@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import resource
 import threading
 import time
 from pathlib import Path
@@ -13,6 +15,7 @@ from unittest import mock
 import jax
 import numpy as np
 
+import jax_loader as jl
 from benchmarks import shards
 from jax_loader._native.library import library
 from jax_loader._transform import c_api, keying
@@ -55,10 +58,21 @@ def _screening(*arguments: Any, **options: Any) -> Graph:
     return dataclasses.replace(graph, images=frozenset(graph.feeds))
 
 
-def microseconds_a_photo(photos: Path, scratch: Path, rounds: int) -> tuple[list[float], list[float]]:
+def _linked_shards(photos: Path, scratch: Path, count: int) -> jl.Source:
+    """Links, so that the page cache holds them all. Each is still opened and mapped as a file of its own."""
+    if not (folder := scratch / f"{count} shards").exists():
+        folder.mkdir()
+        for number, shard in zip(range(count), itertools.cycle(shards.written(photos, scratch, "tar").iterdir())):
+            (folder / f"{number}.tar").hardlink_to(shard)
+    return jl.read_webdataset(folder).rename({"jpg": "image", "cls": "label"}).shuffle()
+
+
+def microseconds_a_photo(
+    photos: Path, scratch: Path, rounds: int, shard_count: int = 8, open_files: int = jl.limits.open_files
+) -> tuple[list[float], list[float]]:
     """The CPU time of all Python's threads, and that less the calls which are known to release the GIL.
 
-    The second is still at least the time under the GIL, since it includes system calls. DALI's threads take none.
+    The second still includes system calls and page faults, which mostly run without it. DALI's threads take none.
     """
     jax.config.update("jax_num_cpu_devices", LANES)
     released = _WithoutTheGil()
@@ -66,7 +80,9 @@ def microseconds_a_photo(photos: Path, scratch: Path, rounds: int) -> tuple[list
     released.watch(c_api._libdali(), "daliTensorListAttachSamples", "daliPipelineFeedInput", "daliTensorListDecRef")
     released.watch(keying, "start_run", "finish_run")
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
-    source = shards.from_shards(photos, scratch, "tar")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    jl.limits.open_files = open_files
+    source = _linked_shards(photos, scratch, shard_count)
     with (
         mock.patch("jax_loader._plan.layout._is_nvidia", lambda device: True),
         mock.patch(

@@ -97,7 +97,7 @@ def video_clips(at: Setting) -> Result:
     folder = _video_folder(at.scratch)
     peers = {"torchcodec": with_torchcodec, "decord": with_decord, "PyAV": with_pyav}
     contenders = {f"By hand, {name}": partial(peer_clips, folder, clip) for name, clip in peers.items()}
-    slowly = dataclasses.replace(at, seconds=3 * at.seconds)  # A second has only a few batches.
+    slowly = dataclasses.replace(at, seconds=8 * at.seconds)  # A second has a few batches, and clips differ in cost.
     rates = slowly.race({"jax_loader": partial(our_clips, folder), **contenders})
     return Result([ratio(rates, "jax_loader", "By hand", 1.2)], rates, "clips")
 
@@ -127,7 +127,8 @@ def zarr_chunks(path: Path, threads: int) -> Iterator[int]:
 def zarr_rows(at: Setting) -> Result:
     alone(partial(_write_zarr, path := at.scratch / "rows.zarr"))
     peers = {f"zarr, whole chunks, threads={count}": partial(zarr_chunks, path, count) for count in (1, THREADS, 8)}
-    rates = at.race({"jax_loader": partial(our_rows, path), **peers})
+    slowly = dataclasses.replace(at, seconds=3 * at.seconds)  # Rows come in bursts, eight chunks at a time.
+    rates = slowly.race({"jax_loader": partial(our_rows, path), **peers})
     return Result([ratio(rates, "jax_loader", "zarr", 0.8)], rates, "rows")
 
 

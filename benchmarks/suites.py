@@ -138,11 +138,15 @@ def caches(at: Setting) -> Result:
 
 
 def eight_lanes(at: Setting) -> Result:
-    total, held = alone(partial(lanes.microseconds_a_photo, at.photos, at.scratch, 10 * at.rounds))
+    measure = partial(lanes.microseconds_a_photo, at.photos, at.scratch, 10 * at.rounds)
+    total, held = alone(measure)
+    mapped, copied = (alone(partial(measure, 1024, *open_files))[0] for open_files in ([1024], []))
     figures = [
         Figure.of("Under the GIL, for a photo", held, at_most=7, unit=" µs"),
         Figure.of("Under the GIL, for a batch", [time * lanes.LANES * lanes.ROWS / 1000 for time in held], unit=" ms"),
         Figure.of("All of Python's threads, for a photo", total, unit=" µs"),
+        Figure.of("The same from 1,024 shards, with `open_files` at 1,024", mapped, unit=" µs"),
+        Figure.of("The same from 1,024 shards, which are copied by default", copied, unit=" µs"),
     ]
     return Result(figures)
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_loader._base.byte_ranges import welcoming
 from jax_loader._base.columns import Columns, Indices, Kind
 from jax_loader._base.conversion import to_batch, to_host
 from jax_loader._base.errors import BadRecord, FieldError, LoaderError, RecordError, SetupError, isolate_bad_rows
@@ -28,6 +29,7 @@ from jax_loader._loader import pickling
 from jax_loader._loader.settings import ORIGIN_TAKEN, Settings
 from jax_loader._nodes.leaves.leaf import reading_once, used_twice
 from jax_loader._plan.batches import Batching, BatchPlan
+from jax_loader._plan.graph import walk
 from jax_loader._plan.probe import fields_of, first_good_row
 from jax_loader._plan.rows import Rows, flat_origins
 from jax_loader._plan.scope import Runtime
@@ -106,6 +108,7 @@ class HostWork:
         self._batching, self._first_gpu = batching_of(settings, graph), next(iter(capacities))
         self._stage = TransformStage(graph, capacities, self.runtime.workers, settings.host_fields) if graph else None
         self._shared_readers = used_twice(self._batching.nodes.values())
+        self._direct = all(step.passes_columns for node in self._batching.nodes.values() for step in walk(node))
         self._example: Columns | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -230,7 +233,8 @@ class HostWork:
     def _inputs(self, part: Part) -> list[Columns]:
         assert self._stage
         wanted = map(self._stage.wanted, range(len(part.sources)))
-        return [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
+        with welcoming(self._direct):
+            return [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
 
     def close(self, wait: float = 0) -> None:
         if self._stage:

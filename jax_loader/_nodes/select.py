@@ -30,7 +30,7 @@ def check_fields(upstream: Node, names: Iterable[str], action: str) -> list[str]
 
 class Select(Stage):
     kind = "select"
-    traceable = True
+    traceable = passes_columns = True
 
     def __init__(self, upstream: Node, names: tuple[str, ...]) -> None:
         super().__init__(upstream)
@@ -66,7 +66,7 @@ class Select(Stage):
 
 class Rename(Stage):
     kind = "rename"
-    traceable = True
+    traceable = passes_columns = True
 
     def __init__(self, upstream: Node, names: Mapping[str, str]) -> None:
         super().__init__(upstream)

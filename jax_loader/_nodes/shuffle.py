@@ -23,7 +23,7 @@ from jax_loader._state.keys import Words, fold, host_key, named_key, seed_number
 
 class Shuffle(Indexed):
     kind = "shuffle"
-    reorders = True
+    reorders = passes_columns = True
     upstream: Node
 
     def __init__(

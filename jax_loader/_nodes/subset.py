@@ -21,7 +21,7 @@ class Subset(Indexed):
     """The same records of `upstream` in every epoch."""
 
     upstream: Node
-    traceable = True
+    traceable = passes_columns = True
 
     @abc.abstractmethod
     def choose(self, offsets: Any) -> Any:

@@ -57,6 +57,7 @@ class Node(abc.ABC):
     traced_code: Hashable = ()  # Users' functions that its traced form calls.
     indexed = False  # It has `locate`.
     traceable = False  # It has `trace`.
+    passes_columns = False  # It never looks at the values of a column, so that may be `ByteRanges`.
     endless = False  # It is known never to leave epoch 0.
     reorders = False  # Its own order changes with the epoch or the seed.
     randomises = False  # Its own values do.

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
+from jax_loader._base.byte_ranges import ByteRanges
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import beyond_limit, limits
@@ -110,13 +111,15 @@ class FileSet:
 
     def read_ranges(self, numbers: Indices, starts: Indices, stops: Indices) -> list[Data]:
         """Bytes `starts[i]` to `stops[i]` of file `numbers[i]`, in one go. They stay valid while held."""
-        return self._ranges(numbers, starts, stops, None)
+        return list(self.read_views(numbers, starts, stops))
 
     def read_arrays(self, numbers: Indices, starts: Indices, stops: Indices, dtype: np.dtype[Any]) -> list[Any]:
         """As `read_ranges`, with each range of bytes as a flat array."""
-        return self._ranges(numbers, starts, stops, dtype)
+        views = self.read_views(numbers, starts, stops)
+        return views.arrays(dtype) if isinstance(views, ByteRanges) else [np.frombuffer(it, dtype) for it in views]
 
-    def _ranges(self, numbers: Indices, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any]:
+    def read_views(self, numbers: Indices, starts: Indices, stops: Indices) -> Sequence[Data]:
+        """As `read_ranges`, but as `ByteRanges` where all can be mapped."""
         starts, stops = starts.astype(np.int64), stops.astype(np.int64)
         if (outside := (starts < 0) | (stops < starts) | (stops > self.sizes[numbers])).any():
             row = int(outside.argmax())
@@ -124,16 +127,16 @@ class FileSet:
             raise LoaderError(f"{path} has no bytes {starts[row]:,} to {stops[row]:,}. It is truncated or damaged")
         # With more files than may stay open, each mapping would serve one record, and cost more than a copy.
         if not self.local or len(self) > limits.open_files:
-            return _viewed(self.copy_ranges(numbers, starts, stops), dtype)
+            return self.copy_ranges(numbers, starts, stops)
         used = np.bincount(numbers, minlength=1).nonzero()[0]
         ranges = Ranges(used.searchsorted(numbers), starts, stops)
-        views, lent = open_files.lend(list(map(self._every_file.__getitem__, used.tolist())), ranges, dtype)
+        views, lent = open_files.lend(list(map(self._every_file.__getitem__, used.tolist())), ranges)
         if len(lent) == len(numbers):
             return views
         data: list[Any] = [None] * len(numbers)
         rows = np.delete(np.arange(len(numbers)), lent)
         fill(data, lent, views)
-        fill(data, rows, _viewed(self.copy_ranges(numbers[rows], starts[rows], stops[rows]), dtype))
+        fill(data, rows, self.copy_ranges(numbers[rows], starts[rows], stops[rows]))
         return data
 
     def open(self, number: int, buffer: int = 0) -> BinaryIO:
@@ -158,10 +161,6 @@ class FileSet:
         copies = self.store.read_spans([(file, span[1], span[2]) for file, span in zip(files, spans, strict=True)])
         places = zip(span_of, starts.tolist(), stops.tolist(), strict=True)
         return [memoryview(copies[at])[start - spans[at][1] : stop - spans[at][1]] for at, start, stop in places]
-
-
-def _viewed(ranges: list[Data], dtype: np.dtype[Any] | None) -> list[Any]:
-    return ranges if dtype is None else [np.frombuffer(data, dtype) for data in ranges]
 
 
 def fill(target: list[Any], rows: Indices, values: Sequence[Any]) -> None:

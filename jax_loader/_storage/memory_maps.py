@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_loader._base.byte_ranges import ByteRanges
 from jax_loader._base.columns import Indices
 from jax_loader._base.limits import limits
 from jax_loader._base.threads import Lock
@@ -36,7 +37,6 @@ _MOVE_TO_FIXED_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _FAILED = ctypes.c_void_p(-1).value
 _address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _PROBES = 4  # Of a read's ranges, to see whether they are in the page cache.
-_WORTH_A_VIEW = 64  # Bytes.
 _ADDRESS = operator.attrgetter("address")
 _TICK = 0.05
 _IDLE_TICKS = 20
@@ -165,23 +165,6 @@ class MappedFile:
             _checked(_mremap(copy, size, size, _MOVE_TO_FIXED_ADDRESS, self.address + start))
 
 
-def _views(window: np.ndarray, starts: Indices, stops: Indices, dtype: np.dtype[Any] | None) -> list[Any]:
-    """Memoryviews or `bytes`, or arrays if there is a dtype."""
-    if dtype is not None:
-        if (starts % dtype.itemsize | stops % dtype.itemsize).any():
-            return [np.frombuffer(view, dtype) for view in _views(window, starts, stops, None)]
-        # Slicing one array takes a quarter of the time.
-        whole = np.frombuffer(window.data, dtype, len(window) // dtype.itemsize)
-        bounds = (starts // dtype.itemsize).tolist(), (stops // dtype.itemsize).tolist()
-        return [whole[start:stop] for start, stop in zip(*bounds, strict=True)]
-    # Views of labels would take longer to make than copies, and thousands of views keep the collector busy.
-    copied = stops - starts <= _WORTH_A_VIEW
-    window.take(starts[copied & (starts < stops)])  # Their page faults happen here, without the GIL.
-    wholes: list[Any] = [window.data, ctypes.cast(window.ctypes.data, ctypes.POINTER(ctypes.c_char))]
-    each = zip(map(wholes.__getitem__, copied.tolist()), starts.tolist(), stops.tolist(), strict=True)
-    return [whole[start:stop] for whole, start, stop in each]
-
-
 def _lease(descriptor: int) -> bool:
     """Refused for another user's file, one that is open for writing, and on most network file systems."""
     if sys.platform != "linux":
@@ -206,7 +189,7 @@ class _OpenFiles:
         self._mapped: OrderedDict[File, MappedFile] = OrderedDict()  # The least recently used comes first.
         self._watcher: threading.Thread | None = None
 
-    def lend(self, files: list[File], ranges: Ranges, dtype: np.dtype[Any] | None) -> tuple[list[Any], Indices]:
+    def lend(self, files: list[File], ranges: Ranges) -> tuple[ByteRanges, Indices]:
         """Views with no copy, and which of the ranges they are. For the others that is not safe."""
         for file in files:
             confirm_now(file)
@@ -217,12 +200,12 @@ class _OpenFiles:
             probes = zip(ranges.files[::step].tolist(), ranges.stops[::step].tolist(), strict=True)
             cold = any(own.is_cold(stop - 1) for number, stop in probes if stop and (own := lent[number]))
         if not loan.numbers:
-            return [], np.arange(0)
+            return ByteRanges(np.empty(0, np.uint8), none := np.arange(0), none), none
         for mapped, number in loan.numbers.items() if cold else ():
             self._read_ahead(mapped, *ranges.of_file(number).tolist())
         window, places = loan.window(len(files))
         (rows,) = ((places := places[ranges.files]) >= 0).nonzero()
-        return _views(window, (places + ranges.starts)[rows], (places + ranges.stops)[rows], dtype), rows
+        return ByteRanges(window, (places + ranges.starts)[rows], (places + ranges.stops)[rows]), rows
 
     @contextlib.contextmanager
     def pinned(self, file: File) -> Iterator[memoryview]:

@@ -9,7 +9,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -89,6 +89,10 @@ class Unpacked:
             else:
                 fill(data, rows, self._use(number, functools.partial(self._ranges, starts[rows], stops[rows])))
         return data
+
+    def read_views(self, numbers: Indices, starts: Indices, stops: Indices) -> Sequence[Data]:
+        read = self.files.read_views if (self._codecs[numbers] == _PLAIN).all() else self.read_ranges
+        return read(numbers, starts, stops)
 
     def _ranges(self, starts: Indices, stops: Indices, copy: FileSet, number: int) -> list[Data]:
         read = copy.copy_ranges if len(self.files) > limits.open_files else copy.read_ranges

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.columns import Indices
+from jax_loader._base.byte_ranges import ByteRanges
 from jax_loader._native.library import is_built
 from jax_loader._transform.dali import dali
+from jax_loader._transform.tensors import Files
 
 _TESTED = ("2.4.0",)
 _PYBIND_ABI = b"system_libstdcpp_gxx_abi_1xxx_use_cxx11_abi_1"
@@ -63,10 +64,11 @@ def handle_of(pipeline: Any) -> Any:
 
 
 class TensorList:
-    """Bytes at these addresses and sizes. It does not keep them alive, and neither does a pipeline that is fed it."""
+    """It keeps the files alive. A pipeline that is fed it does not."""
 
-    def __init__(self, spans: Indices) -> None:
-        self._handle, self._api = _pointer(), _libdali()
+    def __init__(self, files: Files | ByteRanges) -> None:
+        self._handle, self._api, self._files = _pointer(), _libdali(), files
+        spans = files.spans()
         samples = np.zeros((len(spans), 5), np.int64)  # Each has a rank, a shape, a dtype, a layout and an address.
         samples[:, 0], samples[:, 4] = 1, spans[:, 0]
         samples[:, 1] = spans.ctypes.data + spans.strides[1] + spans.strides[0] * np.arange(len(spans))

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
+from jax_loader._base.byte_ranges import ByteRanges
 from jax_loader._base.errors import BadRecord, LoaderError, SetupError
 from jax_loader._base.threads import Latch, Lock
 from jax_loader._transform import c_api, keying
@@ -113,8 +114,8 @@ class Runner:
                 queue = None  # A failure's traceback must not keep the pipeline's threads.
 
     def _as_fed(self, name: str, data: Any) -> Any:
-        direct = isinstance(data, Files) and name in self._graph.only_parsed and c_api.is_usable()
-        return data if direct else as_tensors(data)
+        direct = isinstance(data, Files | ByteRanges) and name in self._graph.only_parsed and c_api.is_usable()
+        return c_api.TensorList(data) if direct else as_tensors(data)
 
     def _feed(
         self, tensors: Mapping[str, Any], forms: tuple[Any, ...], count: int, done: Latch
@@ -129,8 +130,8 @@ class Runner:
             try:
                 queue.pending.append(tensors)
                 for name, data in tensors.items():
-                    if isinstance(data, Files):
-                        data.tensor_list().feed(queue.handle, name)
+                    if isinstance(data, c_api.TensorList):
+                        data.feed(queue.handle, name)
                     else:
                         keying.feed(queue.pipeline, name, data)
                 keying.start_run(queue.pipeline)

@@ -7,9 +7,10 @@ passed `fn.peek_image_shape`, which runs the same parser safely.
 """
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax_loader._base.byte_ranges import ByteRanges
 from jax_loader._base.errors import BadRecord, among, suspecting
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header
@@ -42,9 +43,9 @@ class ImageScreen:
     def __init__(self, graph: Graph, capacity: int) -> None:
         self._runner, self._input = Runner(graph, capacity, 1, None), graph.feeds[0].name
 
-    def screened(self, column: Any) -> tuple[list[Any], bool]:
+    def screened(self, column: Any) -> tuple[Sequence[Any], bool]:
         """The files to decode, and whether they are safe in a large run. A bad one raises `BadRecord`."""
-        if (files := as_files(column)) is None:
+        if (files := column if type(column) is ByteRanges else as_files(column)) is None:
             return list(column), False  # It gets its error when it is fed.
         if not (doubtful := _doubtful(files)):
             return files, True
@@ -71,7 +72,7 @@ class ImageScreen:
         self._runner.close()
 
 
-def _doubtful(files: Files) -> list[int]:
+def _doubtful(files: Files | ByteRanges) -> list[int]:
     """All rows but the plain JPEGs that are whole and within the limit."""
     if not is_built():
         return list(range(len(files)))

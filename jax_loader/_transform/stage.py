@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_loader._base.byte_ranges import ByteRanges
 from jax_loader._base.columns import Columns, Wanted, empty_aligned, kind_of
 from jax_loader._base.conversion import to_array, to_batch
 from jax_loader._base.errors import BadRecord, FieldError, among
@@ -52,6 +53,7 @@ class TransformStage:
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int
     ) -> list[tuple[slice, dict[str, Any]]]:
         """Fields for `count` rows at consecutive positions, by DALI run."""
+        columns = [self._listed(source, own) for source, own in enumerate(columns)]
         lengths = {feed: own for feed in self._pictures if (own := frames_in(feed.field, self._column(columns, feed)))}
         if not lengths:
             return self._run_once(gpu, columns, seed, position, count)
@@ -65,6 +67,12 @@ class TransformStage:
             runs = self._run_once(gpu, own_columns, seed, position, count, functools.partial(windows.empty, at))
             windows.add(at, runs)
         return [(slice(0, count), windows.arrays())]
+
+    def _listed(self, source: int, columns: Columns) -> Columns:
+        return {
+            name: list(column) if type(column) is ByteRanges and (source, name) not in self._graph.unseen else column
+            for name, column in columns.items()
+        }
 
     def _run_once(
         self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int, empty: _Empty = _fresh

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_loader._base.byte_ranges import ByteRanges
 from jax_loader._base.columns import Column, Indices
 from jax_loader._base.conversion import check_present, narrowed_floats, numbers, ragged, to_array
 from jax_loader._base.errors import FieldError
 from jax_loader._native.library import spans_of
 from jax_loader._plan.user_code import common_dtype
-from jax_loader._transform.c_api import TensorList
 from jax_loader._transform.dali import dali
 
 BUFFERS = {bytes, memoryview, bytearray}  # The types of an encoded file.
@@ -25,21 +25,16 @@ class Files(list[Any]):
 
     # `cached_property` would make all lanes share one lock, before Python 3.12.
     _spans: Indices | None = None
-    _tensor_list: TensorList | None = None
 
     def spans(self) -> Indices:
         if self._spans is None:
             self._spans = spans_of(self)
         return self._spans
 
-    def tensor_list(self) -> TensorList:
-        self._tensor_list = self._tensor_list or TensorList(self.spans())
-        return self._tensor_list
-
 
 def for_dali(name: str, column: Column) -> Any:
     """One dense array, or a list of buffers with one dtype and rank. Nothing is fed until every input has passed."""
-    if isinstance(column, Files):
+    if isinstance(column, Files | ByteRanges):
         return column
     if not isinstance(column, list):
         array = np.asarray(column)
@@ -91,7 +86,7 @@ def cut(data: Any, rows: slice) -> Any:
 
 def form_of(data: Any) -> tuple[Any, int]:
     """The dtype and rank. A pipeline that sees either change is unusable."""
-    if isinstance(data, list) and not isinstance(data[0], np.ndarray):
+    if isinstance(data, Files | ByteRanges):
         return np.dtype(np.uint8), 1
     return (data[0].dtype, data[0].ndim) if isinstance(data, list) else (data.dtype, data.ndim - 1)
 
@@ -99,7 +94,7 @@ def form_of(data: Any) -> tuple[Any, int]:
 def as_tensors(data: Any) -> Any:
     """Spares DALI's Python from inspecting every sample."""
     tensors = dali.tensors
-    return list(map(tensors.TensorCPU, data)) if isinstance(data, list) else tensors.TensorListCPU(data)
+    return list(map(tensors.TensorCPU, data)) if isinstance(data, list | ByteRanges) else tensors.TensorListCPU(data)
 
 
 def dense_output(name: str, output: Any) -> Any:

@@ -128,6 +128,12 @@ class Graph:
         return {it.source: tuple(dict.fromkeys(own.field for own in feeds if own.source == it.source)) for it in feeds}
 
     @functools.cached_property
+    def unseen(self) -> set[tuple[int, str]]:
+        """The source and the name of each field that is only fed to DALI, as it is."""
+        seen = [feed for feed in self.feeds if feed.prepare or self.routine]
+        return {it[:2] for it in self.feeds} - {it[:2] for it in (*seen, *self.passed.values(), *self.host_feeds)}
+
+    @functools.cached_property
     def host_feeds(self) -> list[Feed]:
         """What `finishes` need."""
         return list(filter(is_feed, jax.tree.leaves([it.inputs for it in self.finishes.values()], is_feed)))

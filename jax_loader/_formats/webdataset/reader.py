@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_loader._base.byte_ranges import welcome
 from jax_loader._base.columns import MISSING, Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import limits
@@ -54,12 +55,15 @@ class WebDatasetReader(ShardReader):
         return self._fetch(shards, starts, np.where(stops - starts > limits.record_bytes, starts, stops))
 
     def _fetch(self, shards: Indices, starts: Indices, stops: Indices) -> Sequence[Sequence[Any]]:
-        data = self._members.shards.read_ranges(np.concatenate([shards] * len(starts)), starts.ravel(), stops.ravel())
+        data = self._members.shards.read_views(np.concatenate([shards] * len(starts)), starts.ravel(), stops.ravel())
         return [data[at : at + len(shards)] for at in range(0, len(data), len(shards))]
 
 
 def _column(field: str, members: Sequence[Any], starts: Indices) -> Column:
     decoder, gaps = decoding(field)[1], not starts.all()
+    if decoder is None and not gaps and welcome.get():
+        return members
+    members = list(members)
     if gaps:
         members = [member if start else MISSING for member, start in zip(members, starts.tolist(), strict=True)]
     if decoder is None:

@@ -1,7 +1,7 @@
 """Runs one operator of a dynamic transform: refuses it if it cannot be exact, and shields decoders from bad files."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_loader._base.errors import BadRecord, LoaderError
@@ -52,7 +52,7 @@ def run_operator(step: Step, files_of: Callable[[Any], list[Any]], screen: Image
         raise translated(error, gpu, f"{step.name} failed") from error
 
 
-def _decode(step: Step, files: list[Any], screen: ImageScreen) -> Any:
+def _decode(step: Step, files: Sequence[Any], screen: ImageScreen) -> Any:
     try:
         screened, safe = screen.screened(files)
         unchanged = all(map(operator.is_, screened, files))
@@ -64,7 +64,7 @@ def _decode(step: Step, files: list[Any], screen: ImageScreen) -> Any:
         return _decode_screened(step, _as_input(step, screened), safe)
 
 
-def _as_input(step: Step, files: list[Any]) -> Any:
+def _as_input(step: Step, files: Sequence[Any]) -> Any:
     return ndd.as_tensor(as_tensors(files)[0]) if step.rows is None else batch_of(as_tensors(files))
 
 

@@ -29,6 +29,8 @@ def welcoming(value: bool) -> Iterator[None]:
 class ByteRanges(Sequence[Any]):
     """Its values are memoryviews, or `bytes` if they are short. No other part of `buffer` is touched."""
 
+    _spans: Indices | None = None
+
     def __init__(self, buffer: np.ndarray, starts: Indices, stops: Indices) -> None:
         self._buffer, self._starts, self._stops = buffer, starts, stops
 
@@ -58,6 +60,7 @@ class ByteRanges(Sequence[Any]):
 
     def spans(self) -> Indices:
         """A row for each, with its address and its size."""
-        spans = np.empty((len(self), 2), np.int64)
-        spans[:, 0], spans[:, 1] = self._starts + self._buffer.ctypes.data, self._stops - self._starts
-        return spans
+        if self._spans is None:
+            self._spans = spans = np.empty((len(self), 2), np.int64)
+            spans[:, 0], spans[:, 1] = self._starts + self._buffer.ctypes.data, self._stops - self._starts
+        return self._spans

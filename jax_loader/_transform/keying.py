@@ -100,11 +100,32 @@ def key_operators(
 
 def random_state(seed: int, ordinal: int, position: int, count: int) -> NDArray[np.uint32]:
     """For a run of `count` rows that starts at `position`. DALI reads the first row, so any slice serves too."""
+    _fill(state := np.zeros(count, _PHILOX), seed, ordinal, position)
+    return _as_words(state)
+
+
+class RandomStates:
+    """Those of every operator, for one run after another. DALI's tensors take longer to make than to fill."""
+
+    def __init__(self, names: Mapping[int, str], count: int) -> None:
+        self._states = {ordinal: np.zeros(count, _PHILOX) for ordinal in names}
+        self._tensors = {names[at]: dali.tensors.TensorListCPU(_as_words(it)) for at, it in self._states.items()}
+
+    def tensors(self, seed: int, position: int) -> dict[str, Any]:
+        """By the input's name. This overwrites those of the call before."""
+        for ordinal, state in self._states.items():
+            _fill(state, seed, ordinal, position)
+        return self._tensors
+
+
+def _fill(state: np.ndarray, seed: int, ordinal: int, position: int) -> None:
     high, low = host_key(seed, f"transform operator {ordinal}")
-    state = np.zeros(count, _PHILOX)
     state["key"] = high << 32 | low
-    state["high"] = _counters(count) + np.uint64(position * _SKIP_PER_SAMPLE % 2**64)
-    return state.view(np.uint32).reshape(count, 7)
+    state["high"] = _counters(len(state)) + np.uint64(position * _SKIP_PER_SAMPLE % 2**64)
+
+
+def _as_words(state: np.ndarray) -> NDArray[np.uint32]:
+    return state.view(np.uint32).reshape(len(state), 7)
 
 
 @functools.lru_cache(maxsize=64)

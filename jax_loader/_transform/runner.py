@@ -88,16 +88,24 @@ class Runner:
 
     def __init__(self, graph: Graph, capacity: int, threads: int, gpu: int | None) -> None:
         self._graph, self._capacity, self._threads, self._gpu = graph, capacity, threads, gpu
+        self._spare_states: dict[int, list[keying.RandomStates]] = {capacity: []}  # Only for runs of full size.
         self._feeding = Lock()
         self._queue: _RunQueue | None = None
         self._closed = False
 
     def run(self, inputs: Mapping[str, Any], seed: int, position: int, count: int) -> list[Any]:
         """DALI's outputs for `count` rows at consecutive positions. They are never overwritten."""
-        states = self._graph.random_states.items()
-        inputs = {**inputs, **{name: keying.random_state(seed, ordinal, position, count) for ordinal, name in states}}
-        forms = tuple(form_of(data) for data in inputs.values())
-        tensors = {name: self._as_fed(name, data) for name, data in inputs.items()}
+        spare = self._spare_states.get(count, [])
+        try:
+            states = spare.pop()
+        except IndexError:
+            states = keying.RandomStates(self._graph.random_states, count)
+        tensors = {name: self._as_fed(name, data) for name, data in inputs.items()} | states.tensors(seed, position)
+        outputs = self._run(tensors, tuple(map(form_of, inputs.values())), count)
+        spare.append(states)  # Not after a failure, when DALI may still be reading them.
+        return outputs
+
+    def _run(self, tensors: Mapping[str, Any], forms: tuple[Any, ...], count: int) -> list[Any]:
         queue: _RunQueue | None
         while True:
             done = Latch()

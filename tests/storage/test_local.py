@@ -114,11 +114,11 @@ sys.stdout.buffer.write(array.tobytes())
 
 
 def test_views_of_one_read_outlive_the_closing_and_truncation_of_all_its_files(files, tmp_path, leases):
-    views = ranges(files, *((number, 5000 * number, 90_000) for number in (4, 0, 5, 2)))
+    views = ranges(files, *((number, 40_000 * number, 40_000 * number + 9000) for number in (4, 0, 5, 2)))
     open_files.release_all()
     for path in tmp_path.glob("*.bin"):
         os.truncate(path, 0)
-    assert views == [DATA[5001 * number : 90_000 + number] for number in (4, 0, 5, 2)]
+    assert views == [DATA[40_001 * number :][:9000] for number in (4, 0, 5, 2)]
 
 
 def test_open_files_are_bounded_and_let_go(tmp_path, files, limit):

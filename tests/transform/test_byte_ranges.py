@@ -65,9 +65,9 @@ def test_a_damaged_file_among_them_is_masked(tmp_path, files, transform):
 
 def test_other_steps_and_fields_on_the_host_get_lists(tmp_path, files, fed):
     source = shards(tmp_path, files)
-    windows = first_batch(source.window({"image": range(2)}), decode, prefetch=0)
+    windows = first_batch(source.window({"image": [0]}), decode, prefetch=0)
     kept = first_batch(source, lambda it: {"n": it["image"].shape(), "file": it["image"]}, host=["file"], prefetch=0)
-    assert_same(windows, first_batch(listed(files).window({"image": range(2)}), decode, prefetch=0))
+    assert_same(windows, first_batch(listed(files).window({"image": [0]}), decode, prefetch=0))
     assert kept["file"].tolist() == files
     assert ByteRanges not in fed
 

@@ -26,7 +26,7 @@ Rows: TypeAlias = slice | Indices  # Rising, with no repeats.
 
 _CACHED_CHUNKS = 16  # A chunk is cached only if this many of its size fit in the cache.
 _CHUNKS_AT_ONCE = 8
-_LARGE_ROW = 4096  # Bytes.
+_LARGE_ROW = 1 << 16  # Bytes. Each copy hands the GIL over, which costs more than copying a smaller row twice.
 
 
 class Stored(NamedTuple):

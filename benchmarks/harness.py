@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +18,8 @@ from typing import Any, TypeAlias
 # Called once to set up. Each item of the iterator is the number of records in one batch that it has just made.
 Contender: TypeAlias = Callable[[], Iterator[int]]
 _WARM_UP = 0.5  # Of each round, so that no queue that filled beforehand is counted.
+_FAILED = "A contender failed. Its traceback is above"
+_TURN = 0.1  # Seconds. A shared machine's speed holds for this long, and refilling a CPU's caches takes far less.
 
 
 class NotRun(Exception):
@@ -40,6 +44,32 @@ def race(contenders: Mapping[str, Contender], rounds: int, seconds: float) -> di
     return results
 
 
+def interleaved(contenders: Mapping[str, Contender], rounds: int, seconds: float) -> dict[str, list[float] | str]:
+    """As `race`, but each round is cut into short turns, so that a drift in the machine's speed meets all alike.
+
+    Only for work that the CPU bounds: a wait for a network or a GPU would pass while others are timed.
+    """
+    results: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        running = {}
+        for name, contender in contenders.items():
+            records = multiprocessing.get_context("spawn").RawValue("q")
+            child = stack.enter_context(_Child(partial(_count, records), contender))
+            try:
+                child.ask(seconds)
+                running[name], results[name] = (child, records), []
+            except NotRun as reason:
+                results[name] = str(reason)
+        for _ in range(rounds):
+            before, spent = {name: records.value for name, (_, records) in running.items()}, dict.fromkeys(running, 0.0)
+            for turn in range(math.ceil(seconds / _TURN)):
+                for name in list(running)[:: -1 if turn % 2 else 1]:
+                    spent[name] += running[name][0].run_for(_TURN)
+            for name, (_, records) in running.items():
+                results[name].append((records.value - before[name]) / spent[name])
+    return results
+
+
 def alone(measure: Callable[[], Any]) -> Any:
     """The result of `measure()` in a new process."""
     with _Child(_answer, measure) as child:
@@ -60,11 +90,20 @@ class _Child:
         try:
             answer = self._pipe.recv()
         except EOFError:
-            raise RuntimeError("A contender failed. Its traceback is above") from None
+            raise RuntimeError(_FAILED) from None
         self._signal(signal.SIGSTOP)
         if isinstance(answer, NotRun):
             raise answer
         return answer
+
+    def run_for(self, seconds: float) -> float:
+        """How long it really ran."""
+        self._signal(signal.SIGCONT)
+        began = time.perf_counter()
+        if self._pipe.poll(seconds):
+            raise RuntimeError(_FAILED)
+        self._signal(signal.SIGSTOP)
+        return time.perf_counter() - began
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -105,6 +144,14 @@ def _serve(contender: Contender, pipe: Connection) -> None:
         pipe.send(_rate(batches, seconds))
 
 
+def _count(records: Any, contender: Contender, pipe: Connection) -> None:
+    next(batches := contender())
+    pipe.send(_rate(batches, pipe.recv()))
+    with pipe:  # Closing it tells of a failure.
+        for made in batches:
+            records.value += made
+
+
 def _rate(batches: Iterator[int], seconds: float) -> float:
     began, records = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < seconds:
@@ -123,3 +170,7 @@ class Setting:
     def race(self, contenders: Mapping[str, Contender], *, close: bool = False) -> dict[str, list[float] | str]:
         """A `close` race, with ratios near their targets, gets three times the rounds."""
         return race(contenders, self.rounds * (3 if close else 1), self.seconds)
+
+    def interleaved(self, contenders: Mapping[str, Contender], length: float = 3) -> dict[str, list[float] | str]:
+        """Only whole batches are counted, so its rounds are `length` times as long."""
+        return interleaved(contenders, self.rounds, self.seconds * length)

@@ -57,12 +57,17 @@ def our_windows(folder: Path) -> Iterator[int]:
     return stepped(chosen.shuffle().compiled(BATCH, transform=preset))
 
 
-def tfds_windows(folder: Path, *, whole_episodes: bool) -> Iterator[int]:
-    """Frames stay encoded through a shuffle buffer. Episodes are cut up by a gather, or by `Dataset.window`."""
+def tfds_windows(folder: Path, *, whole_episodes: bool, calls: int | None = None) -> Iterator[int]:
+    """Frames stay encoded through a shuffle buffer. Episodes are cut up by a gather, or by `Dataset.window`.
+
+    Without a number of parallel `calls`, tf.data tunes it.
+    """
     tfds = offline("tensorflow_datasets")
     import tensorflow as tf
 
     tf.config.set_visible_devices([], "GPU")
+    tf.config.threading.set_intra_op_parallelism_threads(1)  # The cores are busy with other rows.
+    parallel = {"num_parallel_calls": calls or tf.data.AUTOTUNE, "deterministic": False}
     span, encoded = _HISTORY - 1 + _CHUNK, tfds.decode.SkipDecoding()
 
     class WithoutWrist(tfds.decode.PartialDecoding):  # The base class cannot look inside a `Dataset` feature.
@@ -99,20 +104,20 @@ def tfds_windows(folder: Path, *, whole_episodes: bool) -> Iterator[int]:
         images = tf.cast(tf.image.resize(frames, (SIDE, SIDE)), tf.uint8)
         return images, seen["state"][_HISTORY - 1], run["action"][_HISTORY - 1 :]
 
-    runs = episodes.repeat().interleave(cut, 8, num_parallel_calls=tf.data.AUTOTUNE, deterministic=False).shuffle(2048)
-    batches = runs.map(finish, tf.data.AUTOTUNE, deterministic=False).batch(BATCH).prefetch(2)
+    runs = episodes.repeat().interleave(cut, max(8, calls or 0), **parallel).shuffle(2048)
+    batches = runs.map(finish, **parallel).batch(BATCH).prefetch(2)
     return delivered(batches.as_numpy_iterator(), BATCH)
 
 
 def rlds_windows(at: Setting) -> Result:
     folder = alone(partial(_write_episodes, at.photos, at.scratch / "rlds"))
-    rates = at.race(
+    rates = at.interleaved(
         {
             "jax_loader": partial(our_windows, folder),
             "TFDS, a gather": partial(tfds_windows, folder, whole_episodes=True),
+            "TFDS, a gather, 4 calls a core": partial(tfds_windows, folder, whole_episodes=True, calls=4 * THREADS),
             "TFDS, `Dataset.window`": partial(tfds_windows, folder, whole_episodes=False),
-        },
-        close=True,
+        }
     )
     return Result([ratio(rates, "jax_loader", "TFDS", 1.5)], rates, "windows")
 
@@ -168,13 +173,12 @@ def datasets_photos(folder: Path, cache: Path, *, pillow: bool) -> Iterator[int]
 def hub_photos(at: Setting) -> Result:
     alone(partial(_write_repository, at.photos, folder := at.scratch / "hub"))
     peer = partial(datasets_photos, folder, at.scratch / "hub-cache")
-    rates = at.race(
+    rates = at.interleaved(
         {
             "jax_loader": partial(our_photos, folder),
             "`datasets`, Pillow": partial(peer, pillow=True),
             "`datasets`, torchvision": partial(peer, pillow=False),
-        },
-        close=True,
+        }
     )
     return Result([ratio(rates, "jax_loader", "`datasets`", 2)], rates, "images")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import random
@@ -97,8 +96,7 @@ def video_clips(at: Setting) -> Result:
     folder = _video_folder(at.scratch)
     peers = {"torchcodec": with_torchcodec, "decord": with_decord, "PyAV": with_pyav}
     contenders = {f"By hand, {name}": partial(peer_clips, folder, clip) for name, clip in peers.items()}
-    slowly = dataclasses.replace(at, seconds=8 * at.seconds)  # A second has a few batches, and clips differ in cost.
-    rates = slowly.race({"jax_loader": partial(our_clips, folder), **contenders})
+    rates = at.interleaved({"jax_loader": partial(our_clips, folder), **contenders}, 8)  # Clips differ much in cost.
     return Result([ratio(rates, "jax_loader", "By hand", 1.2)], rates, "clips")
 
 
@@ -127,8 +125,7 @@ def zarr_chunks(path: Path, threads: int) -> Iterator[int]:
 def zarr_rows(at: Setting) -> Result:
     alone(partial(_write_zarr, path := at.scratch / "rows.zarr"))
     peers = {f"zarr, whole chunks, threads={count}": partial(zarr_chunks, path, count) for count in (1, THREADS, 8)}
-    slowly = dataclasses.replace(at, seconds=3 * at.seconds)  # Rows come in bursts, eight chunks at a time.
-    rates = slowly.race({"jax_loader": partial(our_rows, path), **peers})
+    rates = at.interleaved({"jax_loader": partial(our_rows, path), **peers})
     return Result([ratio(rates, "jax_loader", "zarr", 0.8)], rates, "rows")
 
 

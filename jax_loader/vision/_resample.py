@@ -65,6 +65,14 @@ def jobs_of(images: Any) -> np.ndarray:
     return _jobs_at(np.array([[image.data_ptr()] for image in images]) + frames * 3 * sides.prod(2), sides)
 
 
+def job_of_pixels(pixels: np.ndarray) -> np.ndarray:
+    """For the whole of one uint8 RGB image, whose rows may have gaps between them."""
+    assert pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and pixels.strides[1:] == (3, 1)
+    job = _jobs_at(np.array([[pixels.ctypes.data]]), np.array(pixels.shape[:2]))
+    job["stride"] = pixels.strides[0]
+    return job
+
+
 def within(jobs: np.ndarray, corners: np.ndarray) -> np.ndarray:
     """The jobs for these tops, lefts, bottoms and rights."""
     jobs = jobs.copy()

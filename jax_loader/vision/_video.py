@@ -26,7 +26,7 @@ from jax_loader.vision._classification import centre_corners, centre_window, che
 from jax_loader.vision._host import runs_on_host
 from jax_loader.vision._input import RandomCrop, checked_crop
 from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
-from jax_loader.vision._resample import jobs_of, resample, within
+from jax_loader.vision._resample import job_of_pixels, resample, within
 
 _DALI_CODECS = {"cpu": ("vp8", "vp9", "mjpeg"), "mixed": ("h264", "hevc", "vp9", "mpeg4", "vp8", "av1")}
 _LARGE = 1 << 19  # A frame with more pixels is reduced before it becomes RGB,
@@ -149,7 +149,7 @@ class _Resizer:
         self._output = dataclasses.replace(output, size=output.size[::-1]) if orientation.transposed else output
         self._orientation, self._window, self._mirror = orientation, orientation.stored_window(window), mirror
         self._to_rgb, self._upright = to_rgb, orientation == Orientation()
-        self._jobs: dict[tuple[int, ...], np.ndarray] = {}  # By shape. Making one takes as long as the resize.
+        self._jobs: dict[tuple[int, ...], np.ndarray] = {}  # By shape, so that a clip makes one.
 
     def store(self, frame: Any, out: np.ndarray) -> None:
         pixels = self._to_rgb(frame, self._reduction(frame))
@@ -169,8 +169,7 @@ class _Resizer:
         return int(spare.min() / _MARGIN)
 
     def _job_for(self, pixels: np.ndarray) -> np.ndarray:
-        whole = jobs_of(dali.tensors.TensorListCPU(np.ascontiguousarray(pixels)[None]))
-        job = within(whole, (self._window * pixels.shape[:2]).ravel())
+        job = within(job_of_pixels(pixels), (self._window * pixels.shape[:2]).ravel())
         job["mirror"] = self._mirror and self._upright
         return job
 

@@ -124,8 +124,8 @@ def test_bench_reads_what_cannot_become_a_batch(cli, tmp_path):
 def test_doctor_passes_and_fails_when_draws_ignore_the_place(cli, monkeypatch):
     checks = cli("doctor", "--json")["checks"]
     assert {check["status"] for check in checks if not re.search("GPU|Decoding|build", check["check"])} == {"ok"}
-    real = keying.random_state
-    monkeypatch.setattr(keying, "random_state", lambda seed, ordinal, _, count: real(seed, ordinal, 0, count))
+    real = keying.RandomStates.tensors
+    monkeypatch.setattr(keying.RandomStates, "tensors", lambda states, seed, _: real(states, seed, 0))
     assert re.search("FAILED +Batch size changes nothing", cli("doctor", status=1))
 
 

@@ -67,8 +67,9 @@ class Window(Indexed):
         known = upstream.fields() if plain else None
         self._fields: Mapping[str, Kind] | None = known and {**known, **dict.fromkeys(self.marks(known), "number")}
         self._grouped: dict[tuple[str, ...], Any] = {}
-        # Rereading a row of an array costs less than finding out that it has been read.
-        self.rereads = all(step.traceable or step.kind == "read_numpy" for step in walk(upstream))
+        # Rereading a row of an array, or a step of an episode, costs less than finding out that it has been read.
+        arrays = all(step.traceable or step.kind == "read_numpy" for step in walk(upstream))
+        self.rereads = arrays or upstream.kind == "explode"
 
     def label(self) -> str:
         sizes = ", ".join(f"{name}{'=' * bool(name)}{len(own)}" for name, own in self.offsets.items())
@@ -227,7 +228,7 @@ class _Windows(Rows):
             return named(columns, tuple(order), len(self))
 
     def _read_again(self, records: Indices, names: Wanted) -> Columns:
-        return self.node.upstream.locate(self.scope, records, records).read(names)  # Arrays ignore the epoch.
+        return self.node.upstream.locate(self.scope, records, records).read(names)  # They ignore the epoch.
 
     def _read_once(self, names: Wanted) -> Columns:
         """Reads each record once, in rising order, with just the fields that some window needs of it."""

@@ -21,7 +21,8 @@ from jax_loader.vision._output import Output
 from jax_loader.vision._pictures import Pictures
 from jax_loader.vision._resample import jobs_of, normalise, resample, within
 
-_PIXELS_PER_TASK = 1 << 20  # Those of the images, and of each step's results. It is a few milliseconds' work.
+# Those of the images, and of each step's results. Fewer cost too much Python, and more would delay `close`.
+_PIXELS_PER_TASK = 1 << 20, 1 << 23
 
 
 def runs_on_host(steps: Sequence[Step]) -> bool:
@@ -96,7 +97,7 @@ class Renderer:
                 else:
                     resample(jobs[rows], self._output, batch[rows], cut=self._cut)
 
-        workers.map(work, _tasks(sides.prod(1) + batch[0].size // 3 * (1 + len(self._steps))))
+        workers.map(work, _tasks(sides.prod(1) + batch[0].size // 3 * (1 + len(self._steps)), workers.count))
         return result
 
     def _augmented(self, jobs: np.ndarray, draws: list[Any], first: int, out: np.ndarray) -> None:
@@ -108,8 +109,11 @@ class Renderer:
             normalise(canvas.pixels, self._output, out[row, view])
 
 
-def _tasks(pixels: np.ndarray) -> list[slice]:
-    starts = np.flatnonzero(np.diff((pixels.cumsum() - pixels) // _PIXELS_PER_TASK)) + 1
+def _tasks(pixels: np.ndarray, threads: int) -> list[slice]:
+    """Two for each thread, so that one which is held up leaves its second to another."""
+    fewest, most = _PIXELS_PER_TASK
+    size = min(max(fewest, int(pixels.sum()) // (2 * threads) + 1), most)
+    starts = np.flatnonzero(np.diff((pixels.cumsum() - pixels) // size)) + 1
     return list(itertools.starmap(slice, itertools.pairwise([0, *starts.tolist(), len(pixels)])))
 
 

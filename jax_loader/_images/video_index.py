@@ -76,11 +76,19 @@ def _from_header(video: OpenVideo) -> Indices | None:
     if not whole or not entries[0, 2] or (np.diff(entries[:, 0]) <= 0).any():
         return None
     # The header has decoding times. Only packets tell when a frame is displayed.
-    if not len(first := _rows(itertools.islice(video.packets(), 2 * REORDERING), video.codec)):
+    if not len(first := _rows(_opening(video.packets()), video.codec)):
         return _table(first)
     entries[:, 1] += first[0, 1] - entries[0, 1]
     entries[: len(first), 3] = first[:, 3]
     return _table(entries)
+
+
+def _opening(packets: Iterator[Any]) -> Iterator[Any]:
+    """The first, and those that may be displayed before it. No frame is displayed before it is decoded."""
+    for first in itertools.islice(packets, 1):
+        yield first
+        early = itertools.takewhile(lambda packet: packet.dts is None or packet.dts < (first.pts or 0), packets)
+        yield from itertools.islice(early, 2 * REORDERING)
 
 
 def _scan_file(files: FileSet) -> Found:

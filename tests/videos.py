@@ -60,6 +60,18 @@ def all_frames(data):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
+def from_second_keyframe(data):
+    """Cut without encoding again, and with no edit list to hide the frames that have lost their references."""
+    options = {"use_editlist": "0"}
+    with av.open(io.BytesIO(data)) as whole, av.open(file := io.BytesIO(), "w", "mp4", options=options) as output:
+        stream = output.add_stream_from_template(whole.streams.video[0])
+        packets = [packet for packet in whole.demux(video=0) if packet.size]
+        for packet in itertools.dropwhile(lambda packet: not packet.is_keyframe, packets[1:]):
+            packet.stream = stream
+            output.mux(packet)
+    return file.getvalue()
+
+
 def with_damaged_packet(data, number):
     with av.open(io.BytesIO(data)) as container:
         entry = container.streams.video[0].index_entries[number]

@@ -85,7 +85,7 @@ def _from_header(video: OpenVideo) -> Indices | None:
 
 def _opening(packets: Iterator[Any]) -> Iterator[Any]:
     """The first, and those that may be displayed before it. No frame is displayed before it is decoded."""
-    for first in itertools.islice(packets, 1):
+    if (first := next(packets, None)) is not None:
         yield first
         early = itertools.takewhile(lambda packet: packet.dts is None or packet.dts < (first.pts or 0), packets)
         yield from itertools.islice(early, 2 * REORDERING)

@@ -1,3 +1,6 @@
+import io
+
+import av
 import numpy as np
 import pytest
 
@@ -6,7 +9,7 @@ from jax_loader._images import video_index
 from jax_loader._images.containers import VideoFile
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import find_files
-from tests.videos import all_frames, video
+from tests.videos import all_frames, from_second_keyframe, video
 
 B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"
 OPEN_GOP = {"x264_params": B_FRAMES + ":open-gop=1", "g": "10"}
@@ -49,6 +52,14 @@ def test_every_frame_equals_that_of_a_sequential_decode(kind):
     count = len(expected := all_frames(data := video(45, **KINDS[kind])))
     assert len(np.unique(expected, axis=0)) == count >= 30
     assert_exact(data, expected, [*([number] for number in range(count)), range(count), range(3, count, 5)])
+
+
+@pytest.mark.parametrize("kind", ["H.264, open GOP", "H.265, open GOP", "MPEG-4"])
+def test_a_cut_video_has_no_frames_before_its_first_keyframe(kind):
+    count = len(expected := all_frames(data := from_second_keyframe(video(45, **{**KINDS[kind], "g": "11"}))))
+    with av.open(io.BytesIO(data)) as container:
+        assert 30 < count < container.streams.video[0].frames
+    assert_exact(data, expected, [[0], [count - 1], range(count)])
 
 
 @pytest.mark.parametrize("name", ["3.mp4", "4.mp4", "2.avi"])

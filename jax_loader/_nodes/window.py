@@ -142,9 +142,10 @@ class Window(Indexed):
     def _by_offsets(self, names: tuple[str, ...]) -> list[tuple[Indices | None, tuple[str, ...], dict[str, str]]]:
         """Each set of offsets, with its fields and their marks."""
         if (found := self._grouped.get(names)) is None:
-            sharing: dict[int, list[str]] = {}
+            sharing: dict[bytes, list[str]] = {}
             for name in names:
-                sharing.setdefault(id(self.offsets_of(name)), []).append(name)
+                offsets = self.offsets_of(name)
+                sharing.setdefault(b"" if offsets is None else offsets.tobytes(), []).append(name)
             found = [(self.offsets_of(own[0]), tuple(own), self.marks(own)) for own in sharing.values()]
             self._grouped[names] = found
         return found
@@ -228,7 +229,7 @@ class _Windows(Rows):
             return named(columns, tuple(order), len(self))
 
     def _read_again(self, records: Indices, names: Wanted) -> Columns:
-        return self.node.upstream.locate(self.scope, records, records).read(names)  # They ignore the epoch.
+        return self.node.upstream.locate(self.scope, records, records).read(names)  # No epoch changes these.
 
     def _read_once(self, names: Wanted) -> Columns:
         """Reads each record once, in rising order, with just the fields that some window needs of it."""

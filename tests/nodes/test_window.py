@@ -55,6 +55,20 @@ def test_each_record_is_read_once_with_only_the_fields_that_it_gives():
     assert sorted(reader.reads, key=lambda read: read[0]) == expected
 
 
+def test_fields_with_equal_offsets_share_one_read_of_their_episodes():
+    class Episodes(Noting):
+        def read(self, indices, wanted):
+            return {name: 10 * column[:, None] + np.arange(5) for name, column in super().read(indices, wanted).items()}
+
+    steps = jl.from_reader(reader := Episodes()).explode("image", "action", "task")
+    loader = steps.window({"image": 2, "action": [0, 1]}, by="parent").compiled(2, prefetch=0)
+    _, state = loader.step(loader.init())
+    reader.reads.clear()
+    batch, _ = loader.step(state)
+    assert batch["image"].tolist() == batch["action"].tolist() == [[2, 3], [3, 4]]
+    assert reader.reads == [([0], {"image", "action"}), ([0], {"task"})]
+
+
 def test_randomness_before_a_window_follows_each_rows_epoch():
     source = numbers(4).random_map(lambda r, rng: {"x": rng.random()})
     plain, windows = source.compiled(8), source.window(2).compiled(6)

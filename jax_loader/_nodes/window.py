@@ -58,7 +58,7 @@ class Window(Indexed):
         if not upstream.indexed or varies(upstream):
             fixed_length(upstream, "window")
         self.upstream, self._by, self._version = upstream, by, version
-        self.offsets = {name: _checked(name, given[name]) for name in sorted(given)}
+        self.offsets = _shared({name: _checked(name, given[name]) for name in sorted(given)})
         self._stride = whole_number("stride", stride, 1)
         self.repeats_edge = one_of("edge", edge, ("drop", "repeat")) == "repeat"
         reach = np.concatenate([[0], *self.offsets.values()]) * (not self.repeats_edge)
@@ -142,10 +142,9 @@ class Window(Indexed):
     def _by_offsets(self, names: tuple[str, ...]) -> list[tuple[Indices | None, tuple[str, ...], dict[str, str]]]:
         """Each set of offsets, with its fields and their marks."""
         if (found := self._grouped.get(names)) is None:
-            sharing: dict[bytes, list[str]] = {}
+            sharing: dict[int, list[str]] = {}
             for name in names:
-                offsets = self.offsets_of(name)
-                sharing.setdefault(b"" if offsets is None else offsets.tobytes(), []).append(name)
+                sharing.setdefault(id(self.offsets_of(name)), []).append(name)
             found = [(self.offsets_of(own[0]), tuple(own), self.marks(own)) for own in sharing.values()]
             self._grouped[names] = found
         return found
@@ -176,6 +175,12 @@ def _checked(name: str, given: Any) -> Indices:
     if (offsets := np.asarray(given)).ndim != 1 or not offsets.size or offsets.dtype.kind not in "iu":
         raise TypeError(f"{what} must be a length, or integers such as [-1, 0] or range(16), not {given!r:.60}")
     return offsets.astype(np.int64)
+
+
+def _shared(offsets: dict[str, Indices]) -> dict[str, Indices]:
+    """Equal offsets as one array, since reads are grouped by its identity."""
+    distinct = {own.tobytes(): own for own in offsets.values()}
+    return {name: distinct[own.tobytes()] for name, own in offsets.items()}
 
 
 def _folded(column: Column, size: int) -> Column:

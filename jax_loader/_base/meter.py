@@ -11,6 +11,7 @@ from jax.profiler import TraceAnnotation
 # Counts that are kept beside the nodes' totals. No node's id starts with a space.
 SLOTS, TOKENS, MASKED_TOKENS, LOSS_TOKENS, LOST_TARGETS = " slots", " tokens", " masked", " loss", " lost targets"
 STEPS, LOST_WORKERS, IN_WORKERS = " steps", " lost workers", " waiting for workers"
+DROPPED, TRUNCATED = " dropped ", " truncated "  # Each is followed by a node's id.
 
 
 class Meter:
@@ -29,6 +30,14 @@ class Meter:
         total = self._totals.get(node_id) or self._totals.setdefault(node_id, [0, 0.0])
         total[0] += records  # The GIL changes hands only at calls and loops.
         total[1] += seconds
+
+    def count_dropped(self, node_id: str, records: int) -> None:
+        """Notes records that this node left out, because the user asked for that."""
+        self.add(DROPPED + node_id, records, 0)
+
+    def count_truncated(self, node_id: str, records: int) -> None:
+        """Notes records that this node cut short, because the user asked for that."""
+        self.add(TRUNCATED + node_id, records, 0)
 
     def totals(self) -> dict[str, tuple[int, float]]:
         return {node_id: (int(records), seconds) for node_id, (records, seconds) in self._totals.copy().items()}

@@ -55,6 +55,8 @@ class Node(abc.ABC):
     tunables: Hashable = ()  # Settings that may change between runs, but must be the same on every host.
     user_code: tuple[Any, ...] = ()  # Users' functions that decide its values, beyond what its signature tells.
     traced_code: Hashable = ()  # Users' functions that its traced form calls.
+    # Set where an earlier release gave another stream for the same call: the advice that leads back to that stream.
+    changed_default: str | None = None
     indexed = False  # It has `locate`.
     traceable = False  # It has `trace`.
     passes_columns = False  # It never looks at the values of a column, so that may be `ByteRanges`.

@@ -34,6 +34,7 @@ class Leaf(Indexed):
         self.reader, self.kind = reader, reader.kind
         self.classes = None if reader.classes is None else tuple(reader.classes)
         self.passes_columns = reader.kind == "read_webdataset"  # Another reader may call that one, and look.
+        self.changed_default = reader._changed_default
         self.data = reader  # Stays the same object under `for_blocks`.
 
     def length(self) -> int:

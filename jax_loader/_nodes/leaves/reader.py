@@ -28,6 +28,7 @@ class Reader(abc.ABC):
     kind: str = "from_reader"
     location: str = ""
     classes: tuple[str, ...] | None = None
+    _changed_default: str | None = None  # See `Node.changed_default`.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

@@ -1,28 +1,56 @@
 """Decodes chosen frames of a video on the CPU. Frame `n` is the `n`th that decoding the whole file would give."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_loader._base.errors import damaged
+from jax_loader._base.errors import BadRecord, damaged
 from jax_loader._images.containers import av, naming_damage
-from jax_loader._images.video_index import REORDERING, VideoIndex, is_shown
+from jax_loader._images.video_index import REORDERING, VideoIndex, index_of, is_shown
 from jax_loader._images.video_stream import OpenVideo
 from jax_loader._storage.arrays import locate
 
 # Opening a video parses an entry for each frame, so long ones stay open, unless their decoders hold much memory.
 _LONG, _MOST_PIXELS = 2048, 1 << 20
+_SAME_TIME = 1e-4  # Seconds. No other frame can be nearer than one that is this close.
 
 
 def decoded_frames(data: Any, index: VideoIndex, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
     """Each of these frames once, with its number, in any order."""
+    if not (pending := set(numbers)):
+        return
     with naming_damage("video"):
         decoder = _Decoder(OpenVideo.kept_or_new(data), index)
-        yield from decoder.frames(set(numbers))
+        yield from decoder.frames(pending)
     if len(index.firsts) and index.frames >= _LONG and index.sides[0] * index.sides[1] <= _MOST_PIXELS:
         decoder.video.keep()
+
+
+def frames_at(
+    data: Any, seconds: np.ndarray, rate: float, convert: Callable[[Any], np.ndarray]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """For each of `seconds`, the converted frame whose timestamp is nearest, and that timestamp in seconds.
+
+    Frames are first looked for where a steady `rate` would put them, which spares most videos a search.
+    """
+    index, found = index_of(data), {}
+
+    def decode(numbers: np.ndarray) -> np.ndarray:
+        for number, frame in decoded_frames(data, index, set(numbers.tolist()) - found.keys()):
+            timed = len(index.firsts) and frame.time is not None
+            found[number] = convert(frame), frame.time if timed else number / rate
+        return np.array([found[number][1] for number in numbers.tolist()])
+
+    numbers = np.nan_to_num(np.rint(seconds * rate)).clip(0, index.frames - 1).astype(np.int64)
+    if (missed := abs(decode(numbers) - seconds) > _SAME_TIME).any() and len(index.firsts):
+        with naming_damage("video"):
+            numbers[missed] = _Decoder(OpenVideo.kept_or_new(data), index).nearest(seconds[missed].tolist())
+    times = decode(numbers)
+    return [found[number][0] for number in numbers.tolist()], times
 
 
 class _Decoder:
@@ -42,6 +70,31 @@ class _Decoder:
             for number, frame in self._from_keyframe(key, {it for it in pending if it >= firsts[key]}):
                 pending.discard(number)
                 yield number, frame
+
+    def nearest(self, seconds: list[float]) -> list[int]:
+        """The number of the frame that is displayed nearest to each time. Packets are read, but not decoded."""
+        index, time_base = self._index, float(self.video.stream.time_base)
+        ends = [*index.firsts[1:].tolist(), index.frames]
+
+        @functools.cache
+        def times_in(key: int) -> dict[int, float]:
+            own = range(int(index.firsts[key]), ends[key])
+            times = self._packets_for(key, {own[-1]})[1] if own else {}
+            return {number: times[number] * time_base for number in own if times.get(number) is not None}
+
+        def number_at(second: float) -> int:
+            # The index has only approximate times for keyframes, so the search widens until it encloses the time.
+            low = high = max(int(locate(index.times * time_base, np.array(second))), 0)
+            times = dict(times_in(low))
+            while low > 0 and min(times.values(), default=np.inf) > second:
+                times |= times_in(low := low - 1)
+            while high < len(ends) - 1 and max(times.values(), default=-np.inf) < second:
+                times |= times_in(high := high + 1)
+            if not times:
+                raise damaged("video", "its frames have no timestamps")
+            return min(sorted(times), key=lambda number: abs(times[number] - second))
+
+        return list(map(number_at, seconds))
 
     def _from_start(self, pending: set[int]) -> Iterator[tuple[int, Any]]:
         frames = self.video.container.decode(self.video.stream)
@@ -157,3 +210,14 @@ class RgbConverter:
             frame = self._scaler.reformat(frame, width, height, interpolation="AREA", threads=1)
         frame = self._converter.reformat(frame, format="rgb24", interpolation=self._flags, threads=1)
         return frame.to_ndarray()
+
+
+def gray_codes(frame: Any) -> np.ndarray:
+    """The stored values of a gray frame, or of a YUV frame's first plane, as a depth video needs them."""
+    form = frame.format
+    if not re.match(r"gray(\d|$)|yuv[aj]?\d+p", form.name) or (bits := form.components[0].bits) > 16:
+        raise BadRecord(f"its pixel format is {form.name}, not gray or planar YUV, so it holds no depth values")
+    dtype = np.dtype("u1" if bits <= 8 else ">u2" if form.is_big_endian else "<u2")
+    plane = frame.planes[0]
+    stored = np.ndarray((frame.height, frame.width), dtype, plane, strides=(plane.line_size, dtype.itemsize))
+    return stored.astype(dtype.newbyteorder("="), order="C")

@@ -4,6 +4,7 @@ import av
 import numpy as np
 import pytest
 
+from jax_loader._base.errors import BadRecord
 from jax_loader._images import video as decoding
 from jax_loader._images import video_index
 from jax_loader._images.containers import VideoFile
@@ -94,3 +95,36 @@ def test_frames_that_nothing_needs_are_not_decoded(monkeypatch):
     monkeypatch.setattr(decoding, "_check", decoded.append)
     list(decoding.decoded_frames(data, video_index.index_of(data), [32]))
     assert len(decoded) <= 7  # Of the 13 from its keyframe on.
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["H.264", "H.264, variable rate", "H.264, late start", "H.264, trimmed by an edit list", "H.264, Matroska"],
+)
+def test_the_frame_with_the_nearest_timestamp_is_found(kind):
+    frames = all_frames(data := video(45, **KINDS[kind]))
+    with av.open(io.BytesIO(data)) as container:
+        times = np.array([frame.time for frame in container.decode(video=0)])
+    seconds = np.r_[np.random.default_rng(0).uniform(times[0] - 1, times[-1] + 1, 40), times[::4]]
+    nearest = abs(times - seconds[:, None]).argmin(1)
+    found, found_times = decoding.frames_at(data, seconds, 10, decoding.RgbConverter())
+    np.testing.assert_array_equal(found_times, times[nearest])
+    np.testing.assert_array_equal(found, frames[nearest])
+
+
+@pytest.mark.parametrize(
+    ("pixels", "dtype", "top"),
+    [("gray", "u1", 255), ("gray12le", "<u2", 4095), ("gray16be", ">u2", 65535), ("yuv420p12le", "<u2", 4095)],
+)
+def test_gray_codes_are_the_stored_values(pixels, dtype, top):
+    plane = (frame := av.VideoFrame(10, 6, pixels)).planes[0]
+    codes = np.random.default_rng(0).integers(0, top, (6, plane.line_size // np.dtype(dtype).itemsize), endpoint=True)
+    plane.update(codes.astype(dtype).tobytes())
+    np.testing.assert_array_equal(decoding.gray_codes(frame), codes[:, :10])
+    with pytest.raises(BadRecord, match="rgb24, not gray"):
+        decoding.gray_codes(av.VideoFrame(10, 6, "rgb24"))
+
+
+def test_tags_need_not_be_utf8():
+    data = video(3).replace(b"VideoHandler", b"Vid\xe9oHandler")
+    assert b"\xe9oH" in data and video_index.index_of(data).frames == 3

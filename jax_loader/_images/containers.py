@@ -65,8 +65,10 @@ def open_container(data: Any, expected: str, *, header_only: bool = False) -> An
     if header_only and file.read(8)[4:] == b"ftyp":
         options["codec_whitelist"] = "none"
     file.seek(0)
+    # Tags are often not UTF-8. PyAV 19 always allows that, and has dropped the argument.
+    lenient = {"metadata_errors": "replace"} if int(av.load().__version__.partition(".")[0]) < 19 else {}
     try:
-        return av.open(file, "r", container_options=options, metadata_errors="replace", buffer_size=_BUFFER)
+        return av.open(file, "r", container_options=options, buffer_size=_BUFFER, **lenient)
     except av.FFmpegError as error:
         raise not_a(data, expected) from error
 

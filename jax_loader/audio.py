@@ -1,8 +1,7 @@
 """Ready-made transforms for sound."""
 
-import io
+import functools
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,20 +11,20 @@ import numpy as np
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Column
 from jax_loader._base.conversion import check_present, numbers
-from jax_loader._base.errors import BadRecord, FieldError, damaged, not_a, suspecting
-from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._base.errors import BadRecord, FieldError, suspecting
+from jax_loader._base.nesting import flatten, is_under
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.threads import run_all
-from jax_loader._images.containers import av, naming_damage, open_container
+from jax_loader._sounds.decoding import as_wav, dali_decodes
+from jax_loader._sounds.wav import finished_wav
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, number_in, on_device, with_others
 from jax_loader._transform.tracing import Preset, Transform, field_kind, prepared
 
 __all__ = ["log_mel", "whisper"]
 
-_FOR_DALI = re.compile(rb"RIF[FX](?!....AVI )|RF64|riff|fLaC|OggS|FORM|\.snd|NIST|caff", re.DOTALL)
-_FOR_PYAV = re.compile(rb"ID3|\xff[\xe0-\xff]|....(ftyp|moov|mdat|wide)|\x1aE\xdf\xa3|RIFF", re.DOTALL)
-_EXPECTED = "a WAV, FLAC, Ogg, MP3, AAC, AIFF or SPHERE file"
+_RATE_FIELDS = ("sampling_rate", "sample_rate")
+_MOST_UPSAMPLING = 64
 _WHISPER_RATE, _WHISPER_WINDOW, _WHISPER_HOP, _WHISPER_FRAMES = 16000, 400, 160, 3000
 
 
@@ -49,7 +48,7 @@ def log_mel(
 
     Args:
         frames: Frames in each row. Frame `i` is centred on sample `i * hop`.
-        sample_rate: Files are resampled to it. Arrays must already have it.
+        sample_rate: Clips are resampled to it. A waveform has it, unless a `sampling_rate` field says otherwise.
         mels: Mel bands.
         window: Samples in the Hann window and the Fourier transform.
         hop: Samples from one frame to the next.
@@ -57,8 +56,8 @@ def log_mel(
         high: The highest. By default, half the sample rate.
         floor: The least power, which is what silence gives.
         train: Cuts a long clip at a random place, and not at its start.
-        field: The field that holds WAV, FLAC, Ogg, MP3 or AAC files, or mono waveforms as floats. MP3 and AAC need the
-            `video` extra.
+        field: The field that holds WAV, FLAC, Ogg, MP3 or AAC files, or mono waveforms as floats, or Hugging Face's
+            dicts of either. MP3 and AAC need the `video` extra.
     """
     rate = whole_number("sample_rate", sample_rate, 1)
     top = rate / 2 if high is None else number_in("high", high, 1, rate / 2)
@@ -95,7 +94,7 @@ class _LogMel(Preset):
     train: bool
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        wave = _waveform(field_of(fields, self.field), self.rate)
+        wave = _waveform(fields, self.field, self.rate)
         samples, start = wave.shape(dtype=dali.types.INT32)[0], 0
         if self.train:
             spare = dali.math.max(samples - self.frames * self.hop, 0)
@@ -105,7 +104,7 @@ class _LogMel(Preset):
         real = dali.math.min(samples // self.hop + 1, self.frames)
         mel = _mel_power(on_device(wave), self.rate, self.window, self.hop, self.mels, self.band, center_windows=False)
         features = dali.math.log(dali.math.max(mel, self.floor))
-        return with_others(fields, {self.field: features, self.field + "_length": real})
+        return _with_features(fields, self.field, features, real)
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class _Whisper(Preset):
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         rate, window, hop, frames = _WHISPER_RATE, _WHISPER_WINDOW, _WHISPER_HOP, _WHISPER_FRAMES
-        wave = _waveform(field_of(fields, self.field), rate)
+        wave = _waveform(fields, self.field, rate)
         samples = wave.shape(dtype=dali.types.INT32)[0]
         # Silence has no power, so only enough of it to fill the last windows goes through the Fourier transform.
         padded = dali.math.min(samples + 2 * window, frames * hop)
@@ -125,13 +124,26 @@ class _Whisper(Preset):
         decibels = fn.to_decibels(fn.transpose(mel, perm=(1, 0)), reference=1.0, cutoff_db=-100.0)
         features = dali.math.max(decibels, fn.reductions.max(decibels) - 80) / 40 + 1
         real = dali.math.min((samples + hop - 1) // hop, frames)
-        return with_others(fields, {self.field: features, self.field + "_length": real})
+        return _with_features(fields, self.field, features, real)
 
 
-def _waveform(node: Any, rate: int) -> Any:
-    if field_kind(node) != "bytes":
-        return prepared(node, _as_waveforms, "number")
-    return fn.decoders.audio(prepared(node, _decodable_files, "bytes"), sample_rate=rate, downmix=True)[0]
+def _waveform(fields: Mapping[str, Any], field: str, rate: int) -> Any:
+    """Mono floats at `rate`. Hugging Face has a dict with `array` and `sampling_rate`, or with `bytes`."""
+    name = next((it for it in (f"{field}/array", f"{field}/bytes") if it in fields), field)
+    node = field_of(fields, name)
+    if field_kind(node) == "bytes":
+        return fn.decoders.audio(prepared(node, _decodable_files, "bytes"), sample_rate=rate, downmix=True)[0]
+    wave, beside = prepared(node, _as_waveforms, "number"), name[: name.rfind("/") + 1]
+    stated = [prefix + it for prefix in (beside, "") for it in _RATE_FIELDS if prefix + it in fields]
+    if not stated:
+        return wave
+    own_rate = prepared(fields[stated[0]], functools.partial(_as_rates, rate), "number")
+    return fn.audio_resample(wave, in_rate=fn.cast(own_rate, dtype=dali.types.FLOAT), out_rate=rate)
+
+
+def _with_features(fields: Mapping[str, Any], field: str, features: Any, length: Any) -> dict[str, Any]:
+    others = {name: node for name, node in flatten(fields).items() if name == field or not is_under(name, field)}
+    return with_others(others, {field: features, field + "_length": length})
 
 
 def _mel_power(wave: Any, rate: int, window: int, hop: int, mels: int, band: tuple[float, float], **edges: bool) -> Any:
@@ -141,41 +153,31 @@ def _mel_power(wave: Any, rate: int, window: int, hop: int, mels: int, band: tup
 
 
 def _decodable_files(name: str, column: Column) -> Column:
-    """What DALI cannot decode becomes WAV, so every format is mixed down and resampled alike."""
     check_present(name, files := list(column))
-    rows = [row for row, data in enumerate(files) if not _FOR_DALI.match(bytes(data[:12]))]
 
     def convert(row: int) -> None:
         with suspecting(row):
-            if not _FOR_PYAV.match(bytes(files[row][:12])):
-                raise not_a(files[row], _EXPECTED)
-            files[row] = _as_wav(files[row])
+            files[row] = as_wav(files[row])
 
-    run_all(convert, rows, usable_cores())
+    others = []
+    for row, data in enumerate(files):
+        if dali_decodes(data):
+            with suspecting(row):
+                files[row] = finished_wav(data)
+        else:
+            others.append(row)
+    run_all(convert, others, usable_cores())
     return files
 
 
-def _as_wav(data: Any) -> bytes:
-    import soundfile
-
-    container, parts, samples = open_container(data, _EXPECTED), [], 0
-    if not container.streams.audio or (stream := container.streams.audio[0]).codec_context is None:
-        raise BadRecord("it has no sound that FFmpeg can decode. Replace or remove it")
-    to_floats = None
-    with naming_damage("sound"):
-        for frame in container.decode(stream):
-            form = frame.sample_rate, frame.layout.nb_channels, frame.format.name
-            if to_floats is None:
-                to_floats, first = av.AudioResampler("flt"), form
-            if form != first:
-                raise BadRecord("its sample rate or channels change midway. Convert it: ffmpeg -i INPUT OUTPUT.flac")
-            if (samples := samples + frame.samples * form[1]) > limits.audio_samples:
-                raise BadRecord(beyond_limit("audio_samples", "the number of samples in this sound", samples))
-            parts += [part.to_ndarray() for part in to_floats.resample(frame)]
-    if not samples:
-        raise damaged("sound", "it has no samples")
-    soundfile.write(file := io.BytesIO(), np.hstack(parts).reshape(-1, first[1]), first[0], "FLOAT", format="RF64")
-    return file.getvalue()
+def _as_rates(target: int, name: str, column: Column) -> Column:
+    check_present(name, values := list(column))
+    rates = [numbers(name, value) for value in values]
+    for row, rate in enumerate(rates):
+        if rate.size != 1 or not 1 / _MOST_UPSAMPLING <= rate.item() / target < np.inf:
+            with suspecting(row):
+                raise BadRecord(f"its {name!r} is {rate}, which cannot be resampled to {target:,} Hz. Give it in Hz")
+    return np.array([rate.item() for rate in rates], np.float32)
 
 
 def _as_waveforms(name: str, column: Column) -> Column:

@@ -1,4 +1,5 @@
 import io
+import struct
 from pathlib import Path
 
 import av
@@ -6,6 +7,7 @@ import librosa
 import numpy as np
 import pytest
 import soundfile
+from nvidia.dali import fn
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -91,11 +93,11 @@ def test_each_format_that_the_manual_lists_decodes(kind):
     assert (batch["audio_length"].tolist(), batch["audio"][0, 20].argmax()) == ([51], 26)
 
 
-def compressed(wave, codec, container):
-    with av.open(file := io.BytesIO(), "w", container) as output:
-        stream = output.add_stream(codec, 44100, layout="stereo")
+def compressed(wave, codec, container, rate=44100, **options):
+    with av.open(file := io.BytesIO(), "w", container, options) as output:
+        stream = output.add_stream(codec, rate, layout="stereo")
         frame = av.AudioFrame.from_ndarray(np.float32([wave, wave / 2]), "fltp", "stereo")
-        frame.sample_rate = 44100
+        frame.sample_rate = rate
         output.mux([*stream.encode(frame), *stream.encode()])
     return file.getvalue()
 
@@ -142,3 +144,74 @@ def test_whisper_equals_the_stored_features_of_hugging_face(mels):
     assert batch["audio"].shape == (4, mels, 3000) and batch["audio_length"].tolist() == [1, 101, 2999, 3000]
     with np.load(Path(__file__).with_name("whisper.npz")) as stored:
         np.testing.assert_allclose(batch["audio"][..., SAMPLED_FRAMES], stored[str(mels)], atol=2e-3)
+
+
+def features(*clips):
+    return first_batch(jl.from_sequence([{"audio": clip} for clip in clips]), jl.audio.log_mel(120))
+
+
+ID3V1, LYRICS = b"TAG" + bytes(125), b"LYRICSBEGINLYR00005la la000024LYRICS200"
+COVER = b"APETAGEX" + np.random.default_rng(0).bytes(50_000)
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44100])
+def test_padding_and_tags_after_an_mp3_change_nothing(rate):
+    data = compressed(tone(rate), "mp3", "mp3", rate)
+    batch = features(*(data + end for end in (b"", bytes(3), bytes(5000), LYRICS + ID3V1, COVER)))
+    assert batch["audio_length"].tolist() == [51] * 5 and (batch["audio"] == batch["audio"][0]).all()
+
+
+def test_joined_mp3s_are_played_one_after_another():
+    data, bare = (compressed(tone(44100), "mp3", "mp3", id3v2_version=version) for version in "40")
+    other_rate = compressed(tone(16000), "mp3", "mp3", 16000)
+    batch = features(data + data, data + ID3V1 + data, bare + bare, bare + bytes(99) + bare, data + other_rate)
+    assert batch["audio_length"].tolist() == [101] * 5 and set(batch["audio"][:, [20, 80]].argmax(2).flat) == {26}
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda it: it[:3000], lambda it: it[:3000] + bytes(5000), lambda it: it[:3000] + bytes(999) + it[3999:]]
+)
+def test_an_mp3_that_has_lost_frames_is_damaged(spoil):
+    with pytest.raises(jl.RecordError, match="sound is damaged"):
+        features(spoil(compressed(tone(44100), "mp3", "mp3")))
+
+
+def test_a_recording_that_never_got_its_length_is_read_to_its_end():
+    data = recording(np.c_[tone(16000), tone(16000)], 16000)["audio"]
+    sizes = (0, 0), (36, 0), (len(data) - 8, 0), (2**32 - 1, 2**32 - 1)
+    clips = [b"RIFF" + struct.pack("<I32sI", whole, data[8:40], samples) + data[44:] for whole, samples in sizes]
+    flac = recording(tone(16000), 16000, "FLAC")["audio"]
+    batch = features(data, *clips, flac[:22] + bytes(4) + flac[26:])
+    assert batch["audio_length"].tolist() == [51] * 6 and (batch["audio"][:5] == batch["audio"][0]).all()
+    with pytest.raises(jl.RecordError, match="declares no samples"):
+        first_batch(jl.from_sequence([{"audio": clips[0]}]), lambda it: {"audio": fn.decoders.audio(it["audio"])[0]})
+    with pytest.raises(jl.RecordError, match="declares no samples"):
+        features(data[:40] + bytes(4) + b"LIST\4\0\0\0INFO")
+    with pytest.raises(jl.RecordError, match="9,956 of its 32,000 bytes"):
+        features(data[:10_000])
+
+
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        (lambda wave, rate: {"audio": wave, "sampling_rate": rate}, "audio"),
+        (lambda wave, rate: {"audio": wave, "sample_rate": np.float64(rate)}, "audio"),
+        (lambda wave, rate: {"audio": {"array": wave, "sampling_rate": rate, "path": None}}, "audio"),
+        (lambda wave, rate: {"audio": {"array": wave, "sampling_rate": rate}}, "audio/array"),
+        (lambda wave, rate: {"audio/array": wave, "audio/sampling_rate": rate}, "audio"),
+        (lambda wave, rate: {"audio": {"bytes": recording(wave, rate)["audio"], "path": "a.wav"}}, "audio"),
+    ],
+)
+def test_a_waveform_is_resampled_from_the_rate_that_its_record_states(record, field):
+    source = jl.from_sequence([record(tone(rate), rate) for rate in (16000, 8000, 44100)])
+    batch, expected = first_batch(source, jl.audio.log_mel(120, field=field)), features(tone(16000))["audio"][0, 20]
+    assert batch[field + "_length"].tolist() == [51] * 3 and set(batch[field][:, 20].argmax(1)) == {expected.argmax()}
+    np.testing.assert_allclose(batch[field][:, 20].max(1), expected.max(), atol=0.05)
+
+
+def test_a_waveform_that_has_the_right_rate_is_unchanged():
+    source = jl.from_sequence([{"audio": wave, "sampling_rate": 16000} for wave in noise_and_chirps()[:2]])
+    found, expected = (first_batch(it, jl.audio.whisper())["audio"] for it in (source, source.select("audio")))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    with pytest.raises(jl.RecordError, match="'sampling_rate' is 16, which"):
+        first_batch(jl.from_sequence([{"audio": tone(16000), "sampling_rate": 16}]), jl.audio.whisper())

@@ -21,11 +21,18 @@ _SAME_TIME = 1e-4  # Seconds. No other frame can be nearer than one that is this
 
 def decoded_frames(data: Any, index: VideoIndex, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
     """Each of these frames once, with its number, in any order."""
+    return ((number, frame) for number, frame, _ in displayed_frames(data, index, numbers))
+
+
+def displayed_frames(data: Any, index: VideoIndex, numbers: Iterable[int]) -> Iterator[tuple[int, Any, "Display"]]:
+    """As `decoded_frames`, and with how they are to be displayed, which only a decoded frame tells."""
     if not (pending := set(numbers)):
         return
     with naming_damage("video"):
-        decoder = _Decoder(OpenVideo.kept_or_new(data), index)
-        yield from decoder.frames(pending)
+        decoder, display = _Decoder(OpenVideo.kept_or_new(data), index), None
+        for number, frame in decoder.frames(pending):
+            display = display or Display(Orientation.of(frame), decoder.video.pixel_aspect())
+            yield number, frame, display
     if len(index.firsts) and index.frames >= _LONG and index.sides[0] * index.sides[1] <= _MOST_PIXELS:
         decoder.video.keep()
 
@@ -190,6 +197,20 @@ class Orientation(NamedTuple):
         """From an upright window: its top and left, and its bottom and right, as shares of the sides."""
         window = np.where(self.flips, 1 - window[::-1], window)
         return window[:, ::-1] if self.transposed else window
+
+
+class Display(NamedTuple):
+    orientation: Orientation
+    pixel_aspect: float  # A stored pixel's width over its height.
+
+    def sides(self, index: VideoIndex) -> np.ndarray:
+        """The upright frame's height and width, in pixels."""
+        return np.array(index.sides[::-1] if self.orientation.transposed else index.sides)
+
+    def pixel(self) -> np.ndarray:
+        """The height and width of an upright pixel, of which the smaller is 1."""
+        sides = np.maximum([1 / self.pixel_aspect, self.pixel_aspect], 1)
+        return sides[::-1] if self.orientation.transposed else sides
 
 
 class RgbConverter:

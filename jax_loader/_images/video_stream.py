@@ -9,6 +9,7 @@ from jax_loader._images.containers import VideoFile, open_container
 
 _EXPECTED = "a whole MP4, MOV, WebM, Matroska or AVI video"
 _KEPT_OPEN = 64
+_WIDEST_PIXEL = 100  # Past this, the stated shape is junk, and pixels are taken to be square.
 _idle: dict[VideoFile, "OpenVideo"] = {}
 
 
@@ -51,6 +52,11 @@ class OpenVideo:
 
     def packets(self) -> Iterator[Any]:
         return (packet for packet in self.container.demux(self.stream) if packet.size)
+
+    def pixel_aspect(self) -> float:
+        """A pixel's width over its height. If the container does not say, it is known once a frame is decoded."""
+        aspect = float(self.stream.sample_aspect_ratio or self.decoder.sample_aspect_ratio or 1)
+        return aspect if 1 / _WIDEST_PIXEL <= aspect <= _WIDEST_PIXEL else 1.0
 
     def _open(self, *, header_only: bool) -> int:
         """The pixels in a frame, or 0 if that is not known."""

@@ -100,6 +100,8 @@ def check_sounds(column: Any) -> None:
                     samples = sound.frames * max(sound.channels, _SPEECH_RATE // sound.samplerate)
             except soundfile.LibsndfileError as error:
                 raise BadRecord(f"the sound is damaged ({error.error_string}) Copy or download it again") from None
+            if not samples:
+                raise BadRecord("the sound's header declares no samples. Convert it with FFmpeg, or remove it")
             if samples > limits.audio_samples:
                 raise BadRecord(
                     beyond_limit("audio_samples", "the number of samples that this sound declares", samples)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from jax_loader._base.errors import FieldError, SetupError, suspecting
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.threads import Workers, run_all
 from jax_loader._images.containers import VideoFile, av, is_file
-from jax_loader._images.video import Orientation, RgbConverter, decoded_frames
+from jax_loader._images.video import Display, Orientation, RgbConverter, displayed_frames
 from jax_loader._images.video_index import VideoIndex, index_of
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import field_of, with_others
@@ -100,12 +100,18 @@ class Video(ImagePreset):
             stride=self.stride,
             pad_mode="edge",
         )
+        display = prepared(encoded, _displays, "number")
+        sides, pixel, turned = display[0:2], display[2:4], display[4]
+        mirrored = fn.cast(display[5:7], dtype=dali.types.INT32)
+        clip = fn.rotate(clip, angle=90 * turned, interp_type=dali.types.INTERP_NN)
+        clip = fn.flip(clip, vertical=mirrored[0], horizontal=mirrored[1])
         if self.crop is None:
-            window = centre_window(clip.shape()[1:3], checked_cover(None, self.output), self.output.size)
-            first, last = window[:2], window[2:]
+            shown = fn.cast(sides * pixel, dtype=dali.types.INT64)
+            window = centre_window(shown, checked_cover(None, self.output), self.output.size)
+            first, last = window[:2] * (sides / shown), window[2:] * (sides / shown)
         else:
-            corner, extent = windows[0]
-            first, last = (fn.cast(it, dtype=dali.types.FLOAT) for it in (corner, corner + extent))
+            corner, extent = (windows[0][at] * (1 - turned) + windows[1][at] * turned for at in (0, 1))
+            first, last = _reshaped(corner, extent, sides, pixel, dali.math.min)
         return self.output.finished(self.output.resized(clip, roi_start=first, roi_end=last), flip, layout="FHWC")
 
     def _on_host(self, workers: Workers, empty: Empty, videos: Column, *draws: Any) -> np.ndarray:
@@ -122,22 +128,33 @@ class Video(ImagePreset):
     def _fill(self, clip: np.ndarray, data: Any, start: int, windows: Any, flip: Any) -> None:
         index, resizer = index_of(data), None
         numbers = np.minimum(start + self.stride * np.arange(self.frames), index.frames - 1).tolist()
-        for number, frame in decoded_frames(data, index, numbers):
+        for number, frame, display in displayed_frames(data, index, numbers):
             if resizer is None:
-                orientation = Orientation.of(frame)
-                window = self._window(index, orientation.transposed, windows)
+                window = self._window(index, display, windows)
                 to_rgb = RgbConverter(like_dali=index.codec in _DALI_CODECS["cpu"])  # So both paths agree.
-                resizer = _Resizer(self.output, to_rgb, orientation, window, bool(flip))
+                resizer = _Resizer(self.output, to_rgb, display.orientation, window, bool(flip))
             resizer.store(frame, clip[numbers.index(number)])
         last = numbers.index(numbers[-1])
         clip[last + 1 :] = clip[last]
 
-    def _window(self, index: VideoIndex, transposed: bool, windows: Any) -> np.ndarray:
+    def _window(self, index: VideoIndex, display: Display, windows: Any) -> np.ndarray:
         """Its two corners in the upright frame, as shares of the sides."""
-        sides = np.array(index.sides[::-1] if transposed else index.sides)
+        sides = display.sides(index)
         if self.crop is None:
-            return centre_corners(checked_cover(None, self.output), self.output.size, sides[None]).reshape(2, 2) / sides
-        return np.cumsum(windows[transposed], 0) / sides
+            shown = np.rint(sides * display.pixel()).astype(np.int64)
+            return centre_corners(checked_cover(None, self.output), self.output.size, shown[None]).reshape(2, 2) / shown
+        return np.array(_reshaped(*windows[display.orientation.transposed], sides, display.pixel(), min)) / sides
+
+
+def _reshaped(corner: Any, extent: Any, sides: Any, pixel: Any, least: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """The corners of a window that was drawn for square pixels, given its area and shape among pixels of this shape.
+
+    It takes NumPy's arrays or DALI's nodes. The window keeps its share of the margins, and shrinks if it must.
+    """
+    wanted = extent * ((pixel[0] * pixel[1]) ** 0.5 / pixel)
+    fitted = wanted * least(least(sides[0] / wanted[0], sides[1] / wanted[1]), 1.0)
+    first = corner + (extent - fitted) * (corner + 1e-3) / (sides - extent + 2e-3)
+    return first, first + fitted
 
 
 class _Resizer:
@@ -190,6 +207,22 @@ def _indexes(name: str, column: Column) -> list[VideoIndex]:
 
 def _shapes(name: str, column: Column) -> Column:
     return np.array([(index.frames, *index.sides, 3) for index in _indexes(name, column)], np.int64)
+
+
+def _displays(name: str, column: Column) -> Column:
+    """DALI ignores how a video is to be displayed, so PyAV decodes one frame of each to find out.
+
+    A row has the upright sides, a pixel's sides, whether to turn left, and whether to flip the rows and columns then.
+    """
+    indexes = _indexes(name, videos := list(column))
+
+    def display_of(row: int) -> list[float]:
+        with suspecting(row):
+            ((_, _, display),) = displayed_frames(videos[row], indexes[row], [0])
+        turned, (rows, columns) = display.orientation
+        return [*display.sides(indexes[row]), *display.pixel(), turned, rows != turned, columns]
+
+    return np.array(run_all(display_of, range(len(videos)), usable_cores()), np.float32)
 
 
 def _for_dali(device: str, name: str, column: Column) -> Column:

@@ -100,6 +100,39 @@ def test_a_rotated_video_equals_one_that_was_stored_upright(train):
     assert np.abs(found.astype(int) - expected).max() <= 2
 
 
+@pytest.mark.parametrize("train", [True, False])
+def test_dali_turns_and_reshapes_as_the_host_does(train):
+    turns = [None, (90,), (180,), (-90,), (0, True), (90, True)]
+    source = of(*(video(3, "libvpx-vp9", turn=turn, aspect=aspect) for turn in turns for aspect in ("1", "3/2")))
+    preset = jl.vision.video(2, (20, 28), train=train, dtype="uint8")
+    found, expected = (first_batch(source, transform)["video"] for transform in (preset, in_dali(preset)))
+    assert np.abs(found.astype(int) - expected).mean((2, 3, 4)).max() < 1
+
+
+@pytest.mark.parametrize("train", [True, False])
+@pytest.mark.parametrize(
+    ("aspect", "options", "turn"),
+    [
+        (2, {"aspect": "2"}, 0),
+        (2, {"x264-params": "sar=2/1"}, 0),
+        (0.75, {"aspect": "3/4"}, 0),
+        (2, {"aspect": "2"}, 90),
+    ],
+    ids=["wide", "stated only in the bitstream", "tall", "on its side"],
+)
+def test_a_diagonal_keeps_its_angle_where_pixels_are_not_square(train, aspect, options, turn):
+    rows, columns = np.mgrid[:96, :96]
+    ramp = np.uint8((rows + columns * aspect) * 0.8)  # On a screen, it rises as fast to the right as downwards.
+    with av.open(file := io.BytesIO(), "w", "mp4") as output:
+        stream = output.add_stream("libx264", 10, options, width=96, height=96)
+        stream.set_display_rotation(turn)
+        output.mux([*stream.encode(av.VideoFrame.from_ndarray(ramp, "gray")), *stream.encode()])
+    preset = jl.vision.video(1, 96, train=train, dtype="uint8", scale=(0.8, 1), ratio=(1, 1))
+    frames = first_batch(of(*[file.getvalue()] * 4), preset)["video"][:, 0].astype(int)
+    down, across = abs(frames[:, 85] - frames[:, 10]), abs(frames[:, :, 85] - frames[:, :, 10])
+    np.testing.assert_allclose(down.mean((1, 2)), across.mean((1, 2)), rtol=0.05)
+
+
 def test_a_large_frame_is_reduced_early_to_much_the_same_pixels(monkeypatch):
     source, preset = of(video(2, size=(720, 960), preset="ultrafast")), jl.vision.video(2, 64, dtype="uint8")
     found = first_batch(source, preset)["video"]

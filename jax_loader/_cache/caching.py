@@ -62,7 +62,7 @@ class Request:
 
 def cached(node: Node, request: Request) -> Node:
     """With `shard`, the other machines may not have finished, so the answer is the source as it was."""
-    if random := next((step for step in walk(node) if step.reorders or step.randomises), None):
+    if random := next((step for step in walk(node) if step.traits.reorders or step.traits.randomises), None):
         raise ValueError(
             f"cache cannot follow {random.label()}: one epoch's randomness would be repeated for ever. Cache first"
         )

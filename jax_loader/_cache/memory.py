@@ -10,6 +10,7 @@ from jax_loader._base.errors import BadRecord
 from jax_loader._base.threads import Lock
 from jax_loader._images.recoding import Sides, decoded
 from jax_loader._nodes.subset import Slice
+from jax_loader._plan.facts import Traits
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import RowRange, Rows
 from jax_loader._plan.scope import Scope
@@ -49,6 +50,7 @@ def _size(value: Any) -> int:
 
 class InMemory(Stage):
     kind = "cache_in_memory"
+    traits = Traits(keeps_records=True)
 
     def __init__(self, upstream: Node, budget: int, images: Sequence[str], sides: Sides) -> None:
         super().__init__(upstream)

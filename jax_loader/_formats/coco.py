@@ -69,6 +69,12 @@ class CocoReader(FileReader):
     def key(self, index: int) -> str:
         return self._images.names[index]
 
+    def _record_names(self, indices: Indices) -> list[str]:
+        return [self.key(index) for index in indices.tolist()]
+
+    def _classes_by_field(self) -> dict[str, tuple[str, ...]]:
+        return {"labels": self.classes or ()}
+
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         bounds = self._index["bounds"]
         return bounds[indices + 1] - bounds[indices] if field in self._ragged else None

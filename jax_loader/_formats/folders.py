@@ -63,6 +63,9 @@ class FolderReader(FileReader):
     def key(self, index: int) -> str:
         return self.files.names[index]
 
+    def _record_names(self, indices: Indices) -> list[str]:
+        return [self.key(index) for index in indices.tolist()]
+
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         return self.files.sizes[indices] if field == self._field else None
 

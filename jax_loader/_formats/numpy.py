@@ -13,6 +13,7 @@ from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.threads import run_io
 from jax_loader._formats.numpy_layout import Stored, arrays_in, headers_of, load
 from jax_loader._formats.shards import PagedReader, warn_of_splits, without_empty
+from jax_loader._nodes.leaves.reader import ReaderTraits
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, groups, locate
@@ -38,6 +39,7 @@ def read_numpy(path: Paths, *, keys: Sequence[str] | None = None, storage_option
 
 class NumpyReader(PagedReader):
     kind = "read_numpy"
+    _traits = ReaderTraits(cheap_rereads=True, caches_blocks=True)
 
     def __init__(self, path: Paths, keys: Sequence[str] | None = None, storage_options: Options = None) -> None:
         files = find_files(path, storage_options, keep=_NAME.search, what=".npy or .npz files")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import dataclasses
 import glob
 import posixpath
 import re
@@ -52,6 +53,7 @@ class PagedReader(FileReader):
     def expect_blocks(self, block: int) -> Reader:
         reader = copy.copy(self)
         reader._pages = Pages.if_remote(self.files, self.bounds, block)
+        reader._traits = dataclasses.replace(self._traits, caches_blocks=True)
         return reader
 
 

@@ -166,7 +166,7 @@ class Compiled:
         if why_untraceable(settings := self.settings):
             return id(self)
         self.prepare()
-        code = [settings.jax_transform, *(node.traced_code for node in walk(settings.root))]
+        code = [settings.jax_transform, *(node.traits.traced_code for node in walk(settings.root))]
         batching = settings.batch_size, settings.last_batch, settings.on_error, settings.nested
         return self.outlines, code, batching, self.placement.default, self.placement.by_field
 

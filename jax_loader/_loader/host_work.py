@@ -108,7 +108,7 @@ class HostWork:
         self._batching, self._first_gpu = batching_of(settings, graph), next(iter(capacities))
         self._stage = TransformStage(graph, capacities, self.runtime.workers, settings.host_fields) if graph else None
         self._shared_readers = used_twice(self._batching.nodes.values())
-        self._direct = all(step.passes_columns for node in self._batching.nodes.values() for step in walk(node))
+        self._direct = all(step.traits.passes_columns for node in self._batching.nodes.values() for step in walk(node))
         self._example: Columns | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -34,6 +34,7 @@ class Settings:
     host: tuple[str, ...] = ()
     nested: bool = False
     workers: int | Backend = 0
+    deterministic: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))

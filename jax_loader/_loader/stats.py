@@ -153,7 +153,7 @@ class Totals:
     def _is_gil_bound(self, stats: Stats) -> bool:
         """Threads that wait for I/O use less than one core, and those that release the GIL use more."""
         settings, cores = self._settings, usable_cores()
-        movable = {node_id for _, node_id, node in steps(settings.root) if not node.reads_to_plan}
+        movable = {node_id for _, node_id, node in steps(settings.root) if not node.traits.reads_to_plan}
         return (
             not settings.workers
             and min(cores, settings.threads or cores) > 1

@@ -29,7 +29,7 @@ def why_untraceable(settings: Settings) -> str | None:
     if settings.host:
         return "the fields in host= are not JAX arrays"
     for node in walk(settings.root):
-        if not node.traceable or (node.length() or 0) >= 2**30:
+        if not node.traits.traceable or (node.length() or 0) >= 2**30:
             return f"{node.label()} runs outside JAX"
     if settings.last_batch == "partial" and (settings.root.length() or 0) % settings.batch_size:
         return 'last_batch="partial" changes the batch\'s shape, which "pad" does not'

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, where_rows
 from jax_loader._base.errors import FieldError
+from jax_loader._plan.facts import Traits
 from jax_loader._plan.graph import common_fields, inputs
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, scoped_inputs
@@ -32,6 +33,7 @@ class Concat(Stream):
     """The child at work is the first that is still in this epoch."""
 
     kind = "concat"
+    traits = Traits(selects=True)
 
     def __init__(self, children: Mapping[str, Node]) -> None:
         self.children = children
@@ -62,7 +64,7 @@ class Concat(Stream):
 
 
 class IndexedConcat(Indexed, Concat):
-    traceable = True
+    traits = Traits(traceable=True, selects=True)
 
     def length(self) -> int:
         return Concat.length(self) or 0

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import abc
-import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,11 +24,11 @@ from jax_loader._base.columns import (
 )
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import under_any
-from jax_loader._nodes.leaves.leaf import Leaf
-from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._nodes.leaves.leaf import with_readers
 from jax_loader._nodes.passes import Pass, Version
 from jax_loader._nodes.select import check_fields
-from jax_loader._plan.graph import node_name, varies, walk, with_leaves
+from jax_loader._plan.facts import Facts
+from jax_loader._plan.graph import inputs, node_name, varies, walk
 from jax_loader._plan.indexed import Indexed, fixed_length, locate_records
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
@@ -42,7 +40,6 @@ from jax_loader._storage.store import Data
 
 _BYTES_FOR_A_PYTHON_STEP = 4096
 _PARENT_TAKEN = "explode makes the field 'parent', which the records already have. Rename theirs first"
-_BLIND_TO_VALUES = ("slice", "take", "indices", "split", "filter", "concat", "select")
 
 
 class Frames:
@@ -61,17 +58,8 @@ class Frames:
         return memoryview(self._record)[start:stop]
 
 
-class FramesReader(Reader):
-    """Its records hold long lists of images, which would cost far more to copy than the one that a row needs."""
-
-    @abc.abstractmethod
-    def with_frames(self, names: tuple[str, ...]) -> Reader:
-        """A reader of the same records, which may give `Frames` in place of lists under these names."""
-
-
 class Explode(Indexed):
     kind = "explode"
-    repeats = True
     upstream: Node
 
     def __init__(self, upstream: Node, names: tuple[str, ...], version: Version) -> None:
@@ -96,6 +84,9 @@ class Explode(Indexed):
         if known is None or self._known is None or any(known[name] == "object" for name in self._known):
             return None
         return {**known, "parent": "number"}
+
+    def facts(self) -> Facts:
+        return self.upstream.facts().but(repeats=True, cheap_rereads=True)
 
     @functools.cached_property
     def bounds(self) -> Indices:
@@ -122,18 +113,8 @@ class Explode(Indexed):
 
 def _with_frames(upstream: Node, names: tuple[str, ...]) -> Node:
     """Only where no step between the reader and `explode` would see them."""
-
-    def has_frames(node: Node) -> bool:
-        return isinstance(node, Leaf) and isinstance(node.reader, FramesReader)
-
-    def replaced(leaf: Any) -> Node:
-        if has_frames(leaf):
-            leaf = copy.copy(leaf)
-            leaf.reader = leaf.reader.with_frames(names)
-        return leaf
-
-    blind = all(isinstance(step, Leaf) or step.kind in _BLIND_TO_VALUES for step in walk(upstream))
-    return with_leaves(upstream, replaced) if blind and any(map(has_frames, walk(upstream))) else upstream
+    blind = all(step.traits.selects or not inputs(step) for step in walk(upstream))
+    return with_readers(upstream, lambda reader: reader._with_frames(names)) if blind else upstream
 
 
 def _length(records: Rows, row: int, name: str, value: Any) -> int:

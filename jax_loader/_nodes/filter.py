@@ -12,7 +12,8 @@ from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._nodes.passes import Pass, Version
 from jax_loader._nodes.shuffle import before_shuffles, unshuffled
 from jax_loader._nodes.subset import Listed
-from jax_loader._plan.graph import node_name, varies, walk
+from jax_loader._plan.facts import Traits
+from jax_loader._plan.graph import is_random, node_name, varies
 from jax_loader._plan.node import Node, Stream
 from jax_loader._plan.rows import BufferedRows, RowRange, Rows, chain
 from jax_loader._plan.scope import Scope
@@ -25,7 +26,7 @@ Test = Callable[[Record], Any]
 
 def filtered(node: Node, fn: Test, version: Version) -> Node:
     function("filter's fn", fn)
-    if any(step.randomises for step in walk(node)):
+    if is_random(node):
         raise ValueError("filter cannot follow random_map: the records kept would change with the seed. Filter first")
     tested = unshuffled(node)
     if node.indexed and not varies(tested):
@@ -71,7 +72,7 @@ class StreamFilter(Stream):
     """Inside an epoch, its upstream's cursor rests on the next record that passes, so it knows there is one."""
 
     kind = "filter"
-    reads_to_plan = True
+    traits = Traits(reads_to_plan=True)
     upstream: Node
 
     def __init__(self, upstream: Node, fn: Test) -> None:

@@ -1,6 +1,7 @@
 """`group`: runs of rows that share a field's value."""
 
 import functools
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from jax_loader._nodes.keys import keys_of
 from jax_loader._nodes.passes import Version
 from jax_loader._nodes.select import check_fields
 from jax_loader._nodes.shuffle import Shuffle, unshuffled
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import varies, walk
 from jax_loader._plan.indexed import Indexed, fixed_length
 from jax_loader._plan.many_permutations import permute_each
@@ -31,8 +33,8 @@ class Group(Indexed):
 
     def __init__(self, upstream: Node, field: str, size: int, remainder: str, version: Version) -> None:
         check_fields(upstream, [field], "group")
-        self._shuffle = next((step for step in walk(upstream) if isinstance(step, Shuffle)), None)
-        self.upstream, self.reorders = unshuffled(upstream), self._shuffle is not None
+        self._shuffle = next((cast(Shuffle, step) for step in walk(upstream) if step.traits.permutes), None)
+        self.upstream, self.traits = unshuffled(upstream), Traits(reorders=self._shuffle is not None)
         if not upstream.indexed or varies(self.upstream):
             fixed_length(self.upstream, "group")
         self._field, self._size, self._version = field, whole_number("group's size", size, 1), version
@@ -60,6 +62,9 @@ class Group(Indexed):
                 f"have fewer than {self._size} each. {fix}"
             )
         return np.argsort(keys, kind="stable"), bounds_of(counts), bounds_of(runs)
+
+    def facts(self) -> Facts:
+        return (facts := self.upstream.facts()).but(repeats=facts.repeats or self.repeats, cheap_rereads=False)
 
     def length(self) -> int:
         return int(self._table[2][-1]) * self._size

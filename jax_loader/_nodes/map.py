@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_loader._base.checks import function, name_of
 from jax_loader._base.columns import Columns, Record, Wanted, to_columns, to_records
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.node import Node
 from jax_loader._plan.stage import Stage, Staged
 from jax_loader._plan.user_code import checked_record, for_each, origin_of, own_copy
@@ -27,6 +28,9 @@ class Map(Stage):
     def fields(self) -> None:
         return None
 
+    def facts(self) -> Facts:
+        return super().facts().with_every_field(dtype=None, mapped=True)
+
     def call(self, rows: Staged, row: int, record: Record) -> Any:
         return self.fn(record)
 
@@ -45,7 +49,7 @@ class Map(Stage):
 
 class RandomMap(Map):
     kind = "random_map"
-    randomises = True
+    traits = Traits(randomises=True)
 
     def call(self, rows: Staged, row: int, record: Record) -> Any:
         key = join_words(host_key(rows.scope.seed, rows.node_id))

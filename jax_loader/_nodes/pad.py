@@ -27,7 +27,8 @@ from jax_loader._base.nesting import are_related, by_field, flatten, under_any
 from jax_loader._base.threads import Lock
 from jax_loader._nodes.padding import count_tokens, note_truncation, padding_for
 from jax_loader._nodes.select import check_fields
-from jax_loader._plan.graph import node_name, walk
+from jax_loader._plan.facts import Traits
+from jax_loader._plan.graph import is_random, node_name
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
@@ -168,7 +169,7 @@ class Grouped(Indexed):
         self.upstream, self.window, self.names = upstream, window, names
         # Where only reading can tell the fields, as after a map, reading one costs as much as reading all.
         self.measured = None if upstream.fields() is None else names
-        self.reorders = any(step.randomises for step in walk(upstream))
+        self.traits = Traits(reorders=is_random(upstream), keeps_records=True)
 
     def signature(self) -> str:
         return f"group({self.window})"

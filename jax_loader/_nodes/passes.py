@@ -69,7 +69,7 @@ class Pass:
     def __init__(self, node: Node, what: str, measure: Measure, version: Version, code: tuple[Any, ...] = ()) -> None:
         self._node, self._what, self._measure, self._version = node, what, measure, version
         self._total, steps = fixed_length(node, what), list(walk(node))
-        if any(step.randomises for step in steps):
+        if any(step.traits.randomises for step in steps):
             raise ValueError(f"{what} cannot follow random_map: its result would change with the seed. Do it first")
         self._code = code + tuple(fn for step in steps for fn in step.user_code)
         self._readers = [step.reader for step in steps if isinstance(step, Leaf)]

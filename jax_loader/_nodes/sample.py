@@ -8,9 +8,10 @@ from jax_loader._base.columns import Indices, is_numeric
 from jax_loader._nodes.keys import keys_of
 from jax_loader._nodes.passes import Version
 from jax_loader._nodes.shuffle import unshuffled
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import node_name
 from jax_loader._plan.indexed import fixed_length
-from jax_loader._plan.node import BeforeTheStart, Node, Stream
+from jax_loader._plan.node import BeforeTheStart, Node, Stream, afresh
 from jax_loader._plan.rows import RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor, digest
@@ -68,7 +69,8 @@ class Sample(Stream):
     """Its cursor is the number of draws so far. A draw takes two words of Philox, which gives four for each count."""
 
     kind = "sample"
-    endless = reorders = repeats = True
+    traits = Traits(selects=True, reorders=True)
+    endless = True
     upstream: Node
 
     def __init__(self, upstream: Node, weights: np.ndarray) -> None:
@@ -79,14 +81,14 @@ class Sample(Stream):
     def signature(self) -> str:
         return f"sample(weights {self._digest:08x})"
 
+    def facts(self) -> Facts:
+        return self.upstream.facts().but(overlap="sample", repeats=True, starts="sample")
+
     def is_valid(self, cursor: Cursor) -> bool:
         return not cursor.extra and not cursor.epoch
 
     def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
-        return self.afresh(scope, cursor)
-
-    def afresh(self, scope: Scope, saved: Cursor) -> Cursor:
-        return self.start(scope)._replace(offset=saved.offset)  # Or the same random numbers would come again.
+        return afresh(self, scope, cursor)
 
     def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
         if epoch:

@@ -9,6 +9,7 @@ import jax
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, flat_columns, named
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import is_under, under_any
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import TraceScope
@@ -30,7 +31,7 @@ def check_fields(upstream: Node, names: Iterable[str], action: str) -> list[str]
 
 class Select(Stage):
     kind = "select"
-    traceable = passes_columns = True
+    traits = Traits(traceable=True, selects=True, passes_columns=True)
 
     def __init__(self, upstream: Node, names: tuple[str, ...]) -> None:
         super().__init__(upstream)
@@ -45,6 +46,9 @@ class Select(Stage):
     def fields(self) -> Mapping[str, Kind] | None:
         known = self.upstream.fields()
         return {name: known[name] for name in self._known} if known and self._known else None
+
+    def facts(self) -> Facts:
+        return super().facts().with_fields_moved(lambda name: name if under_any([name], self.names) else None)
 
     def lengths(self, inner: Rows, field: str) -> Indices | None:
         return inner.lengths(field) if under_any([field], self.names) else None
@@ -66,7 +70,7 @@ class Select(Stage):
 
 class Rename(Stage):
     kind = "rename"
-    traceable = passes_columns = True
+    traits = Traits(traceable=True, passes_columns=True)
 
     def __init__(self, upstream: Node, names: Mapping[str, str]) -> None:
         super().__init__(upstream)
@@ -95,6 +99,9 @@ class Rename(Stage):
 
     def fields(self) -> Mapping[str, Kind] | None:
         return self.renamed(self.upstream.fields() or {}) if self._known else None
+
+    def facts(self) -> Facts:
+        return super().facts().with_fields_moved(lambda name: _moved(name, self.names))
 
     def lengths(self, inner: Rows, field: str) -> Indices | None:
         old = _moved(field, self._old)

@@ -1,6 +1,5 @@
 """`shuffle`: a new permutation of an indexed source in each epoch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Wanted
-from jax_loader._nodes.leaves.leaf import Leaf, for_blocks
-from jax_loader._nodes.leaves.sequence import UserLeaf
-from jax_loader._plan.graph import node_name, varies, with_leaves, with_upstream
+from jax_loader._nodes.leaves.leaf import for_blocks
+from jax_loader._plan.facts import Facts, Traits
+from jax_loader._plan.graph import node_name, varies, with_upstream
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
 from jax_loader._plan.permutation import MOST_RECORDS, Keys, Stripes, permute, permute_blocks, permute_stripes
@@ -23,7 +22,6 @@ from jax_loader._state.keys import Words, fold, host_key, named_key, seed_number
 
 class Shuffle(Indexed):
     kind = "shuffle"
-    reorders = passes_columns = True
     upstream: Node
 
     def __init__(
@@ -32,16 +30,19 @@ class Shuffle(Indexed):
         if not upstream.indexed:
             index_length(upstream, "shuffle")
         self.seed = None if seed is None else seed_number(seed)
-        block = _rows_in_a_chunk(upstream) if block is None else block
+        block = upstream.facts().chunk_rows if block is None else block
         self.block = None if block is None else whole_number("block", block, 1, MOST_RECORDS)
         self.stripes = None if stripes is None and batch_size is None else _checked_stripes(block, stripes, batch_size)
-        self.upstream = with_leaves(upstream, functools.partial(for_blocks, self.block)) if self.block else upstream
-        self.traceable = block is None
+        self.upstream = for_blocks(self.block, upstream) if self.block else upstream
+        self.traits = Traits(traceable=block is None, selects=True, permutes=True, passes_columns=True, reorders=True)
 
     def signature(self) -> str:
         given = [f"{name}={value}" for name, value in (("seed", self.seed), ("block", self.block)) if value is not None]
         given += [f"stripes={self.stripes.number}, batch_size={self.stripes.batch_size}"] if self.stripes else []
         return f"shuffle({', '.join(given)})"
+
+    def facts(self) -> Facts:
+        return self.upstream.facts().but(units=None, starts="shuffle")
 
     def length(self) -> int:
         return whole_number("The length of a shuffled source", self.upstream.length(), 0, MOST_RECORDS)
@@ -84,14 +85,6 @@ class Shuffle(Indexed):
         return self.upstream.trace(scope, permute(offsets, self.length(), keys), wanted)
 
 
-def _rows_in_a_chunk(node: Node) -> int | None:
-    """Chunked arrays are read a chunk at a time. `from_arrays` has always shuffled globally, so it still does."""
-    while node.upstream:
-        node = node.upstream
-    rows = getattr(node.reader, "chunk_rows", None) if isinstance(node, Leaf) and node.kind != "from_arrays" else None
-    return None if rows == 1 or isinstance(node, UserLeaf) else rows
-
-
 def _checked_stripes(block: int | None, stripes: int | None, batch_size: int | None) -> Stripes:
     if None in (block, stripes, batch_size):
         raise ValueError(
@@ -105,13 +98,13 @@ def _checked_stripes(block: int | None, stripes: int | None, batch_size: int | N
 
 def unshuffled(node: Node) -> Node:
     """The chain without its trailing shuffles."""
-    if isinstance(node, Shuffle):
+    if node.upstream and node.traits.permutes:
         return unshuffled(node.upstream)
     return with_upstream(node, unshuffled(node.upstream)) if isinstance(node, Stage) and varies(node) else node
 
 
 def before_shuffles(node: Node, narrow: Callable[[Node], Node]) -> Node:
     """The chain with `narrow` applied ahead of its shuffles, where a record's offset does not change by epoch."""
-    if isinstance(node, Shuffle | Stage) and varies(node):
+    if node.upstream and (node.traits.permutes or isinstance(node, Stage)) and varies(node):
         return with_upstream(node, before_shuffles(node.upstream, narrow))
     return narrow(node)

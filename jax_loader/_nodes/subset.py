@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_loader._base.checks import record_numbers
 from jax_loader._base.columns import Columns, Indices, Wanted
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import varies
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
@@ -21,7 +22,7 @@ class Subset(Indexed):
     """The same records of `upstream` in every epoch."""
 
     upstream: Node
-    traceable = passes_columns = True
+    traits = Traits(traceable=True, selects=True, passes_columns=True)
 
     @abc.abstractmethod
     def choose(self, offsets: Any) -> Any:
@@ -70,6 +71,18 @@ class Listed(Subset):
         return (jax.numpy.asarray(self.offsets) if isinstance(offsets, jax.Array) else self.offsets)[offsets]
 
 
+class Chosen(Listed):
+    """The records that the user listed, in any order and any number of times."""
+
+    def facts(self) -> Facts:
+        facts = super().facts()
+        return facts.but(overlap=facts.overlap or "repeated indices", repeats=True) if self._repeats else facts
+
+    @functools.cached_property
+    def _repeats(self) -> bool:
+        return not np.diff(np.sort(self.offsets)).all()
+
+
 def subset(node: Node, part: Any) -> Node:
     """The records in a slice, at some indices, or under a mask."""
     length = index_length(node, "Slicing")
@@ -84,6 +97,4 @@ def subset(node: Node, part: Any) -> Node:
         if part.shape != (length,):
             raise IndexError(f"A mask needs an entry for each of the {length:,} records, not the shape {part.shape}")
         part = np.flatnonzero(part)
-    chosen = Listed(node, record_numbers("indices", part, length, from_end=True), "indices")
-    chosen.repeats = True
-    return chosen
+    return Chosen(node, record_numbers("indices", part, length, from_end=True), "indices")

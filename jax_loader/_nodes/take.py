@@ -2,6 +2,7 @@
 
 from jax_loader._base.checks import whole_number
 from jax_loader._nodes.subset import Slice
+from jax_loader._plan.facts import Traits
 from jax_loader._plan.node import BeforeTheStart, Node, Stream
 from jax_loader._plan.rows import RowRange
 from jax_loader._plan.scope import Scope
@@ -17,6 +18,7 @@ def taken(node: Node, count: int) -> Node:
 
 class _Take(Stream):
     kind = "take"
+    traits = Traits(selects=True)
     upstream: Node
 
     def __init__(self, upstream: Node, rows: int) -> None:

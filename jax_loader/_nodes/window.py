@@ -31,7 +31,8 @@ from jax_loader._base.nesting import are_related, by_field, flatten, setting_for
 from jax_loader._nodes.keys import keys_of
 from jax_loader._nodes.passes import Version
 from jax_loader._nodes.select import check_fields
-from jax_loader._plan.graph import node_name, varies, walk
+from jax_loader._plan.facts import Facts, Traits
+from jax_loader._plan.graph import is_random, node_name, varies
 from jax_loader._plan.indexed import Indexed, fixed_length
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
@@ -47,7 +48,7 @@ class Window(Indexed):
     """A run is a stretch of records that no window may leave. Nothing is held for each window, only for each run."""
 
     kind = "window"
-    repeats = traceable = True
+    traits = Traits(traceable=True)
     upstream: Node
 
     def __init__(self, upstream: Node, offsets: Any, stride: int, by: str | None, edge: str, version: Version) -> None:
@@ -67,9 +68,7 @@ class Window(Indexed):
         known = upstream.fields() if plain else None
         self._fields: Mapping[str, Kind] | None = known and {**known, **dict.fromkeys(self.marks(known), "number")}
         self._grouped: dict[tuple[str, ...], Any] = {}
-        # Rereading a row of an array, or a step of an episode, costs less than finding out that it has been read.
-        arrays = all(step.traceable or step.kind == "read_numpy" for step in walk(upstream))
-        self.rereads = arrays or upstream.kind == "explode"
+        self.rereads = upstream.facts().cheap_rereads
 
     def label(self) -> str:
         sizes = ", ".join(f"{name}{'=' * bool(name)}{len(own)}" for name, own in self.offsets.items())
@@ -81,6 +80,9 @@ class Window(Indexed):
 
     def fields(self) -> Mapping[str, Kind] | None:
         return self._fields
+
+    def facts(self) -> Facts:
+        return self.upstream.facts().but(repeats=True)
 
     def offsets_of(self, name: str) -> Indices | None:
         return setting_for(self.offsets, name, None)
@@ -241,7 +243,7 @@ class _Windows(Rows):
         node, total = self.node, self.node.upstream.length() or 1
         # A random_map gives a record other values in another epoch.
         epochs, shifts = np.zeros(1, np.int64), np.zeros_like(self.epochs)
-        if any(step.randomises for step in walk(node.upstream)):
+        if is_random(node.upstream):
             epochs, shifts = np.unique(self.epochs, return_inverse=True)
         anchors: Any = tuple(array + shifts * total for array in self.anchors)
         uses = [None, *node.offsets.values()] if names is None else list(map(node.offsets_of, names))

@@ -7,6 +7,7 @@ import jax
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, named
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.reporting import warn
+from jax_loader._plan.facts import Traits
 from jax_loader._plan.graph import by_name, inputs, walk
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, scoped_inputs
@@ -74,7 +75,7 @@ class Zip(Stream):
 
 
 class IndexedZip(Indexed, Zip):
-    traceable = True
+    traits = Traits(traceable=True)
 
     def length(self) -> int:
         return Zip.length(self) or 0

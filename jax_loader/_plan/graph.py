@@ -28,16 +28,20 @@ def node_name(node: Node) -> str:
 
 def varies(node: Node) -> bool:
     """Whether the record at an offset can differ between epochs."""
-    return any(step.reorders for step in walk(node))
+    return any(step.traits.reorders for step in walk(node))
+
+
+def is_random(node: Node) -> bool:
+    """Whether a record's values can differ between epochs."""
+    return any(step.traits.randomises for step in walk(node))
 
 
 def has_substitutes(node: Node) -> bool:
-    return not any(step.reads_to_plan for step in walk(node))
+    return not any(step.traits.reads_to_plan for step in walk(node))
 
 
 def classes_of(node: Node) -> tuple[str, ...] | None:
-    found = {classes_of(inner) for inner in inputs(node)} - {None}
-    return found.pop() if len(found) == 1 else node.classes
+    return node.facts().classes
 
 
 def outline(node: Node, name: str) -> Outline:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._plan.node import Node, Stream, cursor_owner, with_tunables
+from jax_loader._plan.node import Node, Stream, afresh, cursor_owner, with_tunables
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor, Outline, digest
 from jax_loader._state.table import Saved, damaged
@@ -40,7 +40,7 @@ class Matcher:
             except StateMismatchError:
                 if not allowed:
                     raise
-                cursor = cursor_owner(node).afresh(inner, row.cursor) if self._anything and row else node.start(inner)
+                cursor = afresh(cursor_owner(node), inner, row.cursor) if self._anything and row else node.start(inner)
                 differs = True
             cursors.append(cursor)
             changed |= differs
@@ -71,7 +71,7 @@ class Matcher:
         if changed:
             start = owner.start(scope)
             kept = owner.after_input_change(scope, cursor) if isinstance(owner, Stream) else start
-            return owner.afresh(scope, cursor) if self._anything and kept == start else kept, True
+            return afresh(owner, scope, cursor) if self._anything and kept == start else kept, True
         valid = owner.is_valid(cursor) if isinstance(owner, Stream) else not cursor.extra
         if not valid or cursor.offset >= (node.length() or 2**62):
             raise damaged(f"the cursor of {_called(scope)} is not a place in it")

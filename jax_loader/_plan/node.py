@@ -18,6 +18,7 @@ import jax
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
 from jax_loader._base.reporting import progress_bar
+from jax_loader._plan.facts import Facts, Traits, common_facts
 from jax_loader._plan.rows import RowRange, Rows, chain
 from jax_loader._plan.scope import Scope, TracedCursor, TraceScope
 from jax_loader._state.cursor import Cursor, Identity
@@ -50,21 +51,23 @@ class Node(abc.ABC):
     kind: str
     upstream: Node | None = None  # The step before, for a step with one input.
     children: Mapping[str, Node] = {}  # The named inputs of `mix`, `zip` and `concat`.
-    classes: tuple[str, ...] | None = None  # The names of the labels that it reads.
+    traits = Traits()
     buckets: Buckets | None = None
     tunables: Hashable = ()  # Settings that may change between runs, but must be the same on every host.
     user_code: tuple[Any, ...] = ()  # Users' functions that decide its values, beyond what its signature tells.
-    traced_code: Hashable = ()  # Users' functions that its traced form calls.
-    # Set where an earlier release gave another stream for the same call: the advice that leads back to that stream.
-    changed_default: str | None = None
     indexed = False  # It has `locate`.
-    traceable = False  # It has `trace`.
-    passes_columns = False  # It never looks at the values of a column, so that may be `ByteRanges`.
     endless = False  # It is known never to leave epoch 0.
-    reorders = False  # Its own order changes with the epoch or the seed.
-    randomises = False  # Its own values do.
-    repeats = False  # Several rows of one epoch may come from one record.
-    reads_to_plan = False  # It reads records while it plans, so a bad one cannot be replaced.
+
+    def facts(self) -> Facts:
+        """What its rows are. By default, what its inputs' rows are."""
+        if self.upstream:
+            return self.upstream.facts()
+        return common_facts(child.facts() for child in self.children.values()) if self.children else Facts()
+
+    @property
+    def changed_default(self) -> str | None:
+        """Where a release with state format 1 gave another stream for the same call: the way back to that stream."""
+        return None
 
     def length(self) -> int | None:
         """Rows in every epoch, if known."""
@@ -104,11 +107,6 @@ class Node(abc.ABC):
     @abc.abstractmethod
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         """Moves `count` rows either way, through epochs."""
-
-    def afresh(self, scope: Scope, saved: Cursor) -> Cursor:
-        """Where to go on once the data has changed: at the start of an epoch of which `saved` has seen nothing."""
-        start = self.start(scope)
-        return start if self.endless else self.to_epoch(scope, start, saved.epoch + bool(saved.offset))
 
     def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         """Exactly `count` rows, running on through epochs."""
@@ -200,6 +198,15 @@ def cursor_owner(node: Node) -> Node:
 def with_tunables(node: Node, scope: Scope, cursor: Cursor) -> Cursor:
     owner = cursor_owner(node)
     return owner.apply_tunables(scope, cursor) if isinstance(owner, Stream) else cursor
+
+
+def afresh(node: Node, scope: Scope, saved: Cursor) -> Cursor:
+    """Where to go on once the data has changed: at the start of an epoch of which `saved` has seen nothing."""
+    start = node.start(scope)
+    if not node.endless:
+        return node.to_epoch(scope, start, saved.epoch + bool(saved.offset))
+    # One that draws at random goes on counting, or the same random numbers would come again.
+    return start._replace(offset=saved.offset) if node.traits.reorders else start
 
 
 def epoch_length(node: Node, scope: Scope, cursor: Cursor, epoch: int) -> int:

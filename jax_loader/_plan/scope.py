@@ -18,9 +18,12 @@ T = TypeVar("T")
 class Runtime:
     """One loader's threads, statistics and scratch space. Nothing in here may change a result."""
 
-    def __init__(self, threads: int, meter: Meter | None = None) -> None:
+    def __init__(
+        self, threads: int, meter: Meter | None = None, read_rows: Callable[[Any, Any], Columns] | None = None
+    ) -> None:
         self.workers = Workers(threads, "jax_loader map")
         self.meter = meter or Meter()
+        self.read_rows = read_rows  # `(rows, wanted)`, read in worker processes, where the loader has them.
         self._scratch: dict[Any, Any] = {}
 
     def scratch(self, key: Any, make: Callable[[], T]) -> T:

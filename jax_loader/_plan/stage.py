@@ -8,6 +8,7 @@ import copy
 import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Wanted
+from jax_loader._plan.facts import Facts
 from jax_loader._plan.graph import node_name
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, RowRange, Rows
@@ -29,6 +30,10 @@ class Stage(Node):
 
     def lengths(self, inner: Rows, field: str) -> Indices | None:
         return None
+
+    def facts(self) -> Facts:
+        facts = self.upstream.facts()
+        return facts if self.traits.passes_columns else facts.but(cheap_rereads=False)
 
     def as_index(self, *, build: bool = True) -> Node | None:
         return self if self.indexed else (inner := self.upstream.as_index(build=build)) and self.after(inner)
@@ -56,7 +61,7 @@ class Stage(Node):
 
     def locate_chosen(self, scope: Scope, epochs: Indices, offsets: Indices, records: Indices) -> Rows:
         inner = self.upstream.locate_chosen(scope, epochs, offsets, records)
-        return Staged(self, scope, inner, epochs, offsets if self.randomises else records)
+        return Staged(self, scope, inner, epochs, offsets if self.traits.randomises else records)
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         span, after = self.upstream.take(scope, cursor, count)

@@ -14,7 +14,6 @@ import numpy as np
 from jax_loader._base.errors import FieldError, RecordError, StateMismatchError
 from jax_loader._loader.loader import Loader
 from jax_loader._plan.batches import POLICIES, NothingLeft
-from jax_loader._plan.graph import walk
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
 from jax_loader.testing._comparison import Batch, copied, digests, joined, require, require_equal, without_buckets
@@ -142,7 +141,7 @@ class _Run:
         with self.source.compiled(length + 1, last_batch="pad") as loader:
             *origins, padding = loader.origins(loader.init(self.states[0].seed))
         require(padding is None and None not in origins, f"G5 complete: an epoch does not have {length} rows")
-        repeats = any(step.repeats for step in walk(node))
+        repeats = node.facts().repeats
         require(repeats or len(set(map(repr, origins))) == length, "G5 complete: an epoch repeats a record")
 
 

@@ -51,7 +51,7 @@ def check_indices(source: Source) -> None:
             problem = f"G5 complete: {leaf.label()} ignores the indices that it is asked for"
             asked = indices.tolist()
             require(together == alone, f"{problem}, or is not pure (G1): {asked} gave other records one by one")
-            varied = len(set(alone)) > 1 or not leaf.runs_user_code
+            varied = len(set(alone)) > 1 or not leaf.traits.calls_user_code
             require(varied, f"{problem}: all of {sorted(set(asked))} gave the same record")
 
 

@@ -18,7 +18,7 @@ from jax_loader._formats.arrow.schema import Field, Schemas, has_values, pa
 from jax_loader._formats.arrow.values import Values, chunked, values_of
 from jax_loader._formats.linked_files import fetch_media
 from jax_loader._formats.shards import warn_of_splits, without_empty
-from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._nodes.leaves.reader import FileReader, ReaderTraits
 from jax_loader._storage.arrays import Strings, bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.files import FileSet
@@ -67,6 +67,7 @@ class TableReader(FileReader):
         self.bounds = self._block_bounds[self._first_block]
         self._schemas = Schemas(files, self.index["schema"], np.diff(self.bounds), self._has_values)
         self.classes = self._schemas.classes
+        self._traits = ReaderTraits(caches_blocks=True)
         self._cache = BlockCache(files.location, int(self.index["rows"].max(initial=0)))
         self._lengths: dict[str, Index | None] = {}
 

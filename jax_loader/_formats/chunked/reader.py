@@ -9,7 +9,7 @@ from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, kin
 from jax_loader._base.errors import LoaderError
 from jax_loader._formats.numpy import _column, _kind, _members, _within
 from jax_loader._nodes.leaves.lazy_arrays import LazyArray, Stored
-from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._nodes.leaves.reader import Reader, ReaderTraits
 from jax_loader._state.cursor import Identity, digest
 
 LONE = "value"  # The field of an array that is in no group.
@@ -27,6 +27,7 @@ class ChunkedReader(Reader):
         self._arrays = {key: LazyArray(key, [part[key] for part in parts], location) for key in parts[0]}
         largest = max(self._arrays.values(), key=lambda array: array.row_bytes)
         self._length, self.chunk_rows = len(largest), largest.chunk_rows if largest.chunk_rows > 1 else None
+        self._traits = ReaderTraits(chunk_rows=self.chunk_rows)
         self._fields = {
             name: (key, path)
             for key, array in self._arrays.items()

@@ -46,6 +46,9 @@ class LabelledFiles(FileReader):
     def key(self, index: int) -> str:
         return self.files.names[index]
 
+    def _record_names(self, indices: Indices) -> list[str]:
+        return [self.key(index) for index in indices.tolist()]
+
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         columns = (
             {self._field: _contents(self.files, indices, self._field)}

@@ -1,6 +1,7 @@
 """Tables in CSV, TSV or JSON Lines, whose columns may name other files."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -134,6 +135,7 @@ class ManifestReader(FileReader):
         reader = copy.copy(self)
         if isinstance(self._table, JsonLines):  # A CSV file's cells are in its index.
             reader._table = self._table.paged(Pages.if_remote(self.files, self.bounds, block))
+            reader._traits = dataclasses.replace(self._traits, caches_blocks=True)
         return reader
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:

@@ -23,6 +23,7 @@ from jax_loader._formats.records.array_record_file import (
 from jax_loader._formats.records.example import ExampleReader, Survey, index_kind
 from jax_loader._formats.records.tfrecord import crc32c
 from jax_loader._formats.shards import find_shards, without_empty
+from jax_loader._nodes.leaves.reader import ReaderTraits
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import Strings, bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
@@ -38,6 +39,7 @@ class ArrayRecordReader(ExampleReader):
     """Every chunk of a shard but its last holds the same number of records, the writer's `group_size`."""
 
     kind = "read_array_record"
+    _traits = ReaderTraits(caches_blocks=True)
 
     def __init__(
         self, paths: Paths, raw: bool = False, storage_options: Options = None, decoders: Decoders | None = None

@@ -17,7 +17,6 @@ from jax_loader._formats.tfds.features import Features, Field
 from jax_loader._formats.tfds.folder import FEATURES, TfdsFolder
 from jax_loader._formats.tfds.shards import LazyShards, ReaderShards, TFRecordShards
 from jax_loader._formats.tfds.values import value_of
-from jax_loader._nodes.explode import FramesReader
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source, source_of
 from jax_loader._storage.listing import Options, Path
@@ -53,7 +52,7 @@ def read_tfds(
     return read_splits(split, folder.splits, folder.location, read)
 
 
-class TfdsReader(ShardReader, FramesReader):
+class TfdsReader(ShardReader):
     kind = "read_tfds"
 
     def __init__(self, folder: TfdsFolder, split: str, options: Options) -> None:
@@ -95,7 +94,10 @@ class TfdsReader(ShardReader, FramesReader):
     def expect_blocks(self, block: int) -> Reader:
         return self if self._episodes else super().expect_blocks(block)  # Episodes are cached in any case.
 
-    def with_frames(self, names: tuple[str, ...]) -> Reader:
+    def _keeps_downloads(self) -> bool:
+        return super()._keeps_downloads() or bool(self._episodes and not self.files.local)
+
+    def _with_frames(self, names: tuple[str, ...]) -> Reader:
         reader = copy.copy(self)
         reader._lazy = frozenset(under_any(self._fields, names))
         return reader

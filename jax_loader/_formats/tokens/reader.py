@@ -12,6 +12,7 @@ from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_align
 from jax_loader._base.errors import BadRecord
 from jax_loader._formats.shards import PagedReader, warn_of_splits
 from jax_loader._formats.tokens.layout import Layout, layouts_of, megatron_index, token_files
+from jax_loader._nodes.leaves.reader import ReaderTraits
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, locate
@@ -48,6 +49,7 @@ class TokenReader(PagedReader):
     def __init__(self, paths: Paths, length: int | None, dtype: Any, overlap: int, options: Options) -> None:
         self._length = None if length is None else whole_number("length", length, 1)
         self._overlap = whole_number("overlap", overlap, 0, (self._length or 1) - 1)
+        self._traits = ReaderTraits(overlaps=self._overlap > 0)
         told = _checked_dtype(dtype)
         files, indexes = token_files(paths, options)
         super().__init__(files)

@@ -12,6 +12,7 @@ from jax_loader._base.limits import limits
 from jax_loader._formats.shards import ShardReader, find_shards, without_empty
 from jax_loader._formats.webdataset.members import members_of
 from jax_loader._formats.webdataset.values import decoding, integer, plain_integers
+from jax_loader._nodes.leaves.reader import ReaderTraits
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import refuse_oversized
@@ -20,6 +21,7 @@ from jax_loader._storage.listing import Options, Paths
 
 class WebDatasetReader(ShardReader):
     kind = "read_webdataset"
+    _traits = ReaderTraits(passes_columns=True)
 
     def __init__(self, paths: Paths, storage_options: Options = None, size_files: bool = True) -> None:
         files = without_empty(find_shards(paths, storage_options, "tar shards"))
@@ -34,6 +36,9 @@ class WebDatasetReader(ShardReader):
     def key(self, index: int) -> str:
         shard, row = self.place(index)
         return f"{self.files.names[shard]}:{self._members.key(shard, row)}"
+
+    def _record_names(self, indices: Indices) -> list[str]:
+        return [self._members.key(*self.place(index)) for index in indices.tolist()]
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         known = self._members.fields

@@ -8,17 +8,13 @@ import copy
 from collections.abc import Callable
 
 from jax_loader._base.columns import Columns, Indices, Wanted
-from jax_loader._nodes.leaves.leaf import Leaf
-from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._plan.batches import Batching
 from jax_loader._plan.graph import walk, with_upstream
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.stage import Stage, Staged
-from jax_loader._storage.blocks import BlockCache
 
 READ_IN_WORKERS = "read in workers"  # The key of a `(rows, wanted) -> Columns` in the runtime's scratch space.
-_KEEP_RECORDS = ("group", "cache_in_memory")
 
 
 class Local(Stage):
@@ -51,15 +47,7 @@ def divided(batching: Batching, *, on_gpu: bool) -> Batching:
 
 
 def stays(node: Node) -> bool:
-    return node.reads_to_plan or node.kind in _KEEP_RECORDS or _keeps_downloads(node)
-
-
-def _keeps_downloads(node: Node) -> bool:
-    """Whether it fetches whole blocks of remote files, which each worker would fetch again."""
-    if not isinstance(node, Leaf) or not isinstance(node.reader, FileReader) or node.reader.files.local:
-        return False
-    expects_blocks = node.reader is not node.data
-    return expects_blocks or any(isinstance(part, BlockCache) for part in vars(node.reader).values())
+    return node.traits.reads_to_plan or node.traits.keeps_records
 
 
 def _sent(node: Node) -> Node:
@@ -78,7 +66,7 @@ def _read_here(node: Node) -> Node:
 
 def _is_heavy(node: Node) -> bool:
     """The stages that can be traced only choose or rename fields."""
-    return isinstance(node, Stage) and not node.traceable and not stays(node)
+    return isinstance(node, Stage) and not node.traits.traceable and not stays(node)
 
 
 def _with_inputs(node: Node, change: Callable[[Node], Node]) -> Node:

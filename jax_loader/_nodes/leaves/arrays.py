@@ -12,7 +12,8 @@ from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.nesting import flatten
 from jax_loader._nodes.leaves.lazy_arrays import LazyArray, as_stored
 from jax_loader._nodes.leaves.leaf import Leaf
-from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._nodes.leaves.reader import Reader, ReaderTraits
+from jax_loader._plan.facts import Facts, FieldFacts
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._state.cursor import Identity, digest
 
@@ -33,6 +34,7 @@ class ArrayReader(Reader):
             raise ValueError(f"from_arrays needs the same number of rows in every array, not {lengths}")
         self._length = next(iter(lengths.values()))
         self.is_lazy = any(isinstance(array, LazyArray) for array in self.arrays.values())
+        self._traits = ReaderTraits(cheap_rereads=True)
         self._kinds = {name: _kind(array) for name, array in self.arrays.items()}
 
     def __len__(self) -> int:
@@ -52,8 +54,14 @@ class ArrayReader(Reader):
 
 
 class ArrayLeaf(Leaf):
-    traceable = True
     reader: ArrayReader
+
+    def __init__(self, reader: ArrayReader) -> None:
+        super().__init__(reader, traceable=True)
+
+    def facts(self) -> Facts:
+        dtypes = {name: FieldFacts(dtype=array.dtype) for name, array in self.reader.arrays.items()}
+        return super().facts().but(fields=dtypes)
 
     def fetch(self, scope: Scope, indices: Indices, wanted: Wanted) -> Columns:
         """Only chunked storage has bad records and passing faults."""

@@ -11,6 +11,7 @@ from jax_loader._base.errors import LoaderError, Origin, RecordError
 from jax_loader._base.reporting import progress_bar, warn
 from jax_loader._base.retry import is_transient, retrying
 from jax_loader._base.threads import Lock
+from jax_loader._plan.facts import Traits
 from jax_loader._plan.node import Stream
 from jax_loader._plan.rows import RowRange, numbered
 from jax_loader._plan.scope import Scope
@@ -33,7 +34,7 @@ class _LiveIterator:
 
 class IterableSource(Stream):
     kind = "from_iterable"
-    reads_to_plan = True
+    traits = Traits(reads_to_plan=True)
 
     def __init__(self, factory: Callable[[int], Iterable[Any]]) -> None:
         if not callable(factory):

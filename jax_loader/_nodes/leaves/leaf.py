@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,7 +17,8 @@ from jax_loader._base.errors import BadRecord, Origin, RecordError, isolate_bad_
 from jax_loader._base.nesting import are_related
 from jax_loader._base.retry import retrying
 from jax_loader._nodes.leaves.reader import Reader
-from jax_loader._plan.graph import walk
+from jax_loader._plan.facts import Facts, FieldFacts, RecordKeys, Traits, UnitKeys, mixed_keys
+from jax_loader._plan.graph import walk, with_leaves
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
@@ -28,14 +30,41 @@ _seen: ContextVar[dict[int, dict[int, Record]] | None] = ContextVar("seen", defa
 
 
 class Leaf(Indexed):
-    runs_user_code = False
-
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, **traits: bool) -> None:
         self.reader, self.kind = reader, reader.kind
-        self.classes = None if reader.classes is None else tuple(reader.classes)
-        self.passes_columns = reader.kind == "read_webdataset"  # Another reader may call that one, and look.
-        self.changed_default = reader._changed_default
-        self.data = reader  # Stays the same object under `for_blocks`.
+        self.traits = Traits(
+            passes_columns=reader._traits.passes_columns,
+            keeps_records=reader._keeps_downloads(),
+            **traits,  # type: ignore[arg-type]
+        )
+        self.data = reader  # Stays the same object under `with_readers`.
+
+    @property
+    def changed_default(self) -> str | None:
+        return self.reader._changed_default
+
+    def facts(self) -> Facts:
+        reader, traits = self.reader, self.reader._traits
+        return Facts(
+            units=None if traits.overlaps else self._units,
+            overlap=self.kind if traits.overlaps or traits.episodes else "",
+            starts=self._starts,
+            classes=None if reader.classes is None else tuple(reader.classes),
+            fields={name: FieldFacts(tuple(names)) for name, names in reader._classes_by_field().items()},
+            chunk_rows=traits.chunk_rows,
+            cheap_rereads=traits.cheap_rereads,
+        )
+
+    def _starts(self) -> Indices:
+        found = self.reader._sequence_starts()
+        return np.zeros(1, np.int64) if found is None else np.union1d(0, found[found < self.length()])
+
+    def _units(self, offsets: Indices, record_keys: RecordKeys) -> UnitKeys:
+        if not self.reader._traits.episodes:
+            return record_keys(self, offsets)
+        starts = self._starts()
+        episodes = np.add.reduceat(mixed_keys(record_keys(self, np.arange(self.length()))), starts)
+        return episodes[starts.searchsorted(offsets, "right") - 1]
 
     def length(self) -> int:
         return len(self.reader)
@@ -73,12 +102,26 @@ class Leaf(Indexed):
         return interleave(parts, len(indices))
 
 
+def leaves_of(node: Node) -> list[Leaf]:
+    return [step for step in walk(node) if isinstance(step, Leaf)]
+
+
+def with_readers(node: Node, change: Callable[[Reader], Reader]) -> Node:
+    """The graph with `change(reader)`, a reader of the same records, in place of each. It is copied only if need be."""
+    changed = {id(leaf): new for leaf in leaves_of(node) if (new := change(leaf.reader)) is not leaf.reader}
+
+    def replaced(leaf: Any) -> Node:
+        if (reader := changed.get(id(leaf))) is not None:
+            (leaf := copy.copy(leaf)).reader = reader
+            leaf.traits = dataclasses.replace(leaf.traits, keeps_records=reader._keeps_downloads())
+        return leaf
+
+    return with_leaves(node, replaced) if changed else node
+
+
 def for_blocks(block: int, node: Node) -> Node:
-    """The node, with its reader told that `shuffle(block=...)` follows."""
-    if isinstance(node, Leaf):
-        node = copy.copy(node)
-        node.reader = node.reader.expect_blocks(block)
-    return node
+    """The graph, with its readers told that `shuffle(block=...)` follows."""
+    return with_readers(node, lambda reader: reader.expect_blocks(block))
 
 
 class _Located(Rows):
@@ -130,7 +173,7 @@ class _Located(Rows):
 
 def used_twice(nodes: Iterable[Node]) -> list[int]:
     """The ids of the readers that these graphs reach more than once. Rereading an array costs less than sharing it."""
-    leaves = [step for node in nodes for step in walk(node) if isinstance(step, Leaf) and step.kind != "from_arrays"]
+    leaves = [leaf for node in nodes for leaf in leaves_of(node) if not leaf.traits.traceable]
     return [reader for reader, uses in Counter(id(leaf.data) for leaf in leaves).items() if uses > 1]
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,6 +12,19 @@ from jax_loader._base.columns import Columns, Indices, Kind, Wanted
 from jax_loader._state.cursor import Identity
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import FileSet
+
+
+@dataclass(frozen=True)
+class ReaderTraits:
+    """What a built-in format declares about its records, from which its leaf derives their `Facts`."""
+
+    overlaps: bool = False  # Neighbouring records share data.
+    episodes: bool = False  # Each of its sequences is one unit, which a split keeps whole.
+    content: Wanted = None  # The fields that tell records apart, if some are costly or only number the rows.
+    chunk_rows: int | None = None  # So many records are stored together, so a shuffle goes by blocks of them.
+    cheap_rereads: bool = False  # Reading a record again costs less than remembering it.
+    caches_blocks: bool = False  # It reads whole blocks of its files, and keeps them for later records.
+    passes_columns: bool = False  # It can give `ByteRanges`.
 
 
 class Reader(abc.ABC):
@@ -28,6 +42,7 @@ class Reader(abc.ABC):
     kind: str = "from_reader"
     location: str = ""
     classes: tuple[str, ...] | None = None
+    _traits = ReaderTraits()
     _changed_default: str | None = None  # See `Node.changed_default`.
 
     @abc.abstractmethod
@@ -68,6 +83,26 @@ class Reader(abc.ABC):
         """A reader of the same records, for `shuffle(block=...)`: neighbours of a record will be read soon after it."""
         return self
 
+    def _with_frames(self, names: tuple[str, ...]) -> Reader:
+        """A reader of the same records for `explode`, which may give `Frames` in place of lists under these names."""
+        return self
+
+    def _record_names(self, indices: Indices) -> Sequence[str] | None:
+        """The records' own names, if they have any that stay when others are added, removed or sharded anew."""
+        return None
+
+    def _sequence_starts(self) -> Indices | None:
+        """The first record of each episode or unbroken stretch of time, if the data says that there are several."""
+        return None
+
+    def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
+        """The class names of each field that holds class numbers."""
+        return {} if self.classes is None else {"label": self.classes}
+
+    def _keeps_downloads(self) -> bool:
+        """Whether it keeps whole blocks of remote files for later records, which each worker would fetch again."""
+        return False
+
 
 class FileReader(Reader):
     """The base of our formats, whose records lie end to end: file `i` has those from `bounds[i]` to `bounds[i + 1]`."""
@@ -82,6 +117,9 @@ class FileReader(Reader):
 
     def identity(self) -> Identity:
         return self.files.identity(len(self))
+
+    def _keeps_downloads(self) -> bool:
+        return self._traits.caches_blocks and not self.files.local
 
     def place(self, index: int) -> tuple[int, int]:
         """The record's file, and its number within that file."""

@@ -40,8 +40,7 @@ class SequenceLeaf(Leaf):
                 f"from_sequence needs a list of records, or an object with __len__ and __getitem__, "
                 f"not a {type(items).__name__}. For an iterator, use from_iterable"
             )
-        super().__init__(_SequenceReader(items))
-        self.runs_user_code = type(items) not in (list, tuple, np.ndarray)
+        super().__init__(_SequenceReader(items), calls_user_code=type(items) not in (list, tuple, np.ndarray))
 
     def fetch(self, scope: Scope, indices: Indices, wanted: Wanted) -> Columns:
         items, numbers = self.reader.items, indices.tolist()
@@ -55,12 +54,10 @@ class SequenceLeaf(Leaf):
 class UserLeaf(Leaf):
     """A user's reader, whose answers are checked, and whose exceptions count as bad records."""
 
-    runs_user_code = True
-
     def __init__(self, reader: Reader) -> None:
         if not isinstance(reader, Reader):
             raise TypeError(f"from_reader needs an instance of a subclass of jl.Reader, not {reader!r:.80}")
-        super().__init__(reader)
+        super().__init__(reader, calls_user_code=True)
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         what = f"{type(self.reader).__name__}.read"

@@ -13,6 +13,7 @@ from jax_loader._base.columns import Columns, Record, Wanted, interleave, to_col
 from jax_loader._base.errors import FieldError, LoaderError, Origin, RecordError
 from jax_loader._base.nesting import flatten
 from jax_loader._base.retry import retrying
+from jax_loader._plan.facts import Traits
 from jax_loader._plan.node import Stream
 from jax_loader._plan.rows import RowRange, numbered
 from jax_loader._plan.scope import Scope, TracedCursor, TraceScope
@@ -26,7 +27,6 @@ class StepSource(Stream):
     """The cursor holds the user's state before the step that makes the row at `offset`."""
 
     kind = "from_step"
-    reads_to_plan = True
 
     def __init__(
         self, init: Callable[[Any], Any], step: Callable[[Any], Any], length: int | None, chunk: int | None, jit: bool
@@ -34,7 +34,8 @@ class StepSource(Stream):
         self.init, self.step, self.jit = function("init", init), function("step", step), bool(jit)
         self._length = None if length is None else whole_number("length", length, 1)
         self.chunk = None if chunk is None else whole_number("chunk", chunk, 1)
-        self.endless, self.traceable, self.traced_code = self.jit and length is None, self.jit, (init, step)
+        self.endless = self.jit and length is None
+        self.traits = Traits(traceable=self.jit, reads_to_plan=True, traced_code=(init, step))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("form", "_scan", "_first")}

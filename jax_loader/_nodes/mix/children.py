@@ -1,6 +1,7 @@
 """Moves and locates all the indexed children of a mixture at once, since NumPy's cost is mostly by the call."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -85,4 +86,4 @@ def _route(node: Node) -> tuple[list[Stage], Shuffle | None]:
     while isinstance(node, Stage):
         stages.insert(0, node)
         node = node.upstream
-    return stages, node if isinstance(node, Shuffle) and node.traceable else None
+    return stages, cast(Shuffle, node) if node.traits.permutes and node.traits.traceable else None

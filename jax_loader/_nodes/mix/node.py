@@ -14,6 +14,7 @@ from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Kind
 from jax_loader._nodes.mix.children import Children
 from jax_loader._nodes.mix.quotas import quota_tree
+from jax_loader._plan.facts import Traits
 from jax_loader._plan.graph import by_name, common_fields
 from jax_loader._plan.node import BeforeTheStart, Node, Stream, scoped_inputs
 from jax_loader._plan.rows import RowRange, chain
@@ -39,6 +40,7 @@ class _MixState(NamedTuple):
 
 class Mix(Stream):
     kind = "mix"
+    traits = Traits(selects=True)
     endless = True
 
     def __init__(self, children: Mapping[str, Node], weights: Any) -> None:

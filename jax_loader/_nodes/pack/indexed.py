@@ -9,6 +9,7 @@ from jax_loader._base.columns import Indices, Kind
 from jax_loader._nodes.pack.layout import Layout, Segments
 from jax_loader._nodes.pack.rows import PackedRows
 from jax_loader._nodes.pack.settings import Packing
+from jax_loader._plan.facts import Facts
 from jax_loader._plan.graph import node_name
 from jax_loader._plan.indexed import Indexed, locate_records
 from jax_loader._plan.node import Node
@@ -19,7 +20,6 @@ from jax_loader._state.cursor import digest
 
 class IndexedPack(Indexed):
     kind = "pack"
-    repeats = True
     upstream: Node
 
     def __init__(self, upstream: Node, packing: Packing, lengths: Indices) -> None:
@@ -38,6 +38,9 @@ class IndexedPack(Indexed):
 
     def fields(self) -> Mapping[str, Kind] | None:
         return self.packing.fields(self.upstream)
+
+    def facts(self) -> Facts:
+        return self.upstream.facts().but(repeats=True, cheap_rereads=False)
 
     def length(self) -> int:
         return len(self._edges) - 1

@@ -11,15 +11,9 @@ import numpy as np
 
 from jax_loader._base.columns import Indices, flat_columns
 from jax_loader._base.errors import FieldError, isolate_bad_rows
-from jax_loader._nodes.concat import Concat
-from jax_loader._nodes.mix.node import Mix
 from jax_loader._nodes.pack.layout import BAD
 from jax_loader._nodes.pack.settings import Packing
 from jax_loader._nodes.passes import Pass, Runs
-from jax_loader._nodes.sample import Sample
-from jax_loader._nodes.shuffle import Shuffle
-from jax_loader._nodes.subset import Slice
-from jax_loader._nodes.take import TakeNext
 from jax_loader._plan.graph import varies, walk, with_upstream
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node
@@ -86,20 +80,21 @@ def worthwhile(lengths: Pass, packing: Packing) -> Runs | None:
 
 def in_lengths(node: Node, measure: Callable[[Node], Runs | None], stages: tuple[Stage, ...] = ()) -> Node | None:
     """A graph with the same order and cursors, whose rows are `lengths`. `stages` follow the node, first to last."""
-    if any(step.randomises for step in (*stages, *walk(node))):
+    if any(step.traits.randomises for step in (*stages, *walk(node))):
         return None
     if node.indexed and not varies(node):
         runs = measure(functools.reduce(lambda inner, stage: stage.after(inner), stages, node))
         return runs and _Lengths(runs)
     if isinstance(node, Stage):
         return in_lengths(node.upstream, measure, (node, *stages))
-    if isinstance(node, Shuffle | Sample | Slice | TakeNext):
+    if not node.traits.selects:
+        return None
+    if node.upstream:
         return (inner := in_lengths(node.upstream, measure, stages)) and with_upstream(node, inner)
-    if isinstance(node, Mix | Concat):
-        children = {name: inner for name, it in node.children.items() if (inner := in_lengths(it, measure, stages))}
-        if len(children) == len(node.children):
-            (node := copy.copy(node)).children = children
-            return node
+    children = {name: inner for name, it in node.children.items() if (inner := in_lengths(it, measure, stages))}
+    if len(children) == len(node.children):
+        (node := copy.copy(node)).children = children
+        return node
     return None
 
 

@@ -20,6 +20,7 @@ from jax_loader._nodes.pack.rows import PackedRows
 from jax_loader._nodes.pack.settings import EVERY_FIELD, Packing
 from jax_loader._nodes.select import check_fields
 from jax_loader._nodes.shuffle import unshuffled
+from jax_loader._plan.facts import Traits
 from jax_loader._plan.graph import node_name, varies, walk
 from jax_loader._plan.indexed import locate_records
 from jax_loader._plan.node import BeforeTheStart, Node, Stream, with_tunables
@@ -53,7 +54,7 @@ class Pack(Stream):
     """
 
     kind = "pack"
-    reads_to_plan = True
+    traits = Traits(reads_to_plan=True)
     upstream: Node
 
     def __init__(self, upstream: Node, packing: Packing) -> None:
@@ -96,7 +97,11 @@ class Pack(Stream):
 
     def as_index(self, *, build: bool = True) -> IndexedPack | None:
         records, packing = self.upstream, self.packing
-        if self._index is None and records.indexed and not any(it.reorders or it.randomises for it in walk(records)):
+        if (
+            self._index is None
+            and records.indexed
+            and not any(it.traits.reorders or it.traits.randomises for it in walk(records))
+        ):
             lengths = lengths_pass(packing, records)
             if not records.length():
                 raise packing.nothing_to_pack()

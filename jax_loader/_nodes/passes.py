@@ -22,6 +22,7 @@ from jax_loader._plan.indexed import fixed_length, locate_records
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime, Scope
+from jax_loader._state.cursor import Outline
 from jax_loader._storage.cache_folder import cache_folder, file_lock
 from jax_loader._storage.index import fingerprint, map_arrays, write_arrays
 
@@ -71,7 +72,7 @@ class Pass:
         self._total, steps = fixed_length(node, what), list(walk(node))
         if any(step.traits.randomises for step in steps):
             raise ValueError(f"{what} cannot follow random_map: its result would change with the seed. Do it first")
-        self._code = code + tuple(fn for step in steps for fn in step.user_code)
+        self._code = code + tuple(fn for step in steps if not isinstance(step, Leaf) for fn in step.user_code)
         self._readers = [step.reader for step in steps if isinstance(step, Leaf)]
         files = [reader.files for reader in self._readers if isinstance(reader, FileReader)]
         self._opaque = any(map(callable, self._code)) or len(files) < len(self._readers)
@@ -109,7 +110,7 @@ class Pass:
     @functools.cached_property
     def _address(self) -> tuple[Path, str]:
         places = [it.files.root if isinstance(it, FileReader) else it.location for it in self._readers]
-        graph = outline(self._node, ""), self._node.fields(), *places, *_facts(self._code, set())
+        graph = _as_released(outline(self._node, "")), self._node.fields(), *places, *_facts(self._code, set())
         name = fingerprint(_FORMAT, self._what, repr(self._version), *graph)
         return cache_folder("passes") / f"{name}.index", fingerprint(*map(_stamp, self._readers))
 
@@ -130,6 +131,11 @@ class Pass:
                 done, size = stop, min(size * (1 + (time.perf_counter() - began < _QUICK)), _LARGEST_CHUNK)
         starts, values = _changes(*map(np.concatenate, zip(*parts, strict=True))) if parts else (np.arange(0),) * 2
         return Runs(np.append(starts, total), values)
+
+
+def _as_released(row: Outline) -> str:
+    children = ", ".join(map(_as_released, row.children)) + "," * (len(row.children) == 1)
+    return f"Outline(name={row.name!r}, steps={row.steps!r}, identity={row.identity!r}, children=({children}))"
 
 
 def _changes(records: Indices, values: np.ndarray) -> tuple[Indices, np.ndarray]:

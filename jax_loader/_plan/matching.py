@@ -1,12 +1,13 @@
 """Checks a stored state against a graph, and names any difference."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jax_loader._base.errors import StateMismatchError
+from jax_loader._plan.graph import walk
 from jax_loader._plan.node import Node, Stream, afresh, cursor_owner, with_tunables
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor, Outline, digest
-from jax_loader._state.table import Saved, damaged
+from jax_loader._state.table import MARK_BITS, Saved, damaged, mark_bits
 
 
 class Matcher:
@@ -55,15 +56,27 @@ class Matcher:
         self._used |= found
         return self._anything or bool(found)
 
+    def _unexcused(self, scope: Scope, node: Node) -> Iterator[Node]:
+        """The node and the steps before it, less the children of a stream that may have changed."""
+        if node.indexed:  # Its children have no cursors of their own.
+            yield from walk(node)
+            return
+        yield node
+        if node.upstream and not (self._anything and cursor_owner(node) is node):
+            yield from self._unexcused(scope, node.upstream)
+        for name, child in node.children.items():
+            if not self._allows(scope, digest(name)):
+                yield from self._unexcused(scope.child(name), child)
+
     def _node(self, scope: Scope, node: Node, outline: Outline, row: Saved) -> tuple[Cursor, bool]:
-        now, was = outline.identity, row.identity
-        if was.records != now.records and was.records and now.records:
-            raise _mismatch(scope, f"the state is for {was.records:,} records, and the source has {now.records:,}")
-        if row.shape != digest(*outline.steps):
-            raise _mismatch(scope, _graph_difference(outline.steps, row.shape))
-        if was != now:
-            what = "file or field names" if was.names != now.names else "file sizes, shapes or dtypes"
-            raise _mismatch(scope, f"the count of records is the same, but their {what} differ")
+        if row.version == 1 and (advice := changed_default(self._unexcused(scope, node))):
+            raise StateMismatchError(
+                f"This state is from an earlier release, in which the same program gave another stream from "
+                f"{_called(scope)}. To go on with that stream: {advice}. "
+                "Or begin a fresh epoch of the new one with loader.restore(state, allow_changed=True)"
+            )
+        if difference := _difference(outline, row):
+            raise _mismatch(scope, difference)
         owner = cursor_owner(node)
         named = {"": owner.upstream} if owner.upstream else owner.children
         children, changed = self._children(scope, named, outline.children, row.children)
@@ -76,6 +89,31 @@ class Matcher:
         if not valid or cursor.offset >= (node.length() or 2**62):
             raise damaged(f"the cursor of {_called(scope)} is not a place in it")
         return cursor, False
+
+
+def changed_default(steps: Iterable[Node]) -> str | None:
+    """The advice of every step whose stream is not what it was when states had format 1."""
+    return ". ".join(dict.fromkeys(advice.rstrip(".") for step in steps if (advice := step.changed_default))) or None
+
+
+def _difference(outline: Outline, row: Saved) -> str | None:
+    now, was = outline.identity, row.identity
+    if was.records != now.records and was.records and now.records:
+        return f"the state is for {was.records:,} records, and the source has {now.records:,}"
+    tokenizers, classes, sample = mark_bits(outline.marks, row.version)
+    if (shape := row.shape ^ digest(*outline.steps)) > MARK_BITS:
+        return _graph_difference(outline.steps, row.shape ^ tokenizers)
+    names, sizes = was.names ^ now.names, was.sizes ^ now.sizes
+    if names > MARK_BITS or sizes > MARK_BITS or was.records != now.records:
+        what = "file or field names" if names > MARK_BITS else "file sizes, shapes or dtypes"
+        return f"the count of records is the same, but their {what} differ"
+    if shape != tokenizers:
+        return "the state is for another tokenizer"
+    if names != classes:
+        return "the state is for other classes, or for the same ones in another order"
+    if sizes not in (0, sample) and (outline.marks.sample is not None or row.version == 1):  # With 0, it has no sample.
+        return "the names and sizes are the same, but the content differs"
+    return None
 
 
 def _inner(scope: Scope, name: str) -> Scope:
@@ -104,6 +142,5 @@ def _mismatch(scope: Scope, difference: str) -> StateMismatchError:
         fix = f"If that is intended, use loader.restore(state, allow_changed=[{_called(scope)}])"
     return StateMismatchError(
         f"This state does not fit {_called(scope)}: {difference}. {fix}. For data that grows, "
-        "loader.restore(state, allow_changed=True) begins a fresh epoch, and split(stable=True) keeps "
-        "each record on its side"
+        "loader.restore(state, allow_changed=True) begins a fresh epoch"
     )

@@ -18,6 +18,14 @@ class Identity(NamedTuple):
     sizes: int = 0  # A digest of file sizes, or of shapes and dtypes.
 
 
+class Marks(NamedTuple):
+    """What a state remembers of one source besides, from format 2 on. Each is a digest, or 0 where there is none."""
+
+    tokenizers: int = 0
+    classes: int = 0
+    sample: int | None = 0  # Of the content. `None` where this process cannot read one.
+
+
 def digest(*parts: str | bytes | int | NDArray[np.integer]) -> int:
     """32 bits of BLAKE2 over text, bytes, integers and integer arrays. Only an array's values count."""
     hasher = hashlib.blake2s(digest_size=4)
@@ -58,6 +66,7 @@ class Outline(NamedTuple):
     steps: tuple[str, ...]
     identity: Identity
     children: tuple[Outline, ...] = ()
+    marks: Marks = Marks()
 
 
 def flat_outlines(outline: Outline) -> Iterator[Outline]:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._state.cursor import Cursor, Identity, Outline, Place, digest
+from jax_loader._state.cursor import Cursor, Identity, Marks, Outline, Place, digest
 from jax_loader._state.keys import join_words, split_words
 
 MAGIC = 0x4A4C5354
-VERSION = 1
+VERSION = 2
 
 # Words of the header. A 64-bit number takes two, high first.
 SEED, STEP, CHECKSUM, HEADER_WORDS = 2, 4, 6, 7
@@ -21,6 +21,8 @@ SEED, STEP, CHECKSUM, HEADER_WORDS = 2, 4, 6, 7
 PARENT, NAME, LABEL, SHAPE, RECORDS, NAMES, SIZES = 0, 1, 2, 6, 7, 9, 10
 EPOCH, OFFSET, EXTRA, ROW_WORDS = 11, 13, 15, 16
 _LABEL_BYTES = 4 * (SHAPE - LABEL)
+# Format 2 mixes a mark into the low bits of SHAPE, NAMES and SIZES. The high bits still tell which of the two differs.
+MARK_BITS = (1 << 20) - 1
 
 
 class Leaves(NamedTuple):
@@ -38,6 +40,7 @@ class Saved:
     shape: int
     identity: Identity
     cursor: Cursor
+    version: int
     children: list[Saved] = field(default_factory=list)
 
 
@@ -48,15 +51,21 @@ def checksum(leaves: Leaves, xp: Any = np) -> Any:
     return ((words ^ words >> 15) * factors).sum(dtype=np.uint32)
 
 
-def encode(outlines: Sequence[Outline], place: Place, step: int) -> Leaves:
+def mark_bits(marks: Marks, version: int) -> list[int]:
+    """What is mixed into the digests of the steps, of the names and of the sizes."""
+    return [(mark or 0) & MARK_BITS if version > 1 else 0 for mark in marks]
+
+
+def encode(outlines: Sequence[Outline], place: Place, step: int, version: int = VERSION) -> Leaves:
     rows: list[list[int]] = []
     extras: list[bytes] = []
 
     def add(outline: Outline, cursor: Cursor, parent: int) -> None:
         label = outline.name.encode("utf-8", "replace")[:_LABEL_BYTES].ljust(_LABEL_BYTES, b"\0")
         records, names, sizes = outline.identity
-        rows.append([parent, digest(outline.name), *np.frombuffer(label, "<u4").tolist(), digest(*outline.steps)])
-        rows[-1] += [*split_words(records), names, sizes]
+        tokenizers, classes, sample = mark_bits(outline.marks, version)
+        rows.append([parent, digest(outline.name), *np.frombuffer(label, "<u4").tolist()])
+        rows[-1] += [digest(*outline.steps) ^ tokenizers, *split_words(records), names ^ classes, sizes ^ sample]
         rows[-1] += [*split_words(cursor.epoch), *split_words(cursor.offset), len(cursor.extra) // 4]
         extras.append(cursor.extra)
         own = len(rows)
@@ -67,7 +76,7 @@ def encode(outlines: Sequence[Outline], place: Place, step: int) -> Leaves:
         add(outline, cursor, 0)
     payload = np.frombuffer(b"".join([bytes(4), *extras]), "<u4").astype(np.uint32)
     payload[0] = payload.size
-    header = np.array([MAGIC, VERSION, *split_words(place.seed), *split_words(step), 0], np.uint32)
+    header = np.array([MAGIC, version, *split_words(place.seed), *split_words(step), 0], np.uint32)
     leaves = Leaves(header, np.array(rows, np.uint32), payload)
     header[CHECKSUM] = checksum(leaves)
     for leaf in leaves:
@@ -75,12 +84,23 @@ def encode(outlines: Sequence[Outline], place: Place, step: int) -> Leaves:
     return leaves
 
 
+def fingerprints(leaves: Leaves, xp: Any = np) -> Any:
+    """The version, and the words that describe the graph and its data. Works under `jit`."""
+    return xp.concatenate([leaves.header[:SEED], leaves.nodes[:, :LABEL], leaves.nodes[:, SHAPE:EPOCH]], axis=None)
+
+
+def accepted_fingerprints(outlines: Sequence[Outline], *, format_1: bool) -> Any:
+    """Two rows: the `fingerprints` of this graph's states, and of those in format 1 if they still fit."""
+    start = Place(0, (Cursor(),) * len(outlines))
+    return np.stack([fingerprints(encode(outlines, start, 0, it)) for it in (VERSION, 1 if format_1 else VERSION)])
+
+
 def decode(stored: Leaves) -> tuple[int, int, list[Saved]]:
     """The seed, the step and the tree of rows, from leaves that may be damaged or foreign."""
     leaves = _intact(stored)
     roots: list[Saved] = []
     rows: list[Saved] = []
-    used = 1
+    used, version = 1, int(leaves.header[1])
     for row in leaves.nodes.tolist():
         extra = leaves.payload[used : used + row[EXTRA]].astype("<u4").tobytes()
         used += row[EXTRA]
@@ -89,7 +109,7 @@ def decode(stored: Leaves) -> tuple[int, int, list[Saved]]:
             raise damaged("its table of nodes is inconsistent")
         label = np.array(row[LABEL:SHAPE], "<u4").tobytes().rstrip(b"\0").decode("utf-8", "ignore")
         identity = Identity(join_words(row[RECORDS:]), row[NAMES], row[SIZES])
-        rows.append(Saved(row[NAME], label, row[SHAPE], identity, Cursor(epoch, offset, extra)))
+        rows.append(Saved(row[NAME], label, row[SHAPE], identity, Cursor(epoch, offset, extra), version))
         (rows[row[PARENT] - 1].children if row[PARENT] else roots).append(rows[-1])
     return join_words(leaves.header[SEED:]), join_words(leaves.header[STEP:]), roots
 
@@ -111,7 +131,7 @@ def _intact(stored: Leaves) -> Leaves:
         raise damaged(f"its arrays have the shapes {[leaf.shape for leaf in leaves]}")
     if not leaves.nodes.size or not leaves.payload.size or leaves.payload[0] != leaves.payload.size:
         raise damaged("it is truncated")
-    if header[1] != VERSION or checksum(leaves) != header[CHECKSUM]:
+    if not header[1] or checksum(leaves) != header[CHECKSUM]:
         raise damaged("its checksum does not match")
     return leaves
 

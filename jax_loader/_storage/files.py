@@ -18,8 +18,12 @@ from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._base.reporting import report_progress
+from jax_loader._fingerprint.content import sample_digest, whole_digest
+from jax_loader._fingerprint.data import Files
+from jax_loader._fingerprint.hashing import fingerprint
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import Strings, coalesce, decode
+from jax_loader._storage.local import change_times
 from jax_loader._storage.memory_maps import Ranges, open_files
 from jax_loader._storage.store import Data, File, Store, changed
 
@@ -29,7 +33,7 @@ _REMOTE_SPAN = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FileSet:
+class FileSet(Files):
     """Files as they were when listed, addressed by number. It pickles, holds nothing open, and is thread-safe.
 
     Every read raises `LoaderError` if the file has changed or vanished, or if the storage keeps failing.
@@ -86,6 +90,31 @@ class FileSet:
     def _digests(self) -> tuple[int, int]:
         parted = np.insert(self.names.data, self.names.bounds[1:], 0)
         return digest(unicodedata.normalize("NFC", decode(parted.tobytes()))), digest(self.sizes)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.sizes.clip(0).sum())
+
+    def names_and_sizes(self) -> str:
+        return fingerprint(*self._digests)
+
+    def stamps_digest(self) -> str:
+        return fingerprint(self.store.shown(self.root), self.stamps, self.change_times)
+
+    @functools.cached_property
+    def change_times(self) -> Indices:
+        """Unlike a modification time, no program can set these. They are 0 in object stores, whose stamps suffice."""
+        return change_times(self.root, self.names.take_bytes(np.arange(len(self)))) if self.local else self.sizes * 0
+
+    def sample(self) -> int:
+        return self._sample
+
+    @functools.cached_property
+    def _sample(self) -> int:
+        return sample_digest(self.sizes, self.copy_ranges)
+
+    def content_digest(self) -> str:
+        return whole_digest(self.sizes, self.copy_ranges, self.location)
 
     def check(self, number: int) -> None:
         """Raises if the file is no longer as listed."""

@@ -17,6 +17,7 @@ import numpy as np
 from jax_loader._base.columns import Indices
 from jax_loader._base.reporting import warn
 from jax_loader._base.threads import run_all
+from jax_loader._fingerprint.hashing import fingerprint
 from jax_loader._storage.array_file import (
     Arrays,
     Found,
@@ -28,7 +29,6 @@ from jax_loader._storage.array_file import (
     values_of,
     write_arrays,
 )
-from jax_loader._storage.arrays import encode
 from jax_loader._storage.cache_folder import cache_folder, file_lock
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.published import Parts, Published, look_for
@@ -243,13 +243,6 @@ def _from_relatives(family: Path, keys: Indices) -> dict[int, Found]:
             new = ~np.isin(ours, list(found))
             found.update(zip(ours[new].tolist(), shards_of(arrays, theirs[new]), strict=True))
     return found
-
-
-def fingerprint(*parts: Any) -> str:
-    hasher = hashlib.sha256()
-    for part in parts:
-        hasher.update(hashlib.sha256(part.data if isinstance(part, np.ndarray) else encode(str(part))).digest())
-    return hasher.hexdigest()[:32]
 
 
 def _root(files: FileSet) -> str:

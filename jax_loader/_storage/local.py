@@ -6,12 +6,14 @@ import errno
 import itertools
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+from jax_loader._base.columns import Indices
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.retry import is_transient, retrying
 from jax_loader._base.threads import run_io
@@ -21,6 +23,7 @@ from jax_loader._storage.store import ABSENT, FOLDER, Data, File, changed, is_sy
 
 T = TypeVar("T")
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_TICK = 0.01  # Seconds. The clock that stamps files advances at least this often.
 
 
 class LocalStore:
@@ -69,6 +72,22 @@ class LocalStore:
                 file.write(data)
         except OSError as error:
             raise LoaderError(f"Cannot write {decode(path)}: {error.strerror}") from error
+
+
+def change_times(root: bytes, names: Sequence[bytes]) -> Indices:
+    """Each file's `ctime`. It returns only once the clock has passed them all, so any later change gives another."""
+    top = os.path.join(root, b"")
+    times = np.array(run_io(_change_time, [name if name[:1] == b"/" else top + name for name in names]), np.int64)
+    if abs(age := time.time() - times.max(initial=0) / 1e9) < _TICK:
+        time.sleep(_TICK - age)
+    return times
+
+
+def _change_time(path: bytes) -> int:
+    try:
+        return os.stat(path).st_ctime_ns
+    except (OSError, ValueError):  # Reading the file says what is wrong.
+        return 0
 
 
 def guarded(action: Callable[[], T], file: File) -> T:

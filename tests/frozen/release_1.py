@@ -1,4 +1,4 @@
-"""Every reader's order and every preset's draws, through the public API alone.
+"""Every reader's order and every preset's draws.
 
 `python -m tests.frozen.release_1` wrote `release_1/` with the first release on the path.
 """
@@ -20,6 +20,7 @@ import numpy as np
 from PIL import Image
 
 import jax_loader as jl
+from jax_loader._state import table
 
 STORED = Path(__file__).with_suffix("")
 SEED = 2**40 + 7
@@ -142,7 +143,22 @@ def run(loader):
         state = loader.seek(loader.init(SEED), step=5)
         origins = [origin and np.ravel(origin)[0].index for origin in loader.origins(state)]
         batches = [{name: array.tolist() for name, array in batch.items()} for batch, _ in loader.iterate(state, 3)]
-    return {"state": [leaf.tolist() for leaf in jax.tree.leaves(state)], "origins": origins, "batches": batches}
+    return {"state": [leaf.tolist() for leaf in in_format_1(state)], "origins": origins, "batches": batches}
+
+
+def in_format_1(state):
+    """The state's arrays, less what later formats add."""
+    leaves = jax.tree.leaves(state)
+    return leaves if leaves[0][1] == 1 else table.encode(*state._known, version=1)
+
+
+def restored(loader, stored):
+    """The batches that follow the state in what `run` gave."""
+    with loader, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Masked a bad|Replaced a bad|from_iterable")
+        state = loader.restore(dict(zip(("header", "nodes", "payload"), stored["state"], strict=True)))
+        assert state == loader.seek(loader.init(SEED), step=5)
+        return [{name: array.tolist() for name, array in batch.items()} for batch, _ in loader.iterate(state, 3)]
 
 
 def presets(at):

@@ -15,11 +15,12 @@ from jax_loader._cli.main import main
 from jax_loader._storage import index
 from scripts import write_api
 from tests.formats.tables import plain, records
-from tests.frozen import cases
+from tests.frozen import cases, release_1
 
 HERE = Path(__file__).parent
 STORED = HERE / "version_1"
 BATCHES = json.loads((STORED / "batches.json").read_text())
+RUNS_1 = json.loads((release_1.STORED / "runs.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,12 @@ def test_a_stored_state_gives_the_stored_batches(trees, name):
     state = loader.restore(trees[name])
     assert cases.batches(loader, state) == BATCHES[name]
     assert loader.seek(loader.init(2**40 + 7), step=5) == state
+
+
+@pytest.mark.parametrize("name", RUNS_1)
+def test_a_state_of_the_first_release_restores(name):
+    loader = release_1.loaders(release_1.STORED / "data")[name]()
+    assert release_1.restored(loader, RUNS_1[name]) == RUNS_1[name]["batches"]
 
 
 def test_the_stored_cache_opens_and_is_not_stale(tmp_path):

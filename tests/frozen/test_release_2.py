@@ -32,6 +32,7 @@ def published(data):
 @pytest.mark.parametrize("name", RUNS)
 def test_the_order_and_the_state_stay(name):
     assert release_1.run(release_2.sources()[name]().compiled(4)) == RUNS[name]
+    assert release_1.restored(release_2.sources()[name]().compiled(4), RUNS[name]) == RUNS[name]["batches"]
 
 
 @pytest.mark.parametrize("name", release_2.PUBLISHED)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -103,6 +104,13 @@ class Reader(abc.ABC):
         """Whether it keeps whole blocks of remote files for later records, which each worker would fetch again."""
         return False
 
+    def _depends_on(self) -> tuple[Any, ...]:
+        """All that decides the records: a `Data` for every file or array that it may read, and its settings.
+
+        States sample the `Data` in this order, so the order never changes.
+        """
+        return (self,)
+
 
 class FileReader(Reader):
     """The base of our formats, whose records lie end to end: file `i` has those from `bounds[i]` to `bounds[i + 1]`."""
@@ -120,6 +128,9 @@ class FileReader(Reader):
 
     def _keeps_downloads(self) -> bool:
         return self._traits.caches_blocks and not self.files.local
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (self.files,)
 
     def place(self, index: int) -> tuple[int, int]:
         """The record's file, and its number within that file."""

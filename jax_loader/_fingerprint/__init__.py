@@ -1,0 +1,1 @@
+"""Whether this is still the same data and the same program. States, caches, passes and indexes all ask here."""

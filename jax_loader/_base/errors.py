@@ -2,11 +2,36 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+LFS_POINTER = b"version https://git-lfs"
+# Control characters other than tab and newline, marks that reorder text, and bytes that did not decode.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escaped(text: str) -> str:
+    """The text with whatever a terminal would obey spelled out. File names can hold anything."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+@contextlib.contextmanager
+def escaping_errors() -> Iterator[None]:
+    """Decorates a public reader, so that its built-in exceptions are as safe to print as a `LoaderError`."""
+    try:
+        yield
+    except Exception as error:
+        link: BaseException | None = error
+        for _ in range(16):  # A traceback prints the whole chain, which may be a loop.
+            if link is None:
+                break
+            link.args = tuple(escaped(part) if isinstance(part, str) else part for part in link.args)
+            link = link.__cause__ or link.__context__
+        raise
 
 
 @dataclass(frozen=True)
@@ -25,11 +50,14 @@ class Origin:
 
     def __str__(self) -> str:
         record = f"record {self.index} of {self.source}"
-        return record if self.key is None else f"{self.key} ({record})"
+        return escaped(record if self.key is None else f"{self.key} ({record})")
 
 
 class LoaderError(Exception):
     """The base of this package's errors. Raised itself for damaged or changed files and lasting I/O failures."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class StateMismatchError(LoaderError):
@@ -45,13 +73,16 @@ class RecordError(LoaderError):
         self.reason = reason
 
     def __str__(self) -> str:
-        return f"{self.origin}: {self.reason}"
+        return escaped(f"{self.origin}: {self.reason}")
 
 
 class BadRecord(Exception):
     """Some row of a call is bad, and always will be. The caller finds out which and raises a `RecordError`."""
 
     row: int | None = None  # The row of the call that is suspected, which shortens the search.
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class SetupError(BadRecord):
@@ -74,7 +105,7 @@ def not_a(data: Any, expected: str) -> BadRecord:
         return BadRecord("the file is empty. Copy or download it again")
     if text.startswith(b"<"):
         return BadRecord(f"it is an HTML or XML page, not {expected}. A download may have failed: fetch it again")
-    if text.startswith(b"version https://git-lfs"):
+    if text.startswith(LFS_POINTER):
         return BadRecord(f"it is a Git LFS pointer, not {expected}. Run: git lfs pull")
     return BadRecord(f"it is not {expected}: it starts with {head[:16]!r}. Replace or remove it")
 

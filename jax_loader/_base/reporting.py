@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+from jax_loader._base.errors import escaped
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_USERS = _PACKAGE, contextlib.__file__, functools.__file__
 on_progress: ContextVar[Callable[[float], None] | None] = ContextVar("on_progress", default=None)
@@ -23,7 +25,7 @@ def warn(message: str) -> None:
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
     on_our_own_thread = frame is None or frame.f_code.co_filename == threading.__file__
-    warnings.warn(message, stacklevel=2 if on_our_own_thread else level)
+    warnings.warn(escaped(message), stacklevel=2 if on_our_own_thread else level)
 
 
 def warn_once(topic: Hashable, message: str) -> None:
@@ -61,7 +63,7 @@ def progress_bar(label: str, total: int | None, *, unit: str = "record", asked: 
     tqdm.monitor_interval = 0  # Its monitor thread would outlive every loader.
     interactive = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return tqdm(
-        desc=label,
+        desc=escaped(label),
         total=total,
         initial=done,
         unit=unit,

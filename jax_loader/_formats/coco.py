@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
-from jax_loader._base.errors import LoaderError
+from jax_loader._base.errors import LoaderError, escaping_errors
 from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._formats.finding.data_files import refuse_pointers, suffix_of
 from jax_loader._formats.linked_files import find_listed, portable, require_some, storable
 from jax_loader._formats.manifest.labels import label_name
-from jax_loader._formats.text_lines import find_preferring
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
@@ -22,10 +22,11 @@ from jax_loader._storage.arrays import Strings, bounds_of
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, dataset_index
 from jax_loader._storage.json_values import parse_json
-from jax_loader._storage.listing import Options, Path
+from jax_loader._storage.listing import Options, Path, find_files
 from jax_loader._storage.unpack import Unpacked
 
 
+@escaping_errors()
 def read_coco(annotations: Path, images: Path, *, crowd: bool = False, storage_options: Options = None) -> Source:
     """A record for each image of a COCO annotation file, including those with no objects.
 
@@ -46,10 +47,13 @@ class CocoReader(FileReader):
     kind = "read_coco"
 
     def __init__(self, annotations: Path, images: Path, crowd: bool = False, storage_options: Options = None) -> None:
-        file = find_preferring(annotations, storage_options, [(".json",)], "COCO annotation files")
+        file = find_files(
+            annotations, storage_options, keep=lambda it: suffix_of(it) == ".json", what="COCO annotations"
+        )
         if len(file) > 1:
             names = ", ".join(file.names.take(np.arange(min(len(file), 6))))
             raise ValueError(f"annotations must be one file, but {file.location} has {len(file)}: {names}")
+        refuse_pointers(file)
         super().__init__(file)
         self._ragged = ("boxes", "labels", "crowd") if crowd else ("boxes", "labels")
         self._index = dataset_index(f"coco {bool(crowd)}", 2, file, functools.partial(_build, bool(crowd)))

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
+from jax_loader._base.errors import escaping_errors
 from jax_loader._base.reporting import warn
 from jax_loader._formats.shards import splits_among
 from jax_loader._images.containers import VideoFile
@@ -78,6 +79,7 @@ class VideoFolderReader(FolderReader):
         return [VideoFile(self.files, index) for index in indices.tolist()]
 
 
+@escaping_errors()
 def read_images(root: Paths, *, classes: Iterable[str] | None = None, storage_options: Options = None) -> Source:
     """Reads a folder of images, with a subfolder for each class.
 
@@ -100,6 +102,7 @@ def read_images(root: Paths, *, classes: Iterable[str] | None = None, storage_op
     return source_of(FolderReader(IMAGES, root, classes, storage_options))
 
 
+@escaping_errors()
 def read_audio(root: Paths, *, classes: Iterable[str] | None = None, storage_options: Options = None) -> Source:
     """Reads a folder of audio clips, with a subfolder for each class.
 
@@ -108,6 +111,7 @@ def read_audio(root: Paths, *, classes: Iterable[str] | None = None, storage_opt
     return source_of(FolderReader(AUDIO, root, classes, storage_options))
 
 
+@escaping_errors()
 def read_videos(root: Paths, *, classes: Iterable[str] | None = None, storage_options: Options = None) -> Source:
     """Reads a folder of videos, with a subfolder for each class.
 

@@ -9,20 +9,23 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned, interleave, is_numeric
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord, LoaderError, escaping_errors
 from jax_loader._base.threads import run_io
-from jax_loader._formats.numpy_layout import Stored, arrays_in, headers_of, load
-from jax_loader._formats.shards import PagedReader, warn_of_splits, without_empty
+from jax_loader._formats.finding.data_files import find_data, starting_with
+from jax_loader._formats.numpy_layout import NPY_MAGIC, Stored, arrays_in, headers_of, load
+from jax_loader._formats.shards import PagedReader
 from jax_loader._nodes.leaves.reader import ReaderTraits
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
-from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.listing import Options, Paths
 
 _NAME = re.compile(r"\.np[yz]\Z", re.IGNORECASE)
+_IS_NPY = starting_with(NPY_MAGIC)
 
 
+@escaping_errors()
 def read_numpy(path: Paths, *, keys: Sequence[str] | None = None, storage_options: Options = None) -> Source:
     """The rows of NumPy files: `value` from a `.npy`, or a field for each array of a `.npz`.
 
@@ -42,9 +45,8 @@ class NumpyReader(PagedReader):
     _traits = ReaderTraits(cheap_rereads=True, caches_blocks=True)
 
     def __init__(self, path: Paths, keys: Sequence[str] | None = None, storage_options: Options = None) -> None:
-        files = find_files(path, storage_options, keep=_NAME.search, what=".npy or .npz files")
-        super().__init__(files := without_empty(files))
-        warn_of_splits(files)
+        files = find_data(path, storage_options, keep=_NAME.search, what=".npy or .npz files", lookalike=_IS_NPY)
+        super().__init__(files)
         found = run_io(functools.partial(arrays_in, files, headers_of(files)), range(len(files)))
         # A file with no rows has no say in the fields.
         filled = [at for at, arrays in enumerate(found) if any(it.shape[:1] != (0,) for it in arrays.values())] or [0]

@@ -15,24 +15,29 @@ import numpy as np
 
 from jax_loader._base.columns import Indices, Wanted
 from jax_loader._base.reporting import warn
+from jax_loader._formats.finding.data_files import find_data
 from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.listing import Options, Paths
 
 _SIDECAR = re.compile(
-    r"(^|/)(licen[cs]e|readme|notice|copying|\w*sums)$"
+    r"(^|/)(licen[cs]e|readme|notice|copying|(md5|sha\d+|check)sums?)$"
     r"|\.(jsonl?|txt|md|rst|html|pdf|csv|tsv|ya?ml|pbtxt|idx|index|tfindex|crc|md5|sha\d+|log|py|sh|parquet|jpe?g|png)$",
     re.IGNORECASE,
 )
 _SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(ing|set)?(?![a-z])", re.IGNORECASE)
 
 
-def find_shards(paths: Paths, storage_options: Options, what: str) -> FileSet:
+def find_shards(paths: Paths, storage_options: Options, what: str, *, may_be_empty: bool = False) -> FileSet:
     """Shards have all sorts of names, so only what is clearly something else is passed over."""
-    files = find_files(paths, storage_options, keep=lambda name: not _SIDECAR.search(name), what=what)
-    warn_of_splits(files)
-    return files
+    return find_data(
+        paths,
+        storage_options,
+        keep=lambda name: not _SIDECAR.search(name),
+        what=what,
+        may_be_empty=lambda _: may_be_empty,
+    )
 
 
 def without_empty(files: FileSet) -> FileSet:

@@ -3,29 +3,54 @@
 from collections.abc import Mapping
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
-from jax_loader._formats.shards import PagedReader, warn_of_splits
-from jax_loader._formats.text_lines import Lines, checked_encoding, find_preferring
+from jax_loader._base.errors import escaping_errors
+from jax_loader._formats.finding.data_files import DOCUMENTATION, METADATA, as_a_list, find_first, suffix_of
+from jax_loader._formats.shards import PagedReader
+from jax_loader._formats.text_encoding import checked_encoding, encoding_of
+from jax_loader._formats.text_lines import Lines
 from jax_loader._source import Source, source_of
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, Paths
-from jax_loader._storage.unpack import Unpacked
+from jax_loader._storage.unpack import Unpacked, first_bytes
 
 
+@escaping_errors()
 def read_text(
     paths: Paths, *, skip_blank: bool = False, encoding: str | None = None, storage_options: Options = None
 ) -> Source:
     """A record with a `text` field for each line, without its line end.
 
     Args:
-        paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. In a folder that has `.txt`
-            files, the other files are ignored. Files may be compressed with gzip, zstd, bzip2 or xz.
+        paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. A folder's README and
+            licence are not data, nor is metadata beside `.txt` files. Files may be compressed with gzip, zstd, bzip2
+            or xz.
         skip_blank: Whether to leave out lines that have only white space.
         encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
         storage_options: Passed to the fsspec file system.
     """
     encoding = checked_encoding(encoding)
-    files = find_preferring(paths, storage_options, [(".txt", ".text"), None], "text files")
-    return source_of(TextReader(files, encoding, bool(skip_blank)))
+    notes: list[str] = []
+
+    def is_data(name: str) -> bool:
+        if is_note := DOCUMENTATION.search(name):
+            notes.append(name)
+        return not is_note
+
+    choices = [lambda name: suffix_of(name) in (".txt", ".text") and is_data(name), is_data, bool]
+    files = find_first(paths, storage_options, choices, what="text files", lookalike=_is_text, may_be_empty=bool)
+    reader = TextReader(files, encoding, bool(skip_blank))
+    if notes and not any(map(DOCUMENTATION.search, files.names)):
+        reader._changed_default = f"To read {notes[0]} as data, {as_a_list(files, 'the files that were read')}"
+    return source_of(reader)
+
+
+def _is_text(_: FileSet, other: FileSet) -> bool:
+    if METADATA.search(other.names[0]):
+        return False
+    head = first_bytes(other)
+    encoding = encoding_of(head, None)
+    text = head[encoding.mark_bytes :].decode(encoding.name, "replace")
+    return "\0" not in text and 10 * text.count("\ufffd") < len(text) and not text.startswith("%PDF")
 
 
 class TextReader(PagedReader):
@@ -33,7 +58,6 @@ class TextReader(PagedReader):
 
     def __init__(self, files: FileSet, encoding: str | None, skip_blank: bool) -> None:
         super().__init__(files)
-        warn_of_splits(files)
         self._lines = Lines(Unpacked(files), encoding, skip_blank)
         self.bounds = self._lines.bounds
 

@@ -7,10 +7,11 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jax_loader._base.columns import Indices
 from jax_loader._base.reporting import progress_bar
 from jax_loader._storage.arrays import Strings, decode, encode
 from jax_loader._storage.files import FileSet
@@ -25,6 +26,24 @@ Options: TypeAlias = Mapping[str, Any] | None
 _URL = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
 _MOST_EXPANSIONS = 2_000_000
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
+_EXTENSIONS_SAMPLED, _SAMPLED_OF_EACH = 32, 8
+
+
+class NothingFound(FileNotFoundError):
+    """The paths exist, but hold no file that is wanted."""
+
+
+class Search(NamedTuple):
+    """What one folder or glob found. Names are relative to the root of the whole listing."""
+
+    shown: str
+    prefix: str  # The folder that was searched.
+    glob: list[str]
+    rows: Indices  # The files that were kept.
+    passed_over: list[str]  # A few of each extension.
+
+    def would_match(self, name: str) -> bool:
+        return glob_matches(self.glob, name.removeprefix(self.prefix).split("/"))
 
 
 def find_files(
@@ -35,37 +54,75 @@ def find_files(
     `keep` is given the relative name of each file met in a folder or through a glob; files named outright are always
     kept. Hidden files and system clutter never are. Finding nothing is a `FileNotFoundError` that mentions `what`.
     """
+    return list_files(paths, storage_options, keep=keep, what=what)[0]
+
+
+def list_files(
+    paths: Paths, storage_options: Options, *, keep: Callable[[str], object] | None, what: str
+) -> tuple[FileSet, list[Search]]:
+    """As `find_files`, with each search that chose a file for the user, or found none."""
     texts = _texts(paths)
     location = redact(texts[0]) + (f" and {len(texts) - 1} more" if len(texts) > 1 else "")
     store, to_path = _store_for(texts, storage_options)
-    passed_over: list[str] = []
-
-    def wanted(name: bytes) -> bool:
-        if keep is None or keep(decode(name)):
-            return True
-        if len(passed_over) < 3:
-            passed_over.append(decode(name))
-        return False
-
     targets = list(_targets(store, [to_path(text) for text in texts]))
     root = _common_folder([base for base, _ in targets])
     found: dict[bytes, tuple[int, int]] = {}
+    named: set[bytes] = set()
+    searched = []
     with progress_bar(f"Listing {location}", None, unit="file") as bar:
         for base, target in targets:
             prefix = posixpath.join(base[len(root) :].lstrip(b"/"), b"")
-            for name, size, stamp in [target] if isinstance(target, File) else _matches(store, base, target, wanted):
+            if isinstance(target, File):
+                found[prefix + target.path] = target.size, target.stamp
+                named.add(prefix + target.path)
+                continue
+            wanted, kept = _Filter(keep), []
+            for name, size, stamp in _matches(store, base, target, wanted):
                 if size < 0:
                     path = store.shown(posixpath.join(base, name))
                     raise FileNotFoundError(f"{path} is a broken link, or not a regular file. Mend or remove it")
-                found[prefix + name] = size, stamp
+                kept.append(prefix + name)
+                found[kept[-1]] = size, stamp
                 bar.update()
+            shown = store.shown(posixpath.join(base, *map(encode, target)))
+            searched.append((shown, decode(prefix), target, kept, [decode(prefix) + it for it in wanted.passed_over()]))
     if not found:
-        others = f" It has only other files, such as {', '.join(sorted(passed_over))}." if passed_over else ""
-        raise FileNotFoundError(f"Found no {what} in {location}.{others or ' It is empty, or nothing matches.'}")
+        passed_over = sorted(name for *_, own in searched for name in own)[:3]
+        others = f" It has only other files, such as {', '.join(passed_over)}." if passed_over else ""
+        raise NothingFound(f"Found no {what} in {location}.{others or ' It is empty, or nothing matches.'}")
     names = sorted(found, key=_order)
     sizes, stamps = np.array([found[name] for name in names], np.int64).T.copy()
     whole_folder = not _is_several(paths) and targets == [(to_path(texts[0]), [])]
-    return FileSet(store, root, Strings.of(names), sizes, stamps, location, whole_folder)
+    row_of = {name: row for row, name in enumerate(names)} if searched and len(targets) > 1 else None
+    searches = [
+        Search(
+            *where, np.array(sorted(map(row_of.__getitem__, kept)), int) if row_of else np.arange(len(names)), others
+        )
+        for *where, kept, others in searched
+        if not (kept and named.issuperset(kept))
+    ]
+    return FileSet(store, root, Strings.of(names), sizes, stamps, location, whole_folder), searches
+
+
+class _Filter:
+    """Applies `keep`, and remembers a few of the names that it turns down."""
+
+    def __init__(self, keep: Callable[[str], object] | None) -> None:
+        self._keep = keep
+        self._by_extension: dict[str, list[str]] = {}
+
+    def __call__(self, name: bytes) -> bool:
+        if self._keep is None or self._keep(text := decode(name)):
+            return True
+        extension = posixpath.splitext(text)[1]
+        if extension in self._by_extension or len(self._by_extension) < _EXTENSIONS_SAMPLED:
+            sample = self._by_extension.setdefault(extension, [])
+            if len(sample) < _SAMPLED_OF_EACH or text < sample[-1]:  # The first by name, in any order of listing.
+                sample[:] = sorted([*sample, text])[:_SAMPLED_OF_EACH]
+        return False
+
+    def passed_over(self) -> list[str]:
+        return sorted(name for sample in self._by_extension.values() for name in sample)
 
 
 def named_files(root: Path, names: Sequence[str], storage_options: Options = None) -> FileSet:

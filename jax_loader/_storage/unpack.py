@@ -211,6 +211,17 @@ def unpack_value(data: Data, ending: str) -> bytes:
     return b"".join(pieces)
 
 
+def first_bytes(file: FileSet, count: int = 4096) -> bytes:
+    """The start of a lone file, unpacked if need be, and with no copy in the cache. Damage cuts it short."""
+    head = file.read(0, 0, count)
+    if (codec := _codec(head, None)) == _PLAIN:
+        return head
+    with contextlib.suppress(LoaderError):
+        # bzip2 gives nothing before the end of its first block.
+        return next(filter(None, _pieces(io.BytesIO(file.read(0, 0, 1 << 20)), codec, "")), b"")[:count]
+    return b""
+
+
 def _pieces(file: BinaryIO, codec: int, shown: str) -> Iterator[bytes]:
     """The unpacked bytes, a bounded piece at a time. Streams that were joined end to end read as one."""
     data = b""

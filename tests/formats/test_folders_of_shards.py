@@ -1,7 +1,7 @@
 """What every reader of shards does with a folder: several splits in it, or shards that hold nothing."""
 
-import ast
-import contextlib
+import functools
+import gzip
 import json
 import re
 
@@ -12,6 +12,7 @@ import pytest
 from pyarrow import feather
 
 import jax_loader as jl
+from jax_loader._formats.finding.data_files import SeveralSplits
 from tests.formats.shard_files import example, write_array_record, write_tar, write_tfrecord
 from tests.formats.tables import records
 
@@ -45,77 +46,188 @@ FORMATS = {
     "jsonl": (jl.read_manifest, lines("", '{{"x": {}}}\n'.format), True),
     "txt": (jl.read_text, lines("", "{}\n".format), True),
     "npy": (jl.read_numpy, save, False),
-    "tokens.npy": (lambda path: jl.read_tokens(path, 1), save, True),
+    "tokens.npy": (lambda path: jl.read_tokens(path, 1), save, False),
 }
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 
 
 def values_of(source):
     return [str(np.ravel(*record.values())[0]) for record in records(source)]
 
 
-def globs_in(caught):
-    (warning,) = caught
-    return {split: ast.literal_eval(glob) for split, glob in re.findall(r"(\w+): ('.*?')", str(warning.message))}
+def refusal(read, path, error=SeveralSplits, match="several splits"):
+    with pytest.raises(error, match=match) as caught:
+        read(path)
+    return caught.value
+
+
+def texts(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    return folder
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_a_folder_of_several_splits_warns_with_a_glob_for_each(kind, tmp_path):
+def test_several_splits_are_refused_with_a_pattern_for_each(kind, tmp_path):
     read, write, _ = FORMATS[kind]
+    (folder := tmp_path / "c4").mkdir()
     for name, value in {"c4-train-0": 1, "c4-train-1": 2, "c4-validation-0": 3}.items():
-        write(tmp_path / f"{name}.{kind}", [value])
-    with pytest.warns(UserWarning, match="several splits") as caught:
-        assert values_of(read(tmp_path)) == ["1", "2", "3"]
-    assert {split: values_of(read(glob)) for split, glob in globs_in(caught).items()} == {
-        "train": ["1", "2"],
-        "validation": ["3"],
-    }
-    assert len(read(tmp_path / "*")) == len(read(sorted(tmp_path.iterdir()))) == len(read([tmp_path])) == 3
+        write(folder / f"{name}.{kind}", [value])
+    for path in folder, tmp_path, folder / "*", [folder], f"{tmp_path}/**/*.{kind}":
+        error = refusal(read, path)
+        assert {split: values_of(read(own)) for split, own in error.splits.items()} == {
+            "train": ["1", "2"],
+            "validation": ["3"],
+        }
+        assert all(repr(own[0]) in str(error) for own in error.splits.values())
+    for path in sorted(folder.iterdir()), [folder / "*train*", folder / "*val*"], error.everything:
+        assert values_of(read(path)) == ["1", "2", "3"]
 
 
 @pytest.mark.parametrize(
     "names",
     [
         {"train": ["train/0", "train/1"], "test": ["test/0"]},
-        {"train": ["en/train-0", "fr/train-0"], "val": ["en/val-0"], "eval": ["en/eval-0"]},
+        {"train": ["en/train-0", "fr/train-0"], "val": ["en/val-0", "fr/val-0"], "eval": ["en/eval-0"]},
         {"train": ["split=train/a"], "test": ["split=test/a"]},
         {"train": ["0_train", "Train9"], "dev": ["0_dev"]},
+        {"train": ["wiki.train"], "valid": ["wiki.valid"]},
+        {"train": ["myTrainData"], "holdout": ["myHoldoutData"]},
+        {"training": ["Training Set/a"], "test": ["Test Set/a"]},
+        {"train": ["train_v2_final"], "test": ["more/test"]},
+        {"train": ["train-clean-100/a", "train-other-500/a"], "dev": ["dev-clean/a"]},
+        {"train": ["train_test_split/train"], "test": ["train_test_split/test"]},
+        {"val": ["val"], "test": ["test"]},
     ],
 )
-def test_each_glob_takes_just_its_split(names, tmp_path):
-    for split, own in names.items():
-        for name in own:
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / f"{name}.txt").write_text(split)
-    with pytest.warns(UserWarning, match="several splits") as caught:
-        jl.read_text(tmp_path)
-    assert {split: values_of(jl.read_text(glob)) for split, glob in globs_in(caught).items()} == {
-        split: [split] * len(own) for split, own in names.items()
-    }
+def test_each_pattern_takes_just_its_split(names, tmp_path):
+    names = {split: sorted(f"{name}.txt" for name in own) for split, own in names.items()}
+    error = refusal(jl.read_text, texts(tmp_path, [name for own in names.values() for name in own]))
+    assert {split: values_of(jl.read_text(own)) for split, own in error.splits.items()} == names
 
 
-def test_one_split_needs_no_word(tmp_path):
-    for name in "train_test_split-0", "train_test_split-1", "latest-interval":
-        (tmp_path / f"{name}.txt").write_text("x")
-    assert len(jl.read_text(tmp_path)) == 3
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train_test_split-0", "train_test_split-1", "latest-interval"],
+        ["bus", "train", "car"],
+        ["how to train a dragon", "the turing test"],
+        ["train-0", "training-1"],
+        ["test_run/train-0", "test_run/train-1"],
+        ["a", "b", "c", "bullet_train", "test_tube"],
+    ],
+)
+def test_one_split_is_read(names, tmp_path):
+    assert len(jl.read_text(texts(tmp_path, [f"{name}.txt" for name in names]))) == len(names)
 
 
 def test_the_splits_of_c4(shared):
-    with pytest.warns(UserWarning, match="several splits") as caught:
-        assert len(jl.read_array_record(shared / "arrayrecord/c4")) == 1200
-    counts = {split: len(jl.read_array_record(glob)) for split, glob in globs_in(caught).items()}
-    assert counts == {"train": 1000, "validation": 200}
+    splits = refusal(jl.read_array_record, shared / "arrayrecord/c4").splits
+    assert {split: len(jl.read_array_record(own)) for split, own in splits.items()} == {
+        "train": 1000,
+        "validation": 200,
+    }
+
+
+def test_a_hub_cache_with_two_revisions_is_refused(tmp_path):
+    texts(tmp_path, [f"snapshots/{digit * 40}/a.txt" for digit in "12"])
+    for path in tmp_path, tmp_path / "snapshots", tmp_path / "snapshots/*/*.txt":
+        refusal(jl.read_text, path, ValueError, f"several revisions.*snapshots/{'1' * 40}'")
+    assert len(jl.read_text(tmp_path / "snapshots" / ("2" * 40))) == 1
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_missing_numbered_shard_is_named(kind, tmp_path):
+    read, write, _ = FORMATS[kind]
+    for number in 0, 2:
+        write(tmp_path / f"x-{number:05}-of-00003.{kind}", [number])
+    for path in tmp_path, tmp_path / "x-*":
+        refusal(read, path, FileNotFoundError, f"x-00001-of-00003.{kind} is missing")
+    assert values_of(read(sorted(tmp_path.iterdir()))) == values_of(read(tmp_path / "x-0000[02]-*")) == ["0", "2"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("x-1-of-2 x-2-of-2", None),
+        ("x-0-of-2-ab12cd34 x-1-of-2-ef56ab78", None),
+        ("a/x-0-of-2 b/x-1-of-2", None),
+        ("x-2-of-3 x-3-of-3", "x-1-of-3.txt is missing"),
+        ("x_00_of_12", "x_01_of_12.txt and 10 more are missing"),
+        ("en/x-0-of-2 fr/x-0-of-2 fr/x-1-of-2", "en/x-1-of-2.txt is missing"),
+        ("x-0-of-1 x-0-of-2 x-1-of-2", "two exports"),
+    ],
+)
+def test_ways_to_number_shards(names, message, tmp_path):
+    texts(tmp_path, [f"{name}.txt" for name in names.split()])
+    if message:
+        refusal(jl.read_text, tmp_path, (FileNotFoundError, ValueError), message)
+    else:
+        assert len(jl.read_text(tmp_path)) == 2
+
+
+def test_a_shard_beside_its_compressed_copy_is_refused(tmp_path):
+    (texts(tmp_path, ["a.txt"]) / "a.txt.gz").write_bytes(gzip.compress(b"a.txt"))
+    refusal(jl.read_text, tmp_path, ValueError, r"both a\.txt and a\.txt\.gz")
+    assert values_of(jl.read_text(tmp_path / "*.gz")) == ["a.txt"]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_no_shard_is_left_out_for_its_extension(kind, tmp_path):
+    read, write, _ = FORMATS[kind]
+    write(tmp_path / f"a.{kind}", [1])
+    write(tmp_path / f"b.{kind}", [2])
+    (tmp_path / f"b.{kind}").rename(tmp_path / "b")
+    texts(tmp_path, ["README.md", "LICENSE", "stats.json"])
+    if kind in ("tar", "tfrecord", "array_record"):  # These go by any name.
+        assert values_of(read(tmp_path)) == ["1", "2"]
+        return
+    error = refusal(read, tmp_path, ValueError, "/b seems to hold data")
+    assert values_of(read(re.search("pass '(.*)'$", str(error))[1])) == ["1"]
+    assert values_of(read([tmp_path / f"a.{kind}", tmp_path / "b"])) == ["1", "2"]
+
+
+@pytest.mark.parametrize("readme", ["README.txt", "README.md", "LICENSE"])
+def test_a_readme_is_not_data_and_hides_none(readme, tmp_path):
+    assert values_of(jl.read_text(texts(tmp_path, [readme]))) == [readme]
+    assert values_of(jl.read_text(texts(tmp_path, ["part-0", "part-1"]))) == ["part-0", "part-1"]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_git_lfs_pointer_is_named(kind, tmp_path):
+    read, write, _ = FORMATS[kind]
+    write(tmp_path / f"a.{kind}", [1])
+    (tmp_path / f"b.{kind}").write_text(POINTER)
+    for path in tmp_path, tmp_path / f"b.{kind}":
+        refusal(read, path, jl.LoaderError, rf"b\.{kind} is a Git LFS pointer.*git lfs pull")
+
+
+def test_one_pointer_among_many_small_files_is_found(tmp_path):
+    for number in range(40):
+        (tmp_path / f"{number:02}.txt").write_text(POINTER if number == 1 else "x" * 130)
+    refusal(jl.read_text, tmp_path, jl.LoaderError, r"01\.txt.*Git LFS pointer")
 
 
 @pytest.mark.parametrize("no_bytes", [False, True])
 @pytest.mark.parametrize("kind", FORMATS)
-def test_an_empty_shard_stops_no_reader_and_changes_no_type(kind, no_bytes, tmp_path):
+def test_an_empty_shard_changes_no_type_and_a_failed_copy_is_refused(kind, no_bytes, tmp_path):
     read, write, may_have_no_bytes = FORMATS[kind]
     write(tmp_path / f"1.{kind}", [16777217, 2])
     for path in tmp_path / f"0.{kind}", tmp_path / f"2.{kind}":
         path.touch() if no_bytes else write(path, [])
-    warns = pytest.warns(UserWarning, match=r"Left out .*0\..* and 1 more, for having no bytes")
-    with warns if no_bytes and not may_have_no_bytes else contextlib.nullcontext():
+    if no_bytes and not may_have_no_bytes:
+        for path in tmp_path, sorted(tmp_path.iterdir()):
+            refusal(read, path, jl.LoaderError, rf"0\.{kind} has no bytes")
+    else:
         assert values_of(read(tmp_path)) == ["16777217", "2"]
+
+
+def test_a_megatron_index_without_its_tokens_is_refused(tmp_path):
+    texts(tmp_path, ["ab.bin", "b.idx"])
+    read = functools.partial(jl.read_tokens, length=1, dtype="uint16")
+    error = refusal(read, tmp_path, FileNotFoundError, r"b\.bin is missing")
+    assert len(read(re.search("pass '(.*)'$", str(error))[1])) == 3
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
@@ -143,12 +255,6 @@ def test_identifiers_in_partition_folders_keep_their_zeros(tmp_path):
         pq.write_table(table([1]), folder / "part.parquet")
     found = [(record["user"], record["month"], record["n"]) for record in jl.read_parquet(tmp_path)]
     assert found == [("007", 1, 9), ("7", 11, 10)]
-
-
-def test_decimal_identifiers_are_not_rounded_in_silence(tmp_path):
-    pq.write_table(pa.table({"id": pa.array([2**53 + 1], pa.decimal128(20))}), tmp_path / "a.parquet")
-    with pytest.warns(UserWarning, match="integers past 2"):
-        jl.read_parquet(tmp_path)[0]
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_files_that_belong_side_by_side(tmp_path):
     ("save", "damage", "cause"),
     [
         (np.save, lambda data: data[:-1], "is truncated: it has 367 of 368 bytes"),
-        (np.save, lambda data: b"", "no valid .npy header"),
+        (np.save, lambda data: b"", "has no bytes"),
         (np.save, lambda data: data.replace(b"(5,", b"(-5,"), "no valid .npy header"),
         (np.savez, lambda data: data[:-30], "not a whole .npz"),
         (np.savez_compressed, lambda data: data[:150] + bytes(20) + data[170:], "not a whole .npz"),

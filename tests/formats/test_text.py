@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from jax_loader._base.errors import LoaderError, RecordError
 from jax_loader._base.limits import limits
-from jax_loader._formats import text_lines
+from jax_loader._formats import text_scan
 from jax_loader._formats.text import read_text
-from jax_loader._formats.text_lines import Encoding, scan_lines
+from jax_loader._formats.text_encoding import Encoding
+from jax_loader._formats.text_scan import scan_lines
 from jax_loader._storage import scanning
 from tests.formats.tables import rows
 
@@ -65,10 +66,10 @@ def test_lines_do_not_depend_on_how_the_file_is_chunked(text, encoding, size):
 
 
 def test_several_files_and_their_line_numbers(tmp_path):
-    for name, text in {"a.txt": "a\n\nb", "b.txt": "", "c.txt": " \nc\n", "LICENSE": "no", "x.en": "en"}.items():
+    for name, text in {"a.txt": "a\n\nb", "b.txt": "", "c.txt": " \nc\n", "LICENSE": "no", "x.yaml": "en"}.items():
         (tmp_path / name).write_text(text)
     assert texts(tmp_path) == ["a", "", "b", " ", "c"]
-    assert texts(tmp_path / "*.en") == ["en"]
+    assert texts(tmp_path / "*.yaml") == ["en"]
     assert reader_of(tmp_path).key(4).endswith("c.txt, line 2")
     assert reader_of(tmp_path, skip_blank=True).key(2).endswith("c.txt, line 2")
 
@@ -104,8 +105,8 @@ def test_refusals(tmp_path, monkeypatch):
 def test_lines_do_not_depend_on_how_the_file_is_divided_among_cores(text, encoding, skip_blank):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(scanning, "_SPAN_BYTES", 16)
-        patch.setattr(text_lines, "_CHUNK_BYTES", 8)
-        patch.setattr(text_lines, "_OVERHANG", 4)
+        patch.setattr(text_scan, "_CHUNK_BYTES", 8)
+        patch.setattr(text_scan, "_OVERHANG", 4)
         Path(folder, "a.txt").write_bytes(text.encode(encoding))
         expected = [line.rstrip("\n") for line in io.StringIO(text) if line.strip() or not skip_blank]
         assert texts(folder, skip_blank=skip_blank) == expected

@@ -141,7 +141,7 @@ def test_nothing_is_extracted(tmp_path, cache, monkeypatch):
         (lambda path: os.truncate(path, 2100), r"truncated.*2,100, inside the member b\.jpg at offset 1,536"),
         (lambda path: os.truncate(path, 1600), "truncated.*header at offset 1,536"),
         (lambda path: os.truncate(path, 1536), "truncated.*1,536, with no end marker"),
-        (lambda path: os.truncate(path, 0), "truncated"),
+        (lambda path: os.truncate(path, 0), "has no bytes"),
         (lambda path: flip_byte(path, 1540), "damaged.*offset 1,536"),
         (lambda path: path.write_text("<html>Not found</html>"), "not a tar file"),
         (lambda path: write_tar(path, {"no extension": b""}), "holds no records"),

@@ -17,10 +17,11 @@ from jax_loader._base.columns import Column, Columns, Indices, Kind
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import limits
 from jax_loader._base.reporting import warn
+from jax_loader._formats.finding.data_files import suffix_of
 from jax_loader._formats.manifest import csv_numbers as numbers
 from jax_loader._formats.manifest.csv_header import Dialect, Header, Row, field_name, find_header, rows_of
 from jax_loader._formats.manifest.csv_numbers import Style, styles_of
-from jax_loader._formats.text_lines import Encoding, sniff, suffix_of
+from jax_loader._formats.text_encoding import Encoding, sniff
 from jax_loader._storage.arrays import Strings, bounds_of, locate
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, dataset_index

@@ -8,7 +8,8 @@ import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._formats.text_lines import HEAD_BYTES, Encoding, Excerpt, Survey, text_encoding
+from jax_loader._formats.text_encoding import HEAD_BYTES, Encoding, text_encoding
+from jax_loader._formats.text_scan import Excerpt, Survey
 from jax_loader._storage.arrays import Strings, locate
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet, refuse_oversized

@@ -18,7 +18,8 @@ from jax_loader._formats.arrow.schema import FieldType, merged
 from jax_loader._formats.linked_files import storable
 from jax_loader._formats.manifest.json_array import ArrayItems
 from jax_loader._formats.manifest.labels import label_name
-from jax_loader._formats.text_lines import Lines, Survey
+from jax_loader._formats.text_lines import Lines
+from jax_loader._formats.text_scan import Survey
 from jax_loader._storage.arrays import Strings, locate
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet

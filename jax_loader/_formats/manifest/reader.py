@@ -8,15 +8,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
-from jax_loader._base.errors import LoaderError
+from jax_loader._base.errors import LoaderError, escaping_errors
+from jax_loader._formats.finding.data_files import suffix_of
 from jax_loader._formats.folders import checked_classes
 from jax_loader._formats.linked_files import beside, find_listed, folder_of, portable, require_some
 from jax_loader._formats.manifest.csv_header import Dialect
 from jax_loader._formats.manifest.csv_table import CsvTable
 from jax_loader._formats.manifest.jsonl import JsonLines
 from jax_loader._formats.manifest.labels import Labels
-from jax_loader._formats.shards import warn_of_splits
-from jax_loader._formats.text_lines import checked_encoding, find_preferring, sniff, suffix_of
+from jax_loader._formats.manifest.table_files import JSON_LINES, find_tables, is_sheet
+from jax_loader._formats.text_encoding import checked_encoding, sniff
 from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
@@ -26,9 +27,8 @@ from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, Path, Paths
 from jax_loader._storage.unpack import Unpacked
 
-_SHEETS, _JSON_LINES = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson")
 
-
+@escaping_errors()
 def read_manifest(
     path: Paths,
     *,
@@ -87,8 +87,8 @@ def read_manifest(
         _names(text, "text"),
         quoting,
     )
-    classes, choices = checked_classes(classes), [_SHEETS + _JSON_LINES, (".json", ".txt")]
-    reader = ManifestReader(find_preferring(path, storage_options, choices, "CSV, TSV or JSON Lines files"), dialect)
+    classes = checked_classes(classes)
+    reader = ManifestReader(find_tables(path, storage_options), dialect)
     for name in files:
         reader.link(name, root, storage_options)
     if label is not None:
@@ -101,7 +101,6 @@ class ManifestReader(FileReader):
 
     def __init__(self, files: FileSet, dialect: Dialect) -> None:
         super().__init__(files)
-        warn_of_splits(files)
         self._table, self._dialect = _open(Unpacked(files), dialect), dialect
         self.bounds = self._table.bounds
         self._linked: dict[str, tuple[FileSet, Indices]] = {}  # A column's files, and the rows that name one.
@@ -180,19 +179,15 @@ def _names(names: Sequence[str], argument: str) -> tuple[str, ...]:
     return listed
 
 
-def is_sheet(name: str) -> bool:
-    return suffix_of(name) in _SHEETS
-
-
 def _open(data: Unpacked, dialect: Dialect) -> CsvTable | JsonLines:
     files = data.files
     suffixes = [suffix_of(name) for name in files.names]
     sheets = list(map(is_sheet, files.names))
-    if any(sheets) and any(suffix in _JSON_LINES for suffix in suffixes):
+    if any(sheets) and any(suffix in JSON_LINES for suffix in suffixes):
         raise ValueError(f"{files.location} has both CSV and JSON Lines files. Pass one kind, with a pattern")
     first = int((files.sizes > 0).argmax())
     start = "" if sheets[first] else sniff(data, first, dialect.encoding)[1].lstrip()
-    if suffixes[first] not in (*_JSON_LINES, ".json") and not start.startswith("{"):
+    if suffixes[first] not in (*JSON_LINES, ".json") and not start.startswith("{"):
         return CsvTable(data, dialect)
     if start.split("\n")[0].strip() == "{":
         raise LoaderError(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Indices, Wanted
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord, LoaderError, escaping_errors
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._formats.records.array_record_file import (
     Chunk,
@@ -22,7 +22,7 @@ from jax_loader._formats.records.array_record_file import (
 )
 from jax_loader._formats.records.example import ExampleReader, Survey, index_kind
 from jax_loader._formats.records.tfrecord import crc32c
-from jax_loader._formats.shards import find_shards, without_empty
+from jax_loader._formats.shards import find_shards
 from jax_loader._nodes.leaves.reader import ReaderTraits
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import Strings, bounds_of, groups, locate
@@ -46,7 +46,7 @@ class ArrayRecordReader(ExampleReader):
     ) -> None:
         """Readers that share `decoders` share one bound on open files. Their shards' names must differ."""
         library()
-        files = without_empty(find_shards(paths, storage_options, "ArrayRecord shards"))
+        files = find_shards(paths, storage_options, "ArrayRecord shards")
         index = shard_index(index_kind("array_record", raw), 2, files, functools.partial(scan_array_record, raw))
         self._group_sizes = np.array(index["group_size"])
         self._decoders = decoders or Decoders()
@@ -129,6 +129,7 @@ def _bytes_of(chunk: list[bytes] | str) -> int:
     return sum(map(len, chunk)) + 48 * len(chunk)
 
 
+@escaping_errors()
 def read_array_record(paths: Paths, *, raw: bool = False, storage_options: Options = None) -> Source:
     """Reads ArrayRecord shards, local or remote.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_loader._base.checks import require
 from jax_loader._base.columns import Indices, Wanted
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord, LoaderError, escaping_errors
 from jax_loader._base.limits import limits
 from jax_loader._formats.records.example import ExampleReader, Survey, index_kind
 from jax_loader._formats.shards import find_shards
@@ -30,7 +30,7 @@ class TFRecordReader(ExampleReader):
 
     def __init__(self, paths: Paths, raw: bool = False, storage_options: Options = None) -> None:
         crc32c()
-        files = find_shards(paths, storage_options, "TFRecord shards")
+        files = find_shards(paths, storage_options, "TFRecord shards", may_be_empty=True)
         self._shards = Unpacked(files, is_tfrecord)
         index = shard_index(index_kind("tfrecord", raw), 1, files, functools.partial(scan_tfrecord, self._shards, raw))
         super().__init__(files, index.bounds("starts"), index, raw)
@@ -51,6 +51,7 @@ class TFRecordReader(ExampleReader):
         return [self._shards.read_ranges(locate(self.bounds, indices), starts, stops)]
 
 
+@escaping_errors()
 def read_tfrecord(paths: Paths, *, raw: bool = False, storage_options: Options = None) -> Source:
     """Reads TFRecord shards with random access, without TensorFlow.
 

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_loader._base.errors import LoaderError
+from jax_loader._base.errors import LFS_POINTER, LoaderError
+from jax_loader._formats.finding.data_files import find_data, starting_with
 from jax_loader._formats.numpy_layout import NPY_MAGIC, headers_of, parse_header
 from jax_loader._state.cursor import digest
 from jax_loader._storage.arrays import Strings, encode
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, Index, shard_index
-from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.listing import Options, Paths
 from jax_loader._storage.store import ABSENT, File
 
 # llm.c and modded-nanoGPT start a file with 256 int32: a magic number, a version and the count of tokens.
@@ -27,6 +28,7 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER_BYTES = 1024
 _WORTH_LISTING = 16  # Remote files. One request lists a thousand.
 _NAME = re.compile(r"\.(bin|npy)\Z", re.IGNORECASE)
+_HAS_HEADER = starting_with(b"|".join([NPY_MAGIC, *(re.escape(struct.pack("<2i", *it)) for it in _LLMC_DTYPES)]))
 _PATTERN = re.compile(r"[*?[{]")
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -47,22 +49,34 @@ def token_files(paths: Paths, options: Options) -> tuple[FileSet, FileSet]:
     def is_wanted(name: str) -> bool:
         return _NAME.search(name) is not None or (one_path and name.endswith(".idx"))
 
+    what = ".bin or .npy token files"
+    find = functools.partial(find_data, keep=is_wanted, what=what, lookalike=_HAS_HEADER, may_be_empty=_is_flat)
     try:
-        found = find_files(paths, options, keep=is_wanted, what=".bin or .npy token files")
+        found = find(paths, options)
     except FileNotFoundError as error:
         try:  # Megatron names a pair by what the two paths share.
             several = isinstance(paths, list | tuple)
-            found = find_files([f"{path}.bin" for path in (paths if several else [paths])], options)  # type: ignore[union-attr]
+            found = find([f"{path}.bin" for path in (paths if several else [paths])], options)  # type: ignore[union-attr]
         except FileNotFoundError:
             raise error from None
     if found.whole_folder and (rows := [row for row, name in enumerate(found.names) if not name.endswith(".idx")]):
         data = found.subset(rows)
-        return data, _siblings(found, _index_names(data), listed_all=one_path)
+        indexes = _index_names(data)
+        if lone := sorted({name for name in found.names if name.endswith(".idx")}.difference(indexes)):
+            raise FileNotFoundError(
+                f"{lone[0].removesuffix('.idx')}.bin is missing from {found.location}, though its .idx is there. "
+                f"Copy it again. To read only the others, pass {posixpath.join(found.location, '**/*.{bin,npy}')!r}"
+            )
+        return data, _siblings(found, indexes, listed_all=one_path)
     names = list(dict.fromkeys(f"{name[:-4]}.bin" if name.endswith(".idx") else name for name in found.names))
     data = found if names == list(found.names) else _siblings(found, names)
     if (data.sizes < 0).any():
         raise FileNotFoundError(f"{data.path(int(data.sizes.argmin()))} does not exist, though its .idx does")
     return data, _siblings(found, _index_names(data))
+
+
+def _is_flat(name: str) -> bool:
+    return not name.lower().endswith((".npy", ".idx"))
 
 
 def _index_names(data: FileSet) -> list[str]:
@@ -146,6 +160,8 @@ def _from_content(head: bytes, size: int, told: np.dtype[Any] | None, path: str)
             )
         row = stored.shape[1] if len(stored.shape) == 2 else None
         return Layout(stored.dtype, stored.offset, math.prod(stored.shape), row)
+    if head[:12] == LFS_POINTER[:12]:
+        raise LoaderError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`")
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
     if (magic, version) in _LLMC_DTYPES:
         dtype = np.dtype(_LLMC_DTYPES[magic, version])

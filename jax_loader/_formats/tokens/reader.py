@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned
-from jax_loader._base.errors import BadRecord
-from jax_loader._formats.shards import PagedReader, warn_of_splits
+from jax_loader._base.errors import BadRecord, escaping_errors
+from jax_loader._formats.shards import PagedReader
 from jax_loader._formats.tokens.layout import Layout, layouts_of, megatron_index, token_files
 from jax_loader._nodes.leaves.reader import ReaderTraits
 from jax_loader._source import Source, source_of
@@ -20,6 +20,7 @@ from jax_loader._storage.files import refuse_oversized
 from jax_loader._storage.listing import Options, Paths
 
 
+@escaping_errors()
 def read_tokens(
     paths: Paths,
     length: int | None,
@@ -53,7 +54,6 @@ class TokenReader(PagedReader):
         told = _checked_dtype(dtype)
         files, indexes = token_files(paths, options)
         super().__init__(files)
-        warn_of_splits(files)
         paired = np.flatnonzero(indexes.sizes >= 0).tolist()
         index = megatron_index(files.subset(paired), indexes.subset(paired)) if paired else None
         indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}

@@ -7,9 +7,9 @@ import numpy as np
 
 from jax_loader._base.byte_ranges import welcome
 from jax_loader._base.columns import MISSING, Column, Columns, Indices, Kind, Wanted
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord, LoaderError, escaping_errors
 from jax_loader._base.limits import limits
-from jax_loader._formats.shards import ShardReader, find_shards, without_empty
+from jax_loader._formats.shards import ShardReader, find_shards
 from jax_loader._formats.webdataset.members import members_of
 from jax_loader._formats.webdataset.values import decoding, integer, plain_integers
 from jax_loader._nodes.leaves.reader import ReaderTraits
@@ -24,7 +24,7 @@ class WebDatasetReader(ShardReader):
     _traits = ReaderTraits(passes_columns=True)
 
     def __init__(self, paths: Paths, storage_options: Options = None, size_files: bool = True) -> None:
-        files = without_empty(find_shards(paths, storage_options, "tar shards"))
+        files = find_shards(paths, storage_options, "tar shards")
         self._members = members_of(files, size_files)
         super().__init__(files, self._members.bounds)
         if not len(self):
@@ -84,6 +84,7 @@ def _column(field: str, members: Sequence[Any], starts: Indices) -> Column:
     return values
 
 
+@escaping_errors()
 def read_webdataset(paths: Paths, *, size_files: bool = True, storage_options: Options = None) -> Source:
     """Reads WebDataset tar shards with random access.
 

@@ -144,12 +144,11 @@ def test_a_forked_child_can_read(tmp_path, read):
     assert child.exitcode == 0
 
 
-@pytest.mark.filterwarnings("ignore:.* holds several splits")
 def test_real_shards_match_the_library(shared):
     def stored(folder):
         readers = map(array_record_library().ArrayRecordReader, map(str, sorted(folder.glob("*.array_record*"))))
         return [record for reader in readers for record in reader.read_all()]
 
     c4, digits = shared / "arrayrecord/c4", shared / "arrayrecord/digits"
-    assert_examples_match(ArrayRecordReader(c4), stored(c4))
+    assert_examples_match(ArrayRecordReader([c4 / "*-train.*", c4 / "*-validation.*"]), stored(c4))
     assert records(ArrayRecordReader(digits, raw=True)) == [{"record": record} for record in stored(digits)]

@@ -1,0 +1,1 @@
+"""Which files a reader reads: all of one split, and nothing else."""

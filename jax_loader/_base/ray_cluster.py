@@ -10,17 +10,14 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from jax_loader._base.checks import require
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.limits import Limits, limits
-from jax_loader._base.processes import CPU_ONLY, adopt_limits, usable_cores
+from jax_loader._base.processes import CPU_ONLY, usable_cores
 from jax_loader._base.threads import Lock
 
-T = TypeVar("T")
-R = TypeVar("R")
 LOOPBACK = "127.0.0.1"
 _starting = Lock()
 
@@ -84,25 +81,8 @@ def offline() -> Iterator[dict[str, Any]]:
         yield {"include_dashboard": False, "num_gpus": 0, "resources": counts}
 
 
-def ray_map(fn: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map(fn, items)` as Ray tasks, which have this process's limits and use no accelerator.
+def ray_map(fn: Any, items: Any) -> Iterator[Any]:
+    from jax_loader._base.pool.mapping import map_on
+    from jax_loader._base.pool.ray import whole_cluster
 
-    `fn` is sent once. Ray retries the task of a lost worker. Closing the iterator cancels the tasks that are left.
-    """
-    ray = connected_ray()
-    task, shared = ray.remote(runtime_env={"env_vars": CPU_ONLY})(_call), ray.put((fn, limits))
-    pending = [task.remote(shared, item) for item in items][::-1]
-    try:
-        while pending:
-            yield ray.get(pending.pop())
-    except ray.exceptions.RayTaskError as error:
-        raise error.cause from error
-    finally:
-        for reference in pending:
-            ray.cancel(reference)
-
-
-def _call(shared: tuple[Callable[[T], R], Limits], item: T) -> R:
-    fn, theirs = shared
-    adopt_limits(theirs)
-    return fn(item)
+    return map_on(whole_cluster(), fn, items)

@@ -12,17 +12,20 @@ from jax_loader._base.checks import record_numbers
 from jax_loader._base.conversion import to_array
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.jax_settings import jax_settings, may_transfer
+from jax_loader._base.processes import usable_cores
 from jax_loader._base.threads import Lock
 from jax_loader._loader import lifetime
-from jax_loader._loader.delivery import Delivered, Delivery
-from jax_loader._loader.host_work import HostWork, batching_of, traced_transform
+from jax_loader._loader.delivery import Delivered, Delivery, share
+from jax_loader._loader.executor import Executor, ThreadExecutor
+from jax_loader._loader.host_work import HostWork
 from jax_loader._loader.jax_transform import JaxTransform
 from jax_loader._loader.prefetch import Prefetcher
+from jax_loader._loader.preparation import batching_of, traced_transform
 from jax_loader._loader.settings import Settings
 from jax_loader._loader.stats import Totals
 from jax_loader._loader.traced import arrays_in_use, why_untraceable
 from jax_loader._loader.workers.division import divided
-from jax_loader._loader.workers.pooled_work import PooledWork
+from jax_loader._loader.workers.executor import WorkerExecutor
 from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import outline, walk
 from jax_loader._plan.indexed import fixed_length
@@ -56,16 +59,25 @@ class Compiled:
         self.prepare()
         with self._lock:
             if self._prefetcher is None:
-                lanes = self.placement.share(self.settings.batch_size)[1]
-                capacities = dict.fromkeys(self.placement.gpus, 1) | {gpu: len(rows) for gpu, rows in lanes}
-                given = self.settings, self._x64, self._graph, capacities, self.totals.meter
-                work = PooledWork(*given, self.batching) if self.settings.workers else HostWork(*given)
                 threaded = bool(
                     self.settings.workers or (self._graph and (self._graph.computed or self._graph.finishes))
                 )
-                self._prefetcher = Prefetcher(Delivery(work, self.placement), self.settings.prefetch, threaded)
+                delivery = Delivery(self._host_work(), self.placement, self._gpus)
+                self._prefetcher = Prefetcher(delivery, self.settings.prefetch, threaded)
                 lifetime.watch(self._prefetcher)
             return self._prefetcher
+
+    def _host_work(self) -> HostWork:
+        settings, meter = self.settings, self.totals.meter
+        lanes = share(self.placement, self._gpus, settings.batch_size)[1]
+        capacities = dict.fromkeys(self._gpus, 1) | {gpu: len(rows) for gpu, rows in lanes}
+        executor: Executor
+        if settings.workers:
+            executor = WorkerExecutor(settings, self._graph, capacities, meter, self.batching, self._x64)
+        else:
+            runtime = Runtime(settings.threads or usable_cores(), meter)
+            executor = ThreadExecutor(settings, self._graph, capacities, runtime)
+        return HostWork(settings, self._x64, self.batching, executor, next(iter(capacities)))
 
     def prepare(self) -> None:
         """Chooses the devices and traces the transform, unless that is done. The other methods call it as needed."""
@@ -82,11 +94,12 @@ class Compiled:
         self.jax_transform = settings.jax_transform and JaxTransform(
             settings.jax_transform, self.placement, settings.nested
         )
-        self._graph = traced_transform(settings, on_gpu=bool(self.placement.gpus))
+        self._gpus = self.placement.gpus if settings.transform and settings.transform_on == "device" else []
+        self._graph = traced_transform(settings, on_gpu=bool(self._gpus))
         self.batching = batching_of(settings, self._graph)
         self.outlines = tuple(outline(node, name) for name, node in self.batching.nodes.items())
         if settings.workers:
-            self.batching = divided(self.batching, on_gpu=bool(self._graph and self.placement.gpus))
+            self.batching = divided(self.batching, on_gpu=bool(self._gpus))
         self._prepared = True
 
     @property

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_loader._base.columns import Indices
 from jax_loader._base.errors import RecordError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.threads import Workers
 from jax_loader._deliver.assembly import Piece, deliver, on_host
-from jax_loader._loader.host_work import HostWork, Part
-from jax_loader._plan.layout import Placement
+from jax_loader._loader.executor import Part
+from jax_loader._loader.host_work import HostWork
+from jax_loader._plan.layout import Lane, Placement
 from jax_loader._state.cursor import Place
 
 
@@ -22,22 +24,30 @@ class Delivered(NamedTuple):
     size: int  # In bytes.
 
 
+def share(placement: Placement, gpus: list[Any], size: int) -> tuple[Indices, list[Lane]]:
+    """This host's rows of a batch, and the lanes that make them: one on the CPU, unless `gpus` run a transform."""
+    held, lanes = placement.share(size)
+    return held, lanes if gpus else [Lane(None, held)]
+
+
 class Delivery:
-    def __init__(self, work: HostWork, placement: Placement) -> None:
-        self.work, self._placement, self._meter = work, placement, work.runtime.meter
-        self._lanes = Workers(max(1, len(placement.gpus)), "jax_loader lane")
+    """`gpus` are those that run the transform."""
+
+    def __init__(self, work: HostWork, placement: Placement, gpus: list[Any]) -> None:
+        self.work, self._placement, self._gpus, self._meter = work, placement, gpus, work.runtime.meter
+        self._lanes = Workers(max(1, len(gpus)), "jax_loader lane")
 
     def plan(self, place: Place) -> Part:
         """This host's rows of the batch at `place`."""
         with self._meter.timing("plan", self.work.settings.batch_size):
             plan = self.work.plan(place)
-            held, lanes = self._placement.share(plan.size)
-            return self.work.locate(plan, held, lanes[0][0] if lanes else None)
+            held, lanes = share(self._placement, self._gpus, plan.size)
+            return self.work.locate(plan, held, lanes[0].gpu)
 
     def make(self, part: Part) -> Delivered:
         """One read serves every GPU. A transform then runs on each."""
         plan, rows = part.plan, len(part.rows)
-        if self.work.settings.transform is None or len(lanes := self._placement.share(plan.size)[1]) == 1:
+        if not self._gpus or len(lanes := self._placement.share(plan.size)[1]) == 1:
             made = [self.work.make(part)]
         else:
             part = self.work.read(part)

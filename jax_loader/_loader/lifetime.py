@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import functools
 import os
 import sys
 import threading
@@ -30,12 +29,6 @@ def watch(prefetcher: Any) -> None:
     # Exit handlers run last in, first out, and ours must run before DALI's and JAX's.
     atexit.unregister(_stop_all)
     atexit.register(_stop_all)
-
-
-@functools.cache
-def stop_before_pools_are_joined() -> None:
-    """Ahead of all `atexit` handlers, loky waits for its tasks, however long. Call this after a pool's first task."""
-    threading._register_atexit(_stop_all)  # type: ignore[attr-defined]
 
 
 def refuse_if_forked() -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from jax_loader._base.checks import function, one_of, whole_number
 from jax_loader._base.columns import Columns
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import under_any, unflatten
-from jax_loader._loader.workers.pool import Backend
+from jax_loader._base.pool.backend import Backend
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.batches import POLICIES, Batching
 from jax_loader._plan.graph import has_substitutes, walk
@@ -16,6 +16,7 @@ from jax_loader._plan.layout import check_divides
 from jax_loader._plan.node import Node
 
 ORIGIN_TAKEN = "host='origin' asks for each row's Origin, but the records have a field of that name. Rename theirs"
+VALID_TAKEN = "The loader marks real rows in the field 'valid', which the records already have. Rename theirs"
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,20 @@ class Settings:
     max_bad_share: float
     threads: int | None
     prefetch: int
-    hardware_decoding: bool
+    hardware_decoding: bool | Literal["exact"]
     host: tuple[str, ...] = ()
     nested: bool = False
     workers: int | Backend = 0
     deterministic: bool = True
+    transform_on: str = "device"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))
         one_of("last_batch", self.last_batch, POLICIES)
         one_of("on_error", self.on_error, ("raise", "mask", "replace"))
+        one_of("transform_on", self.transform_on, ("device", "host"))
+        if self.hardware_decoding not in (False, True, "exact"):
+            raise ValueError(f'hardware_decoding must be False, True or "exact", not {self.hardware_decoding!r}')
         whole_number("prefetch", self.prefetch, 0, 1024)
         if self.threads is not None:
             whole_number("threads", self.threads, 1, 4096)

@@ -4,17 +4,19 @@ import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from jax_loader._base.processes import process_pool, usable_cores
+from jax_loader._base.pool.local import Processes
+from jax_loader._base.pool.mapping import map_on
+from jax_loader._base.processes import usable_cores
 from jax_loader._base.reporting import on_progress, progress_bar
 from jax_loader._base.threads import run_all, run_io
 from jax_loader._storage.files import FileSet
 
 T = TypeVar("T")
 Job: TypeAlias = tuple[int, ...]  # A file's number, and for a span of it, its first byte and its end.
-Map: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
+Map: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Generator[Any, None, None]]  # As `map_on`.
 
 MOST_AT_ONCE = 8
 _PEEKS_AT_ONCE = 64
@@ -80,9 +82,10 @@ def scan_each(scan: Callable[..., T], files: FileSet, jobs: Sequence[Job] | None
             left = [job for job in jobs if job not in found]
             share = -(-len(left) // tasks)
             shares = [left[at : at + share] for at in range(0, len(left), share)]
-            for own, results in zip(shares, mapper(functools.partial(_scan_all, scan, files), shares), strict=True):
-                for job, result in zip(own, results, strict=True):
-                    keep(job, result)
+            with contextlib.closing(mapper(functools.partial(_scan_all, scan, files), shares)) as done:
+                for own, results in zip(shares, done, strict=True):
+                    for job, result in zip(own, results, strict=True):
+                        keep(job, result)
 
         if chosen := workers.get():
             scan_with(chosen, min(_MOST_TASKS, len(jobs) if files.local else -(-len(jobs) // MOST_AT_ONCE)))
@@ -100,8 +103,8 @@ def scan_each(scan: Callable[..., T], files: FileSet, jobs: Sequence[Job] | None
                 break
         if slow:
             # After any failure, threads scan what is left, and raise the error in full if a file is at fault.
-            with contextlib.suppress(Exception), in_processes(min(lanes, len(jobs) - len(found))) as mapper:
-                scan_with(mapper, 16 * lanes)
+            with contextlib.suppress(Exception):
+                scan_with(functools.partial(map_on, Processes(lanes)), 16 * lanes)
         run_all(scan_here, [job for job in jobs if job not in found], lanes)
     return [found[job] for job in jobs]
 
@@ -118,16 +121,7 @@ def on_workers(mapper: Map | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_processes(count: int) -> Iterator[Map]:
-    pool = process_pool(count)
-
-    def mapper(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-        # `pool.map` cancels what is left after a failure, and loky then fails before it has killed its workers.
-        return (future.result() for future in [pool.submit(function, item) for item in items])
-
-    try:
-        yield mapper
-    finally:
-        pool.shutdown(kill_workers=True)
+    yield functools.partial(map_on, Processes(count))
 
 
 def _scan_all(scan: Callable[..., T], files: FileSet, jobs: Sequence[Job]) -> list[T]:

@@ -16,6 +16,8 @@ import pytest
 
 import jax_loader as jl
 from jax_loader._base.errors import LoaderError
+from jax_loader._base.pool.local import Processes
+from jax_loader._base.pool.mapping import map_on
 from jax_loader._storage import scanning
 from jax_loader._storage.listing import find_files
 from jax_loader._storage.scanning import scan_each
@@ -36,8 +38,7 @@ def two_cores_and_nothing_left_running(monkeypatch):
     monkeypatch.setattr(scanning, "usable_cores", lambda: 2)
     before = psutil.Process().children()
     yield
-    left = set(psutil.Process().children()) - set(before)
-    assert not [child for child in left if "resource_tracker" not in str(child.cmdline())]
+    assert set(psutil.Process().children()) <= set(before)
 
 
 @pytest.fixture
@@ -64,10 +65,19 @@ def test_an_error_is_raised_in_full(files, eager):
 
 
 def test_a_failure_with_many_tasks_waiting_leaves_no_process():
-    with pytest.raises(ValueError, match="non-negative"), scanning.in_processes(1) as mapper:
-        (pid,) = mapper(operator.call, [os.getpid])
-        list(mapper(time.sleep, [-1, *[60] * 20]))
-    assert not psutil.pid_exists(pid)
+    results = map_on(
+        Processes(1), operator.call, [os.getpid, *(functools.partial(time.sleep, n) for n in (-1, 60, 60))]
+    )
+    pid = next(results)
+    with pytest.raises(ValueError, match="non-negative"):
+        next(results)
+    assert pid != os.getpid() and not psutil.pid_exists(pid)
+
+
+def test_a_task_that_kills_every_worker_is_an_error(monkeypatch):
+    monkeypatch.setattr("jax_loader._base.pool.mapping.TRIES", 2)
+    with pytest.raises(LoaderError, match=r"killed 2 workers in a row.*status 7"):
+        list(map_on(Processes(1), os._exit, [7]))
 
 
 def test_threads_take_over_from_a_killed_process(files, eager):

@@ -4,13 +4,14 @@ import dataclasses
 import os
 import time
 import uuid
+from concurrent.futures import wait
 
 import numpy as np
 import psutil
 
-from jax_loader._loader.workers.messages import copied
-from jax_loader._loader.workers.pool import Backend
-from jax_loader._loader.workers.server import Server
+from jax_loader._base.pool.backend import POLL, Backend
+from jax_loader._base.pool.messages import copied
+from jax_loader._base.pool.server import Server
 from tests.processes import PATIENCE
 from tests.support import assert_same
 
@@ -32,9 +33,12 @@ class Reused(Backend):
         self.key, self.source = uuid.uuid4(), source
         return lambda: self
 
-    def call(self, request, result_of):
+    def call(self, request, check):
         self.sent.append(sum(map(len, request)))
-        return copied(result_of(self.pool.submit(_serve, self.key, self.source, request)))
+        reply = self.pool.submit(_serve, self.key, self.source, request)
+        while not wait([reply], POLL).done:
+            check()
+        return copied(reply.result())
 
     def kill(self):
         pass

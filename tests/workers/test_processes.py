@@ -30,10 +30,11 @@ def test_photos_stay_bit_identical_through_a_restore_a_stall_and_a_kill(tmp_path
     assert pids_of(loader, loader.restore(loader.init(5)), 2)[0] == pids
     os.kill(pids[0], signal.SIGSTOP)
     state = check(state, 8)
-    os.kill(pids[0], signal.SIGKILL)
+    assert_all_end(pids[:1])
+    os.kill(pids[1], signal.SIGKILL)
     fresh, state = pids_of(loader, check(state, 8), 2)
-    assert set(fresh) & set(pids) == {pids[1]}
-    assert loader.stats().lost_workers == 1 and "1 workers lost" in repr(loader.stats())
+    assert not set(fresh) & set(pids)
+    assert loader.stats().lost_workers == 2 and "2 workers lost" in repr(loader.stats())
     doubled = 2 * np.array(image := loader.step(state)[0]["image"])
     np.testing.assert_array_equal(jax.jit(lambda x: 2 * x, donate_argnums=0)(image), doubled)
     loader = None
@@ -51,7 +52,7 @@ def test_a_lack_of_shared_memory_and_a_record_that_kills_every_worker_are_named_
         return {"x": np.zeros(2**20 if record["x"] // 2 == 1 else 1, np.uint8), "hidden": hidden}
 
     monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
-    monkeypatch.setattr("jax_loader._loader.workers.pooled_work._TRIES", 2)
+    monkeypatch.setattr("jax_loader._loader.workers.executor.TRIES", 2)
     with numbers(6).map(hostile).compiled(2, workers=1, prefetch=0, on_error="mask") as loader:
         batch, state = loader.step(loader.init())
         assert batch["hidden"].all()

@@ -14,8 +14,6 @@ from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.stage import Stage, Staged
 
-READ_IN_WORKERS = "read in workers"  # The key of a `(rows, wanted) -> Columns` in the runtime's scratch space.
-
 
 class Local(Stage):
     """Its rows are read in the training process, and go to a worker as values."""
@@ -36,7 +34,7 @@ class _Remote(Stage):
     lengths = Local.lengths
 
     def apply(self, rows: Staged, wanted: Wanted) -> Columns:
-        read = rows.scope.runtime.scratch(READ_IN_WORKERS, lambda: None)
+        read = rows.scope.runtime.read_rows
         return read(rows.inner, wanted) if read else rows.inner.read(wanted)
 
 

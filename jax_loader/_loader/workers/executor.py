@@ -1,6 +1,6 @@
-"""The training process's side: host work whose reads and transforms run in workers.
+"""The executor whose reads and transforms run in workers.
 
-It still plans, locates and works around bad records, so every policy gives what it gives on threads.
+The training process still plans, locates and works around bad records, so every policy gives what it gives on threads.
 """
 
 import dataclasses
@@ -14,20 +14,22 @@ import numpy as np
 
 from jax_loader._base.columns import Columns, Wanted, interleave
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._base.limits import limits
 from jax_loader._base.meter import IN_WORKERS, Meter
+from jax_loader._base.pool.backend import Backend, WorkerLost
+from jax_loader._base.pool.local import Processes
+from jax_loader._base.pool.messages import dumps
+from jax_loader._base.pool.pool import TRIES, Pool
+from jax_loader._base.pool.roster import Task
+from jax_loader._base.processes import usable_cores
 from jax_loader._deliver.assembly import Piece
-from jax_loader._loader.host_work import HostWork, Part
+from jax_loader._loader.executor import Part, ThreadExecutor
 from jax_loader._loader.settings import Settings
-from jax_loader._loader.workers import server
-from jax_loader._loader.workers.division import READ_IN_WORKERS, Local
-from jax_loader._loader.workers.messages import dumps, loads
-from jax_loader._loader.workers.pool import Backend, Pool, Task, WorkerLost
-from jax_loader._loader.workers.processes import Processes
+from jax_loader._loader.workers import replica
+from jax_loader._loader.workers.division import Local
 from jax_loader._loader.workers.shipping import shipped
 from jax_loader._plan.batches import Batching
 from jax_loader._plan.probe import fields_of
-from jax_loader._plan.rows import BufferedRows, Rows
+from jax_loader._plan.rows import BufferedRows, Rows, flat_origins
 from jax_loader._plan.scope import Runtime
 from jax_loader._plan.stage import Staged
 from jax_loader._plan.user_code import origin_of, record_error
@@ -35,43 +37,45 @@ from jax_loader._state.cursor import Place
 from jax_loader._transform.tracing import Graph
 
 T = TypeVar("T")
-_TRIES = 3  # Workers that a row may kill by itself.
 _FAN_OUT = 16  # The rows of a lost worker are tried again in this many tasks, to find a row that is to blame.
 
 
-class PooledWork(HostWork):
-    """`batching` is from `divided`. The other arguments are those of `HostWork`."""
+class WorkerExecutor:
+    """`batching` is from `divided`. `graph` and `capacities` are as for `ThreadExecutor`."""
 
     def __init__(
         self,
         settings: Settings,
-        x64: bool,
         graph: Graph | None,
         capacities: Mapping[Any, int],
         meter: Meter,
         batching: Batching,
+        x64: bool,
     ) -> None:
-        super().__init__(settings, x64, graph, capacities, meter)
         backend = settings.workers if isinstance(settings.workers, Backend) else Processes(settings.workers)
-        self._batching = batching
-        self._registry: dict[Any, Any] = {}  # Of the warnings that have been shown.
+        self.runtime = Runtime(settings.threads or usable_cores(), meter, self._read)
+        self._here = ThreadExecutor(settings, graph, capacities, self.runtime)
         # A GPU's pipeline stays with its device, and rows that are here already have nothing to gain.
         self._finishes_here = None not in capacities if graph else isinstance(batching.root, Local)
         # More tasks are in flight than there are workers, so that none idles while a batch waits for its slowest.
         self._tasks_a_batch = min(backend.count, math.ceil(1.5 * backend.count / (settings.prefetch + 1)))
+        self._tickets = itertools.count()
         roots = list(batching.nodes.values())
-        self._numbers = {id(node): number for number, node in enumerate(server.nodes_of(roots))}
-        self._wanted = {id(root): self._stage.wanted(at) for at, root in enumerate(roots)} if self._stage else {}
+        self._numbers = {id(node): number for number, node in enumerate(replica.nodes_of(roots))}
+        self._wanted = {id(root): self._here.wanted(at) for at, root in enumerate(roots)}
         threads = settings.threads or backend.threads()
         theirs = dataclasses.replace(settings, threads=threads, workers=0, sharding=None, jax_transform=None)
         fields = fields_of(settings.root) if graph else {}
-        source = shipped(server.Setup(roots, x64, threads, None if self._finishes_here else theirs, fields))
-        self._pool = Pool(backend.launcher(source), backend.count, meter)
-        self.runtime.scratch(READ_IN_WORKERS, lambda: self._read)
+        setup = replica.Setup(roots, x64, threads, None if self._finishes_here else theirs, fields)
+        launch = backend.launcher(shipped(functools.partial(replica.Replica, setup)))
+        self._pool = Pool(launch, backend.count, meter, watch_stalls=True)
 
-    def _pieces(self, part: Part) -> list[Piece]:
+    def inputs(self, part: Part) -> list[Columns]:
+        return self._here.inputs(part)
+
+    def pieces(self, part: Part) -> list[Piece]:
         if self._finishes_here:
-            return super()._pieces(part)
+            return self._here.pieces(part)
         bare = part._replace(plan=part.plan._replace(spans=(), after=Place(0, ())), gpu=None)
 
         def made(ways: int) -> list[Piece]:
@@ -88,14 +92,14 @@ class PooledWork(HostWork):
 
     def _spread(self, rows: Rows, ways: int, job: Callable[[slice], Callable[..., T]]) -> list[tuple[slice, T]]:
         """Runs `job(run)` in a worker for each of some runs of the rows. Raises the first run's failure."""
-        ticket, results = next(self._pool.tickets), []
+        ticket, results = next(self._tickets), []
         pending: list[tuple[slice, Task, int]] = []  # Last rows first, each with the workers that it alone has killed.
 
         def submit(run: slice, ways: int, kills: int, suspect: bool) -> None:
             edges = sorted({run.start + (run.stop - run.start) * at // ways for at in range(ways + 1)})
             at = len(pending)
             for own in itertools.starmap(slice, itertools.pairwise(edges)):
-                task = Task(dumps(server.Request(job(own), limits), self._reduced), (ticket, own.start), suspect)
+                task = Task(dumps(job(own), self._reduced), (ticket, own.start), suspect)
                 pending.insert(at, (own, task, kills))
                 self._pool.submit(task)
 
@@ -105,9 +109,9 @@ class PooledWork(HostWork):
                 while pending:
                     run, task, kills = pending.pop()
                     try:
-                        results.append((run, self._value(task, run.start)))
+                        results.append((run, self._value(task, rows, run)))
                     except WorkerLost as loss:
-                        if (kills := kills + (run.stop - run.start == 1)) == _TRIES:
+                        if (kills := kills + (run.stop - run.start == 1)) == TRIES:
                             raise _lethal(rows, run.start, loss) from None
                         submit(run, _FAN_OUT, kills, True)
                     finally:
@@ -117,27 +121,20 @@ class PooledWork(HostWork):
                 task.wanted = False
         return results
 
-    def _value(self, task: Task, first_row: int) -> Any:
-        value, warnings, totals = loads(self._pool.result(task))
-        for node_id, (records, seconds) in totals.items():
-            self.runtime.meter.add(node_id, records, seconds)
-        for warning in warnings:
-            warning.repeat(self._registry)
-        if not isinstance(value, server.Failure):
-            return value
-        if isinstance(value.error, BadRecord) and value.error.row is not None:
-            value.error.row += first_row
+    def _value(self, task: Task, rows: Rows, run: slice) -> Any:
         try:
-            raise value.rebuilt()
-        finally:
-            del value  # The traceback holds this frame.
+            return self._pool.result(task, functools.partial(_described, rows, run))
+        except BadRecord as error:
+            if error.row is not None:
+                error.row += run.start
+            raise
 
     def _reduced(self, value: Any) -> Any:
         """Rows refer to the graph and the runtime, of which a worker has its own."""
         if (number := self._numbers.get(id(value))) is not None:
-            return server.node_at, (number,)
+            return replica.node_at, (number,)
         if type(value) is Runtime:
-            return server.own_runtime, ()
+            return replica.own_runtime, ()
         if type(value) is Staged and type(value.stage) is Local:
             wanted = self._wanted.get(id(value.stage))
             columns = {} if wanted == () else value.read(wanted)
@@ -146,21 +143,27 @@ class PooledWork(HostWork):
 
     def close(self, wait: float = 0) -> None:
         self._pool.close(wait)
-        super().close(wait)
+        self._here.close(wait)
+        self.runtime.read_rows = None  # The cycle would keep the shipped source in memory.
 
 
-def _make(part: Part, loaded: server.Loaded) -> list[Piece]:
-    return loaded.work._pieces(part)
+def _make(part: Part, own: replica.Replica) -> list[Piece]:
+    return own.executor.pieces(part)
 
 
-def _read(rows: Rows, wanted: Wanted, loaded: server.Loaded) -> Columns:
+def _read(rows: Rows, wanted: Wanted, own: replica.Replica) -> Columns:
     return rows.read(wanted)
+
+
+def _described(rows: Rows, run: slice) -> str:
+    first = flat_origins(rows.pick(slice(run.start, run.start + 1)).origins())[0]
+    return f"{run.stop - run.start:,} rows, the first from {first}"
 
 
 def _lethal(rows: Rows, row: int, loss: WorkerLost) -> LoaderError:
     """Not a `RecordError`, which `on_error` would hide: the fault may be the machine's, and batches must not vary."""
     reason = (
-        f"it killed {_TRIES} workers in a row. Of the last, {loss}. Code that reads or maps it may crash, or use too "
+        f"it killed {TRIES} workers in a row. Of the last, {loss}. Code that reads or maps it may crash, or use too "
         "much memory. Mend the record, or leave it out"
     )
     return LoaderError(str(record_error(origin_of(rows, row), reason)))

@@ -1,4 +1,4 @@
-"""Shared memory that has no name, so that nothing is left behind however its processes end."""
+"""Anonymous shared memory, so that nothing is left behind however its processes end."""
 
 import itertools
 import mmap
@@ -6,29 +6,24 @@ import os
 import sys
 import tempfile
 import weakref
-from multiprocessing import reduction
-from typing import Any
 
 import numpy as np
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._loader.workers.messages import Frames
+from jax_loader._base.pool.messages import Frames
 
 _ALIGNMENT = 64
 
 
 class SharedMemory:
-    """Holds one message at a time. It pickles only into a process that is being started, which inherits it.
+    """Holds one message at a time. A worker inherits the file descriptor `fd`.
 
     The layout is the number of frames, the size of each, and the frames.
     """
 
-    def __init__(self, inherited: Any = None) -> None:
-        self._fd = inherited.detach() if inherited else _anonymous_file()
-        weakref.finalize(self, os.close, self._fd).atexit = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedMemory, (reduction.DupFd(self._fd),)
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = _anonymous_file() if fd is None else fd
+        weakref.finalize(self, os.close, self.fd).atexit = False
 
     def write(self, frames: Frames) -> None:
         """Not through a memory map, where running out of room would be a bus error."""
@@ -38,7 +33,7 @@ class SharedMemory:
             for data, start in zip([header, *frames], [0, *_starts(sizes)], strict=True):
                 done = 0
                 while done < len(data):
-                    done += os.pwrite(self._fd, data[done:].data, start + done)
+                    done += os.pwrite(self.fd, data[done:].data, start + done)
         except OSError as error:
             raise LoaderError(
                 f"There is no room for {sum(sizes):,} bytes in the memory that workers share: {error.strerror}. Raise "
@@ -47,7 +42,7 @@ class SharedMemory:
 
     def read(self) -> Frames:
         """Copy-on-write views, which the next `write` changes."""
-        data = np.frombuffer(mmap.mmap(self._fd, 0, access=mmap.ACCESS_COPY), np.uint8)
+        data = np.frombuffer(mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY), np.uint8)
         count = int(data[:8].view(np.int64)[0])
         sizes = data[8 : 8 * (1 + count)].view(np.int64).tolist()
         return [data[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=True)]

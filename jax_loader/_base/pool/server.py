@@ -1,57 +1,20 @@
-"""The worker's side: it loads the source once, and then answers requests that hold rows already located."""
+"""The worker's side: it loads a function once, and answers each request with its value or its error."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import traceback
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax_loader._base.columns import Kind
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.jax_settings import jax_settings
-from jax_loader._base.limits import Limits
+from jax_loader._base.limits import Limits, limits
 from jax_loader._base.meter import Meter
-from jax_loader._base.processes import adopt_limits
+from jax_loader._base.pool.messages import Frames, dumps, loads
 from jax_loader._base.reporting import remembering_warnings, warn_once
-from jax_loader._loader.host_work import HostWork, traced_transform
-from jax_loader._loader.settings import Settings
-from jax_loader._loader.workers.messages import Frames, dumps, loads
-from jax_loader._nodes.leaves.leaf import reading_once, used_twice
-from jax_loader._plan.graph import walk
-from jax_loader._plan.node import Node
-from jax_loader._plan.scope import Runtime
-
-_current: Server  # A process has one, in which the references in a request are looked up.
-
-
-class Setup(NamedTuple):
-    """What goes over once."""
-
-    roots: list[Node]
-    x64: bool
-    threads: int
-    settings: Settings | None  # Unless workers only read.
-    fields: Mapping[str, Kind]  # For tracing a transform: a worker would have to start a stream to learn them.
-
-
-class Request(NamedTuple):
-    job: Callable[[Loaded], Any]
-    limits: Limits
-
-
-class Loaded:
-    """A worker's own copy of the graph, with its threads and its pipeline."""
-
-    def __init__(self, setup: Setup, meter: Meter) -> None:
-        self.nodes, self.shared_readers, self.x64 = nodes_of(setup.roots), used_twice(setup.roots), setup.x64
-        if setup.settings:
-            with jax_settings(setup.x64):
-                graph = traced_transform(setup.settings, on_gpu=False, fields=setup.fields)
-                self.work = HostWork(setup.settings, setup.x64, graph, meter=meter)
-        self.runtime = self.work.runtime if setup.settings else Runtime(setup.threads, meter)
 
 
 class WorkerTraceback(Exception):
@@ -95,15 +58,16 @@ class Reply(NamedTuple):
 
 
 class Server:
+    """`source` is a pickled `load`, and `load(meter)` gives the function. A request is its pickled argument."""
+
     def __init__(self, source: Frames) -> None:
-        global _current
-        _current, self._source, self._meter = self, source, Meter()
+        self._source, self._meter = source, Meter()
 
     @functools.cached_property
-    def loaded(self) -> Loaded:
+    def _function(self) -> Callable[[Any], Any]:
         try:
             with warnings.catch_warnings(action="ignore"):  # The training process has given the same ones.
-                return Loaded(loads(self._source), self._meter)
+                return loads(self._source)(self._meter)
         except Exception as error:
             raise LoaderError(
                 f"A worker cannot load the source: {type(error).__name__}: {error}. It must be able to import the "
@@ -111,12 +75,18 @@ class Server:
             ) from error
 
     def __call__(self, request: Frames) -> Frames:
-        """An empty request only asks whether the worker is ready."""
+        """`request` is from `with_limits`. One with no argument only asks whether the worker is ready."""
         with self._recording_warnings() as warned:
             try:
-                return dumps(Reply(_run(self.loaded, request), warned, self._meter.take()))
+                _adopt(loads(request[:1]))
+                function = self._function  # First, since the argument may refer to what it holds.
+                value = function(loads(request[1:])) if request[1:] else None
+                return dumps(Reply(value, warned, self._meter.take()))
             except BaseException as error:
-                return dumps(Reply(Failure.of(error), warned, self._meter.take()))
+                return self.failure(error, warned)
+
+    def failure(self, error: BaseException, warned: Sequence[Warned] = ()) -> Frames:
+        return dumps(Reply(Failure.of(error), list(warned), self._meter.take()))
 
     @contextlib.contextmanager
     def _recording_warnings(self) -> Iterator[list[Warned]]:
@@ -133,26 +103,14 @@ class Server:
             yield warned
 
 
-def _run(loaded: Loaded, request: Frames) -> Any:
-    if not request:
-        return None
-    job, limits = loads(request)
-    adopt_limits(limits)
-    with jax_settings(loaded.x64), reading_once(loaded.shared_readers):
-        return job(loaded)
+def with_limits(request: Frames) -> Frames:
+    """The request, after this process's limits as they are now."""
+    return [*dumps(limits), *request]
 
 
-def nodes_of(roots: list[Node]) -> list[Node]:
-    """A request refers to a node by its place in this list."""
-    return [node for root in roots for node in walk(root)]
-
-
-def node_at(number: int) -> Node:
-    return _current.loaded.nodes[number]
-
-
-def own_runtime() -> Runtime:
-    return _current.loaded.runtime
+def _adopt(theirs: Limits) -> None:
+    for field in dataclasses.fields(theirs):
+        setattr(limits, field.name, getattr(theirs, field.name))
 
 
 def _portable(error: BaseException) -> BaseException:

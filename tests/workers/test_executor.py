@@ -7,12 +7,13 @@ import traceback
 import warnings
 
 import jax
+import loky
 import numpy as np
 import pytest
 from jax.sharding import AxisType
 
 import jax_loader as jl
-from jax_loader._base.processes import process_pool
+from jax_loader._base.processes import CPU_ONLY
 from tests.chats import write_conversations
 from tests.deliver.shardings import KINDS
 from tests.deliver.test_lanes import noisy, stand_in
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.xdist_group("reused worker")
 
 @pytest.fixture(scope="module")
 def pool():
-    with process_pool(1) as pool:
+    with loky.ProcessPoolExecutor(1, env=CPU_ONLY) as pool:
         yield pool
 
 

@@ -1,0 +1,100 @@
+"""Executors turn located rows into arrays. This one uses threads, and `workers/executor.py` other processes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jax_loader._base.byte_ranges import welcoming
+from jax_loader._base.columns import Columns, Indices, Wanted
+from jax_loader._base.conversion import to_batch, to_host
+from jax_loader._base.errors import FieldError
+from jax_loader._deliver.assembly import Piece
+from jax_loader._loader.settings import ORIGIN_TAKEN, VALID_TAKEN, Settings
+from jax_loader._plan.batches import BatchPlan
+from jax_loader._plan.graph import walk
+from jax_loader._plan.rows import Rows
+from jax_loader._plan.scope import Runtime
+from jax_loader._transform.stage import TransformStage
+from jax_loader._transform.tracing import Graph
+
+
+class Part(NamedTuple):
+    """Some real rows of a batch, located but not yet read."""
+
+    plan: BatchPlan
+    rows: Indices
+    sources: Sequence[Rows]  # The root's rows, then each co-source's.
+    gpu: Any = None
+
+    def share(self, rows: Indices, gpu: Any) -> Part:
+        """Some rows of those that were located, for one GPU. It lacks only the padding at the end of the batch."""
+        own = self.rows.searchsorted(rows[rows <= self.rows[-1]] if len(self.rows) else rows[:0])
+        return Part(self.plan, self.rows[own], [source.pick(own) for source in self.sources if len(own)], gpu)
+
+    def cut(self, rows: slice) -> Part:
+        return Part(self.plan, self.rows[rows], [source.pick(rows) for source in self.sources], self.gpu)
+
+
+class Executor(Protocol):
+    runtime: Runtime
+
+    def pieces(self, part: Part) -> list[Piece]:
+        """Reads and transforms rows. A transform's rows must lie at consecutive positions."""
+
+    def inputs(self, part: Part) -> list[Columns]:
+        """Only reads what the transform needs from each source."""
+
+    def close(self, wait: float = 0) -> None: ...
+
+
+class ThreadExecutor:
+    """`capacities` has the rows of a batch that each GPU makes, or under `None` the CPU."""
+
+    def __init__(
+        self, settings: Settings, graph: Graph | None, capacities: Mapping[Any, int], runtime: Runtime
+    ) -> None:
+        self._settings, self.runtime = settings, runtime
+        self._stage = TransformStage(graph, capacities, runtime.workers, settings.host_fields) if graph else None
+        roots = settings.root, *(graph.co_sources if graph else ())
+        self._direct = all(step.traits.passes_columns for root in roots for step in walk(root))
+
+    def wanted(self, source: int) -> Wanted:
+        """The fields that it reads from the root, which is 0, or from a co-source."""
+        return self._stage.wanted(source) if self._stage else None
+
+    def pieces(self, part: Part) -> list[Piece]:
+        if self.runtime.workers.closed:
+            raise CancelledError
+        if self._stage is None:
+            found = part.sources[0].read(None)
+            host = [name for name in self._settings.host if name in found or name in self._settings.host_fields]
+            pieces = [Piece(part.rows, to_batch(found, host))]
+        else:
+            columns = self.inputs(part)
+            with self.runtime.meter.timing("transform", len(part.rows)):
+                position = int(part.plan.positions(part.rows[:1])[0])
+                runs = self._stage.run(part.gpu, columns, part.plan.seed, position, len(part.rows))
+            pieces = [Piece(part.rows[rows], arrays) for rows, arrays in runs]
+        for rows, arrays in pieces if "origin" in self._settings.host else ():
+            if "origin" in arrays:
+                raise FieldError(ORIGIN_TAKEN)
+            arrays["origin"] = to_host(part.sources[0].pick(part.rows.searchsorted(rows)).origins())
+        for rows, arrays in pieces if self._settings.marks_rows else ():
+            if "valid" in arrays:
+                raise FieldError(VALID_TAKEN)
+            arrays["valid"] = np.ones(len(rows), bool)
+        return pieces
+
+    def inputs(self, part: Part) -> list[Columns]:
+        wanted = map(self.wanted, range(len(part.sources)))
+        with welcoming(self._direct):
+            return [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
+
+    def close(self, wait: float = 0) -> None:
+        if self._stage:
+            self._stage.close()
+        self.runtime.close(wait)

@@ -109,6 +109,8 @@ class InMemory(Data):
                 return None
             if rows.nbytes <= 1 << 24 or not rows.is_fully_addressable:  # Slicing on the device costs a compilation.
                 rows = np.asarray(rows)
+        elif not isinstance(rows, np.ndarray):
+            return None
         return digest(*(sample_of(rows[run]) for run in sampled_rows(rows.shape)))
 
 

@@ -1,6 +1,8 @@
 """`tokenize`: text to `tokens`."""
 
 import functools
+import json
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +12,6 @@ from numpy.typing import NDArray
 from jax_loader._base.checks import name_of, whole_number
 from jax_loader._base.columns import MISSING, Columns, Kind, Wanted
 from jax_loader._base.errors import FieldError
-from jax_loader._base.reporting import warn_once
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.node import Node
 from jax_loader._plan.stage import Stage, Staged
@@ -23,7 +24,15 @@ SAMPLE_TEXT = "The 12 quick Foxes don't jump; naïve café, 日本語.\n"
 class Tokenize(Stage):
     kind = "tokenize"
 
-    def __init__(self, upstream: Node, tokenizer: Any, field: str, bos: int | None, eos: int | None) -> None:
+    def __init__(
+        self,
+        upstream: Node,
+        tokenizer: Any,
+        field: str,
+        bos: int | None,
+        eos: int | None,
+        stored_truncation: bool = False,
+    ) -> None:
         super().__init__(upstream)
         check_fields(upstream, [field], "tokenize")
         # Hugging Face's own objects encode a batch on their own threads. `transformers` wraps one.
@@ -33,27 +42,44 @@ class Tokenize(Stage):
             raise TypeError(
                 f"tokenize needs a tokenizers.Tokenizer or a function from text to ids, not {tokenizer!r:.80}"
             )
-        if self._batched and getattr(self._tokenizer, "padding", None):
-            raise ValueError(
-                "This tokenizer pads, so a row would depend on its batch. Turn that off, and use .pad or .pack"
-            )
-        # A compiled tokenizer does not tell its settings.
-        self._may_truncate = self._batched and bool(getattr(self._tokenizer, "truncation", True))
-        # A tokenizer that can write itself down is fingerprinted. Any other counts as the user's code.
-        self.user_code = (type(tokenizer) if self._batched else tokenizer,)
-        if self._batched and hasattr(self._tokenizer, "to_str"):
-            self.user_code = (digest(self._tokenizer.to_str()),)
-        if self._batched and not hasattr(self._tokenizer, "encode_batch"):
-            self._tokenizer = self._tokenizer.compile()  # From tokenizers 1.0 on.
+        self._truncates = self._ignores_limit = False
+        self.user_code = (tokenizer,)
+        if self._batched:
+            self._own_copy(stored_truncation)
+        elif stored_truncation:
+            raise ValueError("stored_truncation=True is for a Hugging Face tokenizer. A function's ids are all kept")
         self._field = field
         self._bos = [] if bos is None else [whole_number("bos", bos, 0, 2**31 - 1)]
         self._eos = [] if eos is None else [whole_number("eos", eos, 0, 2**31 - 1)]
         self.fields()
 
+    def _own_copy(self, stored_truncation: bool) -> None:
+        """Takes the tokenizer as it is now, without its limits. `transformers` changes those with every call."""
+        given = self._tokenizer
+        if hasattr(given, "to_str"):
+            text = given.to_str()
+            limited, self.user_code = bool(given.truncation), (digest(text),)
+        else:  # A compiled tokenizer tells its settings only in its pickle.
+            limited, self.user_code = b'"truncation":null' not in pickle.dumps(given), (type(given),)
+        self._truncates, self._ignores_limit = limited and stored_truncation, limited and not stored_truncation
+        self._options: dict[str, None] = {"padding": None} | ({} if self._truncates else {"truncation": None})
+        if hasattr(given, "compile"):  # From tokenizers 1.0 on.
+            self._tokenizer = given.compile()
+        elif hasattr(given, "to_str"):
+            self._tokenizer = type(given).from_str(json.dumps(json.loads(text) | self._options))
+            self._tokenizer.encode_special_tokens, self._options = given.encode_special_tokens, {}
+
+    def _encode(self, texts: list[str]) -> Sequence[Any]:
+        return self._tokenizer.encode_batch(texts, add_special_tokens=False, **self._options)  # type: ignore[no-any-return]
+
     def signature(self) -> str:
-        probed = self._tokenizer.encode_batch([SAMPLE_TEXT], add_special_tokens=False) if self._batched else ()
+        probed = self._encode([SAMPLE_TEXT]) if self._batched else ()
         sample = "".join(f", sample {digest(self._framed(encoding)):08x}" for encoding in probed)
-        return f"tokenize({self._field}, bos={self._bos}, eos={self._eos}{sample})"
+        return f"tokenize({self._field}, bos={self._bos}, eos={self._eos}{sample}{', whole' * self._ignores_limit})"
+
+    @property
+    def changed_default(self) -> str | None:
+        return "Pass stored_truncation=True to tokenize" if self._ignores_limit else None
 
     def label(self) -> str:
         return f"tokenize({name_of(self._tokenizer)})"
@@ -75,9 +101,9 @@ class Tokenize(Stage):
             column = columns.get(self._field, [MISSING] * len(rows))
             texts = [self._text(rows, row, value) for row, value in enumerate(column)]
             if self._batched:
-                encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-                if self._may_truncate:
-                    self._warn_of_truncation(rows, texts, encodings)
+                encodings = self._encode(texts)
+                if self._truncates and (cut := self._count_cut(texts, encodings)):
+                    rows.scope.runtime.meter.count_truncated(rows.node_id, cut)
                 return self._replaced(columns, list(map(self._framed, encodings)))
             origin = functools.partial(origin_of, rows)
             encode, label = self._tokenizer, self.label()
@@ -96,21 +122,16 @@ class Tokenize(Stage):
             found = f"not valid UTF-8 ({error.reason})"  # type: ignore[attr-defined]
         raise record_error(origin_of(rows, row), f"tokenize needs text in the field {self._field!r}, which is {found}")
 
-    def _warn_of_truncation(self, rows: Staged, texts: list[str], encodings: Sequence[Any]) -> None:
-        longest = max(map(len, encodings))
-        for row, encoding in enumerate(encodings):
-            if len(encoding) == longest and self._was_cut(texts[row], encoding):
-                return warn_once(
-                    ("truncation", rows.node_id),
-                    f"The tokenizer's stored settings cut {origin_of(rows, row)} to {longest:,} tokens, and may cut "
-                    "others. To keep whole documents, first set tokenizer.truncation = None, or call "
-                    "tokenizer.no_truncation() before tokenizers 1.0. In transformers, that is the .backend_tokenizer",
-                )
+    def _count_cut(self, texts: list[str], encodings: Sequence[Any]) -> int:
+        longest = max(map(len, encodings), default=0)
+        return sum(len(it) == longest and self._was_cut(text, it) for text, it in zip(texts, encodings, strict=True))
 
     def _was_cut(self, text: str, encoding: Any) -> bool:
         if hasattr(encoding, "overflowing"):  # Before tokenizers 1.0.
             return bool(encoding.overflowing)
-        return len(self._tokenizer.encode(text, add_special_tokens=False, truncation=None)) > len(encoding)
+        return len(self._tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None)) > len(
+            encoding
+        )
 
     def _framed(self, encoded: Any) -> NDArray[np.int32]:
         ids = encoded["input_ids"] if isinstance(encoded, Mapping) else getattr(encoded, "ids", encoded)

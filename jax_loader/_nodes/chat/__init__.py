@@ -1,1 +1,1 @@
-"""`chat`: conversations to tokens and a loss mask, by a model's own template."""
+"""`chat` and `preferences`: conversations to tokens, by a model's own template."""

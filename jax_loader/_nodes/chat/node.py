@@ -1,31 +1,27 @@
 """The `chat` step."""
 
 import datetime
-import itertools
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from jax_loader._base.checks import one_of
-from jax_loader._base.columns import Columns, Kind, Record, Wanted, named, to_records
-from jax_loader._base.errors import BadRecord, FieldError
+from jax_loader._base.columns import Record, named, to_records
+from jax_loader._base.errors import BadRecord, isolate_bad_rows
 from jax_loader._base.nesting import under_any
-from jax_loader._base.reporting import warn
-from jax_loader._nodes.chat.messages import DEFAULT_FIELD, OTHER_FIELDS, SHARED_FIELDS, conversation_of
-from jax_loader._nodes.chat.template import Template
-from jax_loader._nodes.chat.tokenizer import ChatTokenizer, Span
+from jax_loader._nodes.chat.formatter import Formatted, Formatter
+from jax_loader._nodes.chat.messages import DEFAULT_FIELD, FUNCTIONS, OTHER_FIELDS, SHARED_FIELDS
+from jax_loader._nodes.chat.stage import Encoded, TextStage
+from jax_loader._nodes.chat.tokenizer import ChatTokenizer
 from jax_loader._nodes.select import check_fields
-from jax_loader._nodes.tokenize import SAMPLE_TEXT
 from jax_loader._plan.node import Node
-from jax_loader._plan.stage import Stage, Staged
-from jax_loader._plan.user_code import origin_of, record_error
+from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._state.cursor import digest
 
-_PART = 64  # Conversations. One part is rendered, under the GIL, while the tokenizer works on another.
+_STREAM_SAMPLE = 100_000  # Records.
 
 
-class Chat(Stage):
+class Chat(TextStage[Formatted]):
     kind = "chat"
 
     def __init__(
@@ -38,84 +34,85 @@ class Chat(Stage):
         into: str | None,
         variables: Mapping[str, Any] | None,
         date: datetime.date | None,
+        allow_dropped: str | Sequence[str] = (),
+        prompt_only: bool = False,
     ) -> None:
-        super().__init__(upstream)
         self._fields, self._train_on = fields, one_of("train_on", train_on, ("assistant", "last", "all"))
+        if prompt_only and train_on != "assistant":
+            raise ValueError("prompt_only=True gives no loss mask, so it takes no train_on")
         own = (DEFAULT_FIELD, *OTHER_FIELDS) if fields == (DEFAULT_FIELD,) else fields
         if not under_any(upstream.fields() or own, own) or own is fields:
             check_fields(upstream, fields, "chat")
-        # The other side of a pair still needs the prompt, the system prompt and the tools.
-        self._read, self._used_up = (*own, *SHARED_FIELDS), fields[-1:] if into else (*own, *SHARED_FIELDS)
-        self._made = tuple(f"{into}/{name}" if into else name for name in ("tokens", "loss_mask"))
-        self._tokenizer = ChatTokenizer(tokenizer)
-        sources, variables = _templates(self._tokenizer.templates, template), dict(variables or {})
-        if not isinstance(date, datetime.date | None):
-            raise TypeError(f"date must be a datetime.date, not {date!r}")
-        if (dated := any("strftime_now" in source for source in sources.values())) and date is None:
-            date = datetime.date.today()
-            warn(f"The chat template writes today's date, so a state will not fit tomorrow. Pass date={date!r}")
-        given = {**self._tokenizer.special_tokens, **variables} | ({"strftime_now": date.strftime} if date else {})
-        self._templates = {name: Template(it, given, self._tokenizer.added_tokens) for name, it in sources.items()}
-        sample = self._tokenizer.encode([SAMPLE_TEXT])[0]
-        self._digest = digest(*sources.values(), repr(sorted(variables.items())), sample)
-        self._date = f", date={date}" * dated
+        self._tokenizer, self._prompt_only = ChatTokenizer(tokenizer), prompt_only
+        self._formatter = Formatter(self._tokenizer, template, variables, date, allow_dropped)
+        self._date = date if self._formatter.dated else None
         self.user_code = (digest(self._tokenizer.settings, repr(self._tokenizer.special_tokens)),)
-        self.fields()
+        made = ("tokens",) if prompt_only else ("tokens", "loss_mask")
+        super().__init__(
+            upstream,
+            read=(*own, *SHARED_FIELDS, FUNCTIONS),
+            # The other side of a pair still needs the prompt, the system prompt and the tools.
+            used_up=fields[-1:] if into else (*own, *SHARED_FIELDS),
+            made=tuple(f"{into}/{name}" if into else name for name in made),
+            on_clash="Pass into=",
+        )
 
     def label(self) -> str:
-        return f"chat({', '.join(self._fields)} to {self._made[0]}, train_on={self._train_on}{self._date})"
+        what = "prompt_only" if self._prompt_only else f"train_on={self._train_on}"
+        return f"chat({', '.join(self._fields)} to {self._made[0]}, {what}{f', date={self._date}' * bool(self._date)})"
 
     def signature(self) -> str:
-        return f"{self.label()[:-1]}, digest {self._digest:08x})"
+        return f"{self.label()[:-1]}, digest {self._formatter.digest:08x})"
 
-    def fields(self) -> Mapping[str, Kind] | None:
-        known = self.upstream.fields()
-        return known and self._replaced(known, "number", "number")
+    def render(self, record: Record) -> Formatted:
+        conversation = self._formatter.conversation(record, self._fields, self._prompt_only)
+        if not self._prompt_only:
+            return self._formatter.example(conversation, self._train_on)
+        messages = conversation.messages
+        while messages and messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        return self._formatter.text(conversation._replace(messages=messages), prompt=True)
 
-    def _replaced(self, columns: Mapping[str, Any], *made: Any) -> dict[str, Any]:
-        gone = under_any(columns, self._used_up)
-        kept = {name: column for name, column in columns.items() if name not in gone}
-        if taken := [name for name in self._made if name in kept]:
-            raise FieldError(f"chat makes the field {taken[0]!r}, which the records already have. Pass into=")
-        return dict(zip(self._made, made, strict=True)) | kept
+    def encode(self, rendered: list[Formatted]) -> list[Encoded]:
+        pairs = zip(rendered, self._tokenizer.encode([it.text for it in rendered]), strict=True)
+        if self._prompt_only:
+            return [Encoded((tokens,), it.lossy) for it, tokens in pairs]
+        return [Encoded((tokens, self._tokenizer.mask(it.text, tokens, it.spans)), it.lossy) for it, tokens in pairs]
 
-    def apply(self, rows: Staged, wanted: Wanted) -> Columns:
-        if wanted is not None and not under_any(self._made, wanted):
-            return rows.inner.read(wanted)
-        others = wanted and tuple(name for name in wanted if not under_any(self._made, [name]))
-        columns = rows.inner.read(None if others is None else tuple(dict.fromkeys([*self._read, *others])))
-        with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
-            records = to_records(named(columns, self._read, len(rows)), len(rows))
+    @property
+    def changed_default(self) -> str | None:
+        """Only the records can tell, so this reads them. It is asked for only when a format-1 state is restored."""
+        if self._formatter.dated and self._date is None:
+            return "Pass chat the date= of the day on which that state's run began"
+        if self._reads_differently():
+            return (
+                "chat now gives other tokens for some of these conversations: it parses tool arguments, follows "
+                "chat_template_kwargs, function_call and train, and writes a repeated prompt once. "
+                "Pass allow_changed=True to restore to go on with the corrected tokens"
+            )
+        if self._tokenizer.revised:
+            return "Pass chat the path of the model's tokenizer.json in place of its folder, to use that file as it is"
+        return None
 
-            def part(start: int) -> list[tuple[np.ndarray, np.ndarray]]:
-                own = range(start, min(start + _PART, len(rows)))
-                texts, spans = zip(*(self._rendered(rows, row, records[row]) for row in own), strict=True)
-                tokens = self._tokenizer.encode(list(texts))
-                return list(zip(tokens, map(self._tokenizer.mask, texts, tokens, spans), strict=True))
+    def _reads_differently(self) -> bool:
+        def differs(record: Record) -> bool:
+            try:
+                conversation = self._formatter.conversation(record, self._fields)
+                return conversation.reinterpreted or self._formatter.adapts(conversation)
+            except BadRecord:
+                return False
 
-            parts = rows.scope.runtime.workers.map(part, range(0, len(rows), _PART))
-            tokens, masks = map(list, zip(*itertools.chain(*parts), strict=True))
-        return named(self._replaced(columns, tokens, masks), wanted, len(rows))
+        def read(rows: Any, part: slice) -> list[Record]:
+            count = len(picked := rows.pick(part))
+            return to_records(named(picked.read(self._read), self._read, count), count)
 
-    def _rendered(self, rows: Staged, row: int, record: Record) -> tuple[str, list[Span]]:
-        default = self._templates["default"]
-        with_tools = self._templates.get("tool_use", default)
-        try:
-            conversation = conversation_of(record, self._fields, calls_as_text=not with_tools.writes_calls)
-            text, spans = (with_tools if conversation.tools else default).rendered(conversation, self._train_on)
-            if not any(start < stop for start, stop in spans):
-                raise BadRecord("it has nothing to learn from: no assistant says anything. Drop it with .filter")
-        except BadRecord as error:
-            raise record_error(origin_of(rows, row), str(error)) from error.__cause__
-        return text, spans
-
-
-def _templates(own: Mapping[str, str], given: str | None) -> dict[str, str]:
-    """The default template, and any for conversations with tools."""
-    if given is not None and not (isinstance(given, str) and (given in own or "{" in given)):
-        raise ValueError(f"template must be Jinja text, or one of the model's own, {list(own)}, not {given!r:.80}")
-    if given is not None:
-        return {"default": own.get(given, given)}
-    if "default" not in own:
-        raise ValueError("This tokenizer has no default chat template. Use an instruct model's, or pass template=")
-    return {name: own[name] for name in ("default", "tool_use") if name in own}
+        length = self.upstream.length()
+        with Runtime(1) as runtime:
+            cursor, left = self.upstream.start(scope := Scope(runtime)), _STREAM_SAMPLE if length is None else length
+            while left > 0 and cursor.epoch == 0:
+                span, cursor = self.upstream.take(scope, cursor, 1024)
+                left -= span.size
+                for _, found in isolate_bad_rows(functools.partial(read, span.whole()), span.size):
+                    if not isinstance(found, Exception) and any(map(differs, found)):
+                        return True
+        return False

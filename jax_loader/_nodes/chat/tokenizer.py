@@ -12,24 +12,27 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.checks import require
-from jax_loader._base.errors import LoaderError
+from jax_loader._nodes.chat.folder import json_object, read_folder, special_tokens
 
 Span = tuple[int, int]  # Characters.
 _STAND_IN = re.compile("▁|^<0x..>$")  # SentencePiece's ways to write a single byte.
 
 
 class ChatTokenizer:
-    """It never pads or truncates, and adds no special token: the template has them all.
+    """A tokenizer that never pads or truncates. `encode` adds no special token, since a template writes them all.
 
     Attributes:
         templates: The model's own, by name.
         special_tokens: The variables that templates use, such as `bos_token`.
+        revised: It comes from a folder, and is not what the `tokenizer.json` there gives by itself.
     """
+
+    revised = False
 
     def __init__(self, given: Any) -> None:
         require("tokenizers", extra="chat", purpose="chat")
         if isinstance(given, str | os.PathLike):
-            text, templates, special = _read_folder(Path(given).expanduser())
+            text, templates, special, self.revised = read_folder(Path(given).expanduser())
         elif hasattr(backend := getattr(given, "backend_tokenizer", given), "to_str"):
             text, templates = backend.to_str(), getattr(given, "chat_template", None)
             special = getattr(given, "special_tokens_map", {})
@@ -38,12 +41,8 @@ class ChatTokenizer:
         if isinstance(templates, list):
             templates = {entry["name"]: entry["template"] for entry in templates}
         self.templates: dict[str, str] = {"default": templates} if isinstance(templates, str) else templates or {}
-        self.special_tokens = {
-            name: str(token["content"] if isinstance(token, Mapping) else token)
-            for name, token in special.items()
-            if name.endswith("_token") and isinstance(token, str | Mapping)
-        }
-        settings = _json_object(text, given)
+        self.special_tokens = special_tokens(special)
+        settings = json_object(text, given)
         self.added_tokens = {token["content"]: token for token in settings["added_tokens"]}
         edges = [re.escape(text) for text, token in self.added_tokens.items() if _always_cuts(token)]
         self._edge = re.compile("|".join(edges) or "(?!)")
@@ -68,6 +67,10 @@ class ChatTokenizer:
         ids = {text: it.ids for text, it in zip(distinct, encode(distinct, add_special_tokens=False), strict=True)}
         return [np.array(ids[first] + ids[rest], np.int32) for first, rest in halves]
 
+    def encode_framed(self, texts: list[str]) -> list[np.ndarray]:
+        """With the special tokens that the tokenizer puts around plain text, such as BOS."""
+        return [np.array(it.ids, np.int32) for it in self._backend.encode_batch(texts)]
+
     @functools.cached_property
     def _sizes(self) -> np.ndarray:
         """The bytes of text that each token stands for."""
@@ -89,8 +92,8 @@ class ChatTokenizer:
                 mask[first : ends.searchsorted(len(text[:stop].encode())) + 1] = start < stop
             else:  # The tokenizer adds spaces or normalises, so find how far the tokens of each prefix agree.
                 before, through = self.encode([text[:start], text[:stop]])
-                last = _agreeing(through, tokens)
-                mask[_agreeing(before, tokens) : last + (last < len(through))] = start < stop
+                last = shared_length(through, tokens)
+                mask[shared_length(before, tokens) : last + (last < len(through))] = start < stop
         return mask
 
 
@@ -100,31 +103,6 @@ def _always_cuts(token: Mapping[str, Any]) -> bool:
     return bracketed and token["special"] and not any(map(token.get, ["lstrip", "single_word", "normalized"]))
 
 
-def _agreeing(first: np.ndarray, second: np.ndarray) -> int:
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     count = min(len(first), len(second))
     return int(np.append(first[:count] != second[:count], True).argmax())
-
-
-def _json_object(text: str | bytes, where: Any) -> dict[str, Any]:
-    try:
-        return dict(json.loads(text))
-    except (ValueError, TypeError) as error:
-        raise LoaderError(f"The tokenizer in {where} is damaged, with no JSON object: {error}. Get it again") from None
-
-
-def _read_folder(folder: Path) -> tuple[str, Any, dict[str, Any]]:
-    def settings(name: str) -> dict[str, Any]:
-        return _json_object((folder / name).read_bytes(), folder / name) if (folder / name).exists() else {}
-
-    if not (folder / "tokenizer.json").exists():
-        raise FileNotFoundError(
-            f"{folder} is not a folder with a tokenizer.json. For a model on the Hub, pass "
-            'huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.jinja"])'
-        )
-    config = settings("chat_template.json") | settings("special_tokens_map.json") | settings("tokenizer_config.json")
-    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
-    if (default := folder / "chat_template.jinja").exists():
-        files["default"] = default
-    templates = {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
-    text = (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
-    return text, templates or config.get("chat_template"), config

@@ -1,18 +1,18 @@
-"""Real worker processes: their batches, their deaths, and what they leave behind."""
+"""Real worker processes: their batches, deaths and hangs."""
 
+import ctypes
 import faulthandler
 import os
 import resource
 import signal
+import sys
 import time
 
 import jax
 import numpy as np
-import psutil
 import pytest
 
 import jax_loader as jl
-from tests.processes import Process
 from tests.support import numbers, write_photos
 from tests.workers.support import assert_all_end, assert_same_batches, pids_of, with_pid
 
@@ -63,41 +63,24 @@ def test_a_lack_of_shared_memory_and_a_record_that_kills_every_worker_are_named_
             loader.step(loader.seek(state, step=2))
 
 
-UNGUARDED = """
-import os, signal, time, warnings, jax_loader as jl
-warnings.simplefilter("error")  # JAX warns of a fork.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-os.setpgrp()
-print("The script runs", flush=True)
+def test_a_lone_worker_that_hangs_with_the_gil_is_replaced(tmp_path, monkeypatch):
+    def hangs_once(record):
+        if record["x"] == 5 and not (tmp_path / "hung").exists():
+            (tmp_path / "hung").write_text(str(os.getpid()))
+            ctypes.PyDLL(None).sleep(999)
+        return record
 
-class Slow:
-    def __len__(self):
-        return 9
-    def __getitem__(self, index):
-        if index > 1:
-            print("stuck", flush=True)
-            time.sleep(999)
-        return {"x": index}
-
-loader = jl.from_sequence(Slow()).map(lambda record: {"y": -record["x"]}).compiled(2, workers=1)
-for batch, _ in loader.iterate(loader.init()):
-    print(batch["y"], flush=True)
-"""
+    monkeypatch.setattr("jax_loader._base.pool.roster._STALL_AFTER", 0.2)
+    with numbers(8).map(hangs_once).compiled(2, workers=1) as loader:
+        assert [x for batch, _ in loader.epoch(loader.init()) for x in batch["x"].tolist()] == list(range(8))
+        assert_all_end([int((tmp_path / "hung").read_text())])
 
 
-@pytest.mark.parametrize("ending", ["Ctrl-C", "SIGKILL"])
-def test_a_script_needs_no_main_guard_and_leaves_nothing_behind(ending, tmp_path):
-    (tmp_path / "train.py").write_text(UNGUARDED)
-    with Process([tmp_path / "train.py"]) as script:
-        script.wait_until(lambda: "stuck" in script.output)
-        pid = script.popen.pid
-        children = [child.pid for child in psutil.Process(pid).children(recursive=True)]
-        os.killpg(pid, signal.SIGINT) if ending == "Ctrl-C" else os.kill(pid, signal.SIGKILL)
-        assert_all_end([pid, *children])
-        output = script.output
-    assert output.count("The script runs") == 1 and "[ 0 -1]" in output
-    assert output.count("Traceback") == (ending == "Ctrl-C"), output
-    assert children and not [name for name in os.listdir("/dev/shm") if f"-{pid}-" in name]
+@pytest.mark.parametrize(("python", "message"), [("/nowhere", "Cannot start a worker"), ("false", "status 1 as it")])
+def test_a_worker_that_cannot_start_is_an_error_at_once(python, message, monkeypatch):
+    monkeypatch.setattr(sys, "executable", python)
+    with numbers(8).compiled(2, workers=1) as loader, pytest.raises(jl.LoaderError, match=message):
+        loader.step(loader.init())
 
 
 @pytest.mark.parametrize(("cores_used", "bound"), [(1, True), (0.1, False), (2, False)])

@@ -3,6 +3,7 @@
 from jax_loader import audio, testing, vision
 from jax_loader._base.errors import LoaderError, Origin, RecordError, StateMismatchError
 from jax_loader._base.limits import limits
+from jax_loader._base.pool.ray import ray_workers
 from jax_loader._constructors import (
     concat,
     from_arrays,
@@ -32,7 +33,6 @@ from jax_loader._formats.tfds.reader import read_tfds
 from jax_loader._formats.tokens.reader import read_tokens
 from jax_loader._formats.webdataset.reader import read_webdataset
 from jax_loader._loader.loader import Loader
-from jax_loader._loader.workers.ray import ray_workers
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState

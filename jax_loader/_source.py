@@ -13,13 +13,14 @@ import numpy as np
 
 from jax_loader._base.checks import field_names
 from jax_loader._base.columns import Record
+from jax_loader._base.pool.backend import Backend
 from jax_loader._cache.caching import Request, cached
 from jax_loader._images.recoding import Sides
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
 from jax_loader._loader.settings import Settings
-from jax_loader._loader.workers.pool import Backend
 from jax_loader._nodes.chat.node import Chat
+from jax_loader._nodes.chat.preferences import Preferences
 from jax_loader._nodes.explode import Explode
 from jax_loader._nodes.filter import filtered
 from jax_loader._nodes.group import Group
@@ -202,18 +203,25 @@ class Source:
         return Source(taken(self._node, n))
 
     def tokenize(
-        self, tokenizer: Any, *, field: str = "text", bos: int | None = None, eos: int | None = None
+        self,
+        tokenizer: Any,
+        *,
+        field: str = "text",
+        bos: int | None = None,
+        eos: int | None = None,
+        stored_truncation: bool = False,
     ) -> Source:
         """Replaces the text in `field` with `tokens`.
 
         Args:
-            tokenizer: A Hugging Face tokenizer, which adds no special tokens, or a function from one text to its ids.
-                If its stored settings truncate a document, a warning says so.
+            tokenizer: A Hugging Face tokenizer, or a function from one text to its ids. The tokenizer adds no special
+                tokens, and its stored padding and truncation are ignored.
             field: Text, or UTF-8 bytes.
             bos: An id to put before each document.
             eos: An id to put after each document.
+            stored_truncation: Cuts each document to the length that the tokenizer stores. `stats` counts those cut.
         """
-        return Source(Tokenize(self._node, tokenizer, field, bos, eos))
+        return Source(Tokenize(self._node, tokenizer, field, bos, eos, stored_truncation))
 
     def chat(
         self,
@@ -225,22 +233,60 @@ class Source:
         into: str | None = None,
         variables: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
+        allow_dropped: str | Sequence[str] = (),
+        prompt_only: bool = False,
     ) -> Source:
         """Replaces a conversation with `tokens` and `loss_mask`, by the model's own chat template.
 
         Args:
-            tokenizer: A Hugging Face tokenizer, or a model's folder.
+            tokenizer: A Hugging Face tokenizer, or a model's folder, which gives the tokens of its `AutoTokenizer`.
+                The path of the folder's `tokenizer.json` uses that file exactly as it is.
             field: The messages. Records without `messages` may have ShareGPT's `conversations` or Alpaca's columns.
                 Several fields are joined, such as `("prompt", "chosen")`.
             template: Jinja text, or the name of one of the model's templates.
-            train_on: The mask covers what the assistant says and its end-of-turn token, in every turn or the last.
-                Or it covers all tokens.
+            train_on: The mask covers what the model generates, through the token on which it stops, in every turn or
+                the last. `"all"` covers every token.
             into: `"chosen"` gives `chosen/tokens` and `chosen/loss_mask`.
-            variables: For the template, such as `{"enable_thinking": False}`.
-            date: For a template that writes the date. By default today's, which a later day's restore then refuses.
+            variables: For the template, such as `{"enable_thinking": False}`. A record's `chat_template_kwargs`
+                override them.
+            date: The date to write, for a template that writes today's. Such a template is refused without it.
+            allow_dropped: The parts of a conversation that the template may leave out: `"system"`, `"tools"`,
+                `"tool_calls"`, `"tool_results"`, `"reasoning"` or `"content"`. Any other loss is an error. `stats`
+                counts these conversations as truncated.
+            prompt_only: Gives only `tokens`: the conversation before its last answer, then the generation prompt.
         """
         fields = field_names("field", field)
-        return Source(Chat(self._node, tokenizer, fields, template, train_on, into, variables, date))
+        return Source(
+            Chat(self._node, tokenizer, fields, template, train_on, into, variables, date, allow_dropped, prompt_only)
+        )
+
+    def preferences(
+        self,
+        tokenizer: Any,
+        *,
+        max_prompt: int | None = None,
+        max_completion: int | None = None,
+        template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        date: datetime.date | None = None,
+        allow_dropped: str | Sequence[str] = (),
+    ) -> Source:
+        """Replaces a preference pair with the tokens `prompt`, `chosen` and `rejected`, as TRL's `DPOTrainer` does.
+
+        The two completions share the one prompt, and do not repeat it.
+
+        Args:
+            tokenizer: As for `chat`.
+            max_prompt: Keeps only the last so many tokens of the prompt. `stats` counts the pairs that are cut.
+            max_completion: Keeps only the first so many tokens of each completion.
+            template: As for `chat`. Pairs of plain text go through a template only if one is named here.
+            variables: As for `chat`.
+            date: As for `chat`.
+            allow_dropped: As for `chat`.
+        """
+        return Source(
+            Preferences(self._node, tokenizer, max_prompt, max_completion, template, variables, date, allow_dropped)
+        )
 
     def pad(
         self,
@@ -335,6 +381,7 @@ class Source:
         batch_size: int,
         *,
         transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        transform_on: Literal["device", "host"] = "device",
         jax_transform: Callable[[dict[str, Any], jax.Array], Mapping[str, Any]] | None = None,
         sharding: jax.sharding.Sharding | Mapping[str, Any] | None = None,
         last_batch: Literal["fill", "pad", "drop", "partial"] = "fill",
@@ -343,15 +390,17 @@ class Source:
         threads: int | None = None,
         workers: int | Backend = 0,
         prefetch: int = 2,
-        hardware_decoding: bool = False,
+        hardware_decoding: bool | Literal["exact"] = False,
         host: str | Sequence[str] = (),
         nested: bool = False,
+        deterministic: bool = True,
     ) -> Loader:
         """A loader of this source.
 
         Args:
             batch_size: Rows in a batch, over all hosts.
             transform: Plain DALI code from a dict of nodes to a dict of nodes. Its random operators are keyed for you.
+            transform_on: `"host"` runs the transform on the CPU or in `workers`, though the batch goes to a GPU.
             jax_transform: `(batch, key) -> batch` in JAX, jitted. It may mix rows, and so depend on the batch size.
             sharding: For every field, or a dict by field. By default the active mesh, or else JAX's default device.
             last_batch: At an epoch's end: `"fill"` runs on into the next; `"pad"` adds zero rows, and `valid` to every
@@ -367,6 +416,8 @@ class Source:
             host: Fields that arrive unchanged, as NumPy arrays of this host's rows: text, bytes, 64-bit integers,
                 dates, ragged rows. `"origin"` adds each row's `Origin`.
             nested: Makes nested dicts of batches, `spec` and `jax_transform`'s input: `batch["obs"]["image"]`.
+            deterministic: Your functions are tried at first use, and refused if one record gives two results. `False`
+                allows that, and a state then no longer always gives the same batch.
         """
         settings = Settings(
             self._node,
@@ -383,6 +434,8 @@ class Source:
             field_names("host", host),
             bool(nested),
             workers,
+            deterministic=bool(deterministic),
+            transform_on=transform_on,
         )
         return Loader(settings)
 

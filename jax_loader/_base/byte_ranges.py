@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,16 +12,6 @@ from jax_loader._base.columns import Indices
 
 _WORTH_A_VIEW = 64  # Bytes.
 # Most steps expect lists, so a reader gives `ByteRanges` only where its columns go straight to a transform.
-welcome = ContextVar("byte ranges are welcome", default=False)
-
-
-@contextlib.contextmanager
-def welcoming(value: bool) -> Iterator[None]:
-    token = welcome.set(value)
-    try:
-        yield
-    finally:
-        welcome.reset(token)
 
 
 class ByteRanges(Sequence[Any]):

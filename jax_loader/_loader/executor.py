@@ -8,14 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jax_loader._base.byte_ranges import welcoming
 from jax_loader._base.columns import Columns, Indices, Wanted
 from jax_loader._base.conversion import to_batch, to_host
 from jax_loader._base.errors import FieldError
 from jax_loader._deliver.assembly import Piece
 from jax_loader._loader.settings import ORIGIN_TAKEN, VALID_TAKEN, Settings
 from jax_loader._plan.batches import BatchPlan
-from jax_loader._plan.graph import walk
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime
 from jax_loader._transform.stage import TransformStage
@@ -59,8 +57,6 @@ class ThreadExecutor:
     ) -> None:
         self._settings, self.runtime = settings, runtime
         self._stage = TransformStage(graph, capacities, runtime.workers, settings.host_fields) if graph else None
-        roots = settings.root, *(graph.co_sources if graph else ())
-        self._direct = all(step.traits.passes_columns for root in roots for step in walk(root))
 
     def wanted(self, source: int) -> Wanted:
         """The fields that it reads from the root, which is 0, or from a co-source."""
@@ -91,8 +87,7 @@ class ThreadExecutor:
 
     def inputs(self, part: Part) -> list[Columns]:
         wanted = map(self.wanted, range(len(part.sources)))
-        with welcoming(self._direct):
-            return [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
+        return [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
 
     def close(self, wait: float = 0) -> None:
         if self._stage:

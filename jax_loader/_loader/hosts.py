@@ -28,6 +28,7 @@ def check_hosts(compiled: Compiled, state: LoaderState) -> None:
         "number of records": digest(*(outline.identity.records for outline in outlines)),
         "file or field names": digest(*(outline.identity.names for outline in outlines)),
         "file sizes or shapes": digest(*(outline.identity.sizes for outline in outlines)),
+        "content, classes or tokenizer": digest(repr([outline.marks for outline in outlines])),
         "graph": digest(*(text for outline in outlines for text in (outline.name, *outline.steps))),
         "mixing weights": digest(repr(tunables)),
         "batch_size, last_batch or on_error": digest(settings.batch_size, settings.last_batch, settings.on_error),

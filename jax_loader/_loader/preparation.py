@@ -6,7 +6,10 @@ from jax_loader._base.columns import Kind
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import are_related, under_any
 from jax_loader._loader.settings import VALID_TAKEN, Settings
+from jax_loader._nodes.leaves.leaf import with_readers
 from jax_loader._plan.batches import Batching
+from jax_loader._plan.graph import walk
+from jax_loader._plan.node import Node
 from jax_loader._plan.probe import fields_of
 from jax_loader._transform.tracing import Graph, trace
 
@@ -27,4 +30,11 @@ def traced_transform(settings: Settings, *, on_gpu: bool, fields: Mapping[str, K
 def batching_of(settings: Settings, graph: Graph | None) -> Batching:
     if settings.marks_rows and "valid" in (graph.names if graph else settings.root.fields() or ()):
         raise FieldError(VALID_TAKEN)
-    return Batching(settings.root, graph.co_sources if graph else (), settings.batch_size, settings.last_batch)
+    root, *co_sources = map(_with_views, (settings.root, *graph.co_sources)) if graph else (settings.root,)
+    return Batching(root, co_sources, settings.batch_size, settings.last_batch)
+
+
+def _with_views(node: Node) -> Node:
+    """Most steps expect lists, so readers give `ByteRanges` only where their columns go straight to a transform."""
+    direct = all(step.traits.passes_columns for step in walk(node))
+    return with_readers(node, lambda reader: reader._with_views()) if direct else node

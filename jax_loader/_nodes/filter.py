@@ -76,7 +76,7 @@ class StreamFilter(Stream):
     upstream: Node
 
     def __init__(self, upstream: Node, fn: Test) -> None:
-        self.upstream, self._fn, self.endless = upstream, fn, upstream.endless
+        self.upstream, self._fn, self.endless, self.user_code = upstream, fn, upstream.endless, (fn,)
 
     def label(self) -> str:
         return f"filter({name_of(self._fn)})"

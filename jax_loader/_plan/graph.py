@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 
 from jax_loader._base.columns import Kind
+from jax_loader._fingerprint.data import marks_of
 from jax_loader._plan.node import Node, cursor_owner
 from jax_loader._state.cursor import Outline
 
@@ -48,9 +49,10 @@ def outline(node: Node, name: str) -> Outline:
     """The fingerprints that a state stores of this node and all before it."""
     if node.upstream and cursor_owner(node) is not node:
         shared = outline(node.upstream, name)
-        return shared._replace(steps=(*shared.steps, node.signature()))
+        return shared._replace(steps=(*shared.steps, node.signature()), marks=marks_of(node.user_code, shared.marks))
     named = {"": node.upstream} if node.upstream else node.children
-    return Outline(name, (node.signature(),), node.identity(), tuple(map(outline, named.values(), named)))
+    children = tuple(map(outline, named.values(), named))
+    return Outline(name, (node.signature(),), node.identity(), children, marks_of(node.user_code))
 
 
 def with_upstream(node: Node, upstream: Node) -> Node:

@@ -1,18 +1,18 @@
 """WebDataset: tar shards whose members share a key."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_loader._base.byte_ranges import welcome
 from jax_loader._base.columns import MISSING, Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import BadRecord, LoaderError, escaping_errors
 from jax_loader._base.limits import limits
 from jax_loader._formats.shards import ShardReader, find_shards
 from jax_loader._formats.webdataset.members import members_of
 from jax_loader._formats.webdataset.values import decoding, integer, plain_integers
-from jax_loader._nodes.leaves.reader import ReaderTraits
+from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import refuse_oversized
@@ -21,7 +21,7 @@ from jax_loader._storage.listing import Options, Paths
 
 class WebDatasetReader(ShardReader):
     kind = "read_webdataset"
-    _traits = ReaderTraits(passes_columns=True)
+    _views = False
 
     def __init__(self, paths: Paths, storage_options: Options = None, size_files: bool = True) -> None:
         files = find_shards(paths, storage_options, "tar shards")
@@ -40,6 +40,10 @@ class WebDatasetReader(ShardReader):
     def _record_names(self, indices: Indices) -> list[str]:
         return [self._members.key(*self.place(index)) for index in indices.tolist()]
 
+    def _with_views(self) -> Reader:
+        (reader := copy.copy(self))._views = True
+        return reader
+
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         known = self._members.fields
         fields = known if wanted is None else tuple(filter(known.__contains__, wanted))
@@ -48,7 +52,10 @@ class WebDatasetReader(ShardReader):
         shards, starts, stops = self._extents(indices, fields)
         refuse_oversized(stops - starts, "The member's size in bytes")
         stored = self._stored(indices, fields) if self._pages else self._fetch(shards, starts, stops)
-        return {field: _column(field, members, at) for field, members, at in zip(fields, stored, starts, strict=True)}
+        return {
+            field: _column(field, members, at, self._views)
+            for field, members, at in zip(fields, stored, starts, strict=True)
+        }
 
     def _extents(self, indices: Indices, fields: Sequence[str]) -> tuple[Indices, Indices, Indices]:
         """Each record's shard, and its members' ranges with a row for each field."""
@@ -64,9 +71,9 @@ class WebDatasetReader(ShardReader):
         return [data[at : at + len(shards)] for at in range(0, len(data), len(shards))]
 
 
-def _column(field: str, members: Sequence[Any], starts: Indices) -> Column:
+def _column(field: str, members: Sequence[Any], starts: Indices, views: bool) -> Column:
     decoder, gaps = decoding(field)[1], not starts.all()
-    if decoder is None and not gaps and welcome.get():
+    if decoder is None and not gaps and views:
         return members
     members = list(members)
     if gaps:

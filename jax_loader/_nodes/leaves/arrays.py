@@ -10,6 +10,7 @@ from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_align
 from jax_loader._base.errors import FieldError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.nesting import flatten
+from jax_loader._fingerprint.data import Data, InMemory
 from jax_loader._nodes.leaves.lazy_arrays import LazyArray, as_stored
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader, ReaderTraits
@@ -45,6 +46,9 @@ class ArrayReader(Reader):
         # Leaving out the width lets NumPy's int64 match the int32 that JAX made of it.
         forms = [f"{self.arrays[name].dtype.kind}{self.arrays[name].shape[1:]}" for name in names]
         return Identity(self._length, digest(*names), digest(*forms))
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return tuple(it if isinstance(it, Data) else InMemory(it) for _, it in sorted(self.arrays.items()))
 
     def fields(self) -> Mapping[str, Kind]:
         return self._kinds

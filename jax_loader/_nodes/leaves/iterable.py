@@ -42,7 +42,7 @@ class IterableSource(Stream):
                 f"from_iterable needs a function that makes a new iterator for each epoch and restore, not a "
                 f"{type(factory).__name__}. Write from_iterable(lambda seed: make_records(seed))"
             )
-        self._factory = factory
+        self._factory, self.user_code = factory, (factory,)
 
     def label(self) -> str:
         return f"from_iterable({name_of(self._factory)})"

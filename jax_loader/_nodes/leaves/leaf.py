@@ -16,6 +16,7 @@ from jax_loader._base.columns import Columns, Indices, Kind, Record, Wanted, int
 from jax_loader._base.errors import BadRecord, Origin, RecordError, isolate_bad_rows
 from jax_loader._base.nesting import are_related
 from jax_loader._base.retry import retrying
+from jax_loader._fingerprint.data import Classes
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._plan.facts import Facts, FieldFacts, RecordKeys, Traits, UnitKeys, mixed_keys
 from jax_loader._plan.graph import walk, with_leaves
@@ -33,7 +34,7 @@ class Leaf(Indexed):
     def __init__(self, reader: Reader, **traits: bool) -> None:
         self.reader, self.kind = reader, reader.kind
         self.traits = Traits(
-            passes_columns=reader._traits.passes_columns,
+            passes_columns=True,
             keeps_records=reader._keeps_downloads(),
             **traits,  # type: ignore[arg-type]
         )
@@ -42,6 +43,10 @@ class Leaf(Indexed):
     @property
     def changed_default(self) -> str | None:
         return self.reader._changed_default
+
+    @property
+    def user_code(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return Classes(self.reader._classes_by_field()), *self.reader._depends_on()
 
     def facts(self) -> Facts:
         reader, traits = self.reader, self.reader._traits

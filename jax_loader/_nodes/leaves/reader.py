@@ -25,7 +25,6 @@ class ReaderTraits:
     chunk_rows: int | None = None  # So many records are stored together, so a shuffle goes by blocks of them.
     cheap_rereads: bool = False  # Reading a record again costs less than remembering it.
     caches_blocks: bool = False  # It reads whole blocks of its files, and keeps them for later records.
-    passes_columns: bool = False  # It can give `ByteRanges`.
 
 
 class Reader(abc.ABC):
@@ -86,6 +85,10 @@ class Reader(abc.ABC):
 
     def _with_frames(self, names: tuple[str, ...]) -> Reader:
         """A reader of the same records for `explode`, which may give `Frames` in place of lists under these names."""
+        return self
+
+    def _with_views(self) -> Reader:
+        """A reader of the same records for a transform, which gives `ByteRanges` for columns where it can."""
         return self
 
     def _record_names(self, indices: Indices) -> Sequence[str] | None:

@@ -7,6 +7,7 @@ import numpy as np
 from jax_loader._base.columns import Columns, Indices, Wanted, named, to_columns
 from jax_loader._base.errors import BadRecord, FieldError, LoaderError
 from jax_loader._base.retry import is_transient
+from jax_loader._fingerprint.data import InMemory
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._plan.scope import Scope
@@ -21,6 +22,9 @@ class _SequenceReader(Reader):
 
     def __len__(self) -> int:
         return self._length
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (InMemory(self.items) if type(self.items) in (list, tuple, np.ndarray) else self.items,)
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         items = list(map(self.items.__getitem__, indices.tolist()))

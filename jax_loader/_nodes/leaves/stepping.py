@@ -34,7 +34,7 @@ class StepSource(Stream):
         self.init, self.step, self.jit = function("init", init), function("step", step), bool(jit)
         self._length = None if length is None else whole_number("length", length, 1)
         self.chunk = None if chunk is None else whole_number("chunk", chunk, 1)
-        self.endless = self.jit and length is None
+        self.endless, self.user_code = self.jit and length is None, (init, step)
         self.traits = Traits(traceable=self.jit, reads_to_plan=True, traced_code=(init, step))
 
     def __getstate__(self) -> dict[str, Any]:

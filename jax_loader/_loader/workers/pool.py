@@ -1,1 +1,0 @@
-from jax_loader._base.pool.backend import Backend  # noqa: F401

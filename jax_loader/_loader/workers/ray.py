@@ -1,1 +1,0 @@
-from jax_loader._base.pool.ray import ray_workers  # noqa: F401

@@ -5,12 +5,14 @@ those are scanned. Give it the settings that the data is read with.
 """
 
 import argparse
-import contextlib
-from collections.abc import Iterator
+import functools
 
 from jax_loader._base.checks import whole_number
+from jax_loader._base.pool.local import Processes
+from jax_loader._base.pool.mapping import map_on
+from jax_loader._base.pool.ray import ray_workers, whole_cluster
 from jax_loader._base.processes import usable_cores
-from jax_loader._base.ray_cluster import import_ray, ray_map
+from jax_loader._base.ray_cluster import import_ray
 from jax_loader._cli.printing import print_facts, print_json
 from jax_loader._cli.recognition import add_source_arguments, recognise
 from jax_loader._formats.manifest.reader import is_sheet
@@ -27,9 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", metavar="FIELD", help="as label= of read_manifest")
     parser.add_argument("--encoding", help="as encoding= of read_manifest and read_text")
     parser.add_argument("--skip-blank", action="store_true", help="as skip_blank= of read_text")
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core); 0 stays in this one")
-    where.add_argument("--ray", metavar="ADDRESS", help="scan on this Ray cluster; 'local' starts one")
+    parser.add_argument(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="processes (default: one a core, of this machine or the cluster); 0 stays in this one",
+    )
+    parser.add_argument("--ray", metavar="ADDRESS", help="scan on this Ray cluster; 'local' starts one")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if others := [name for name in settings if reading.format not in _SETTINGS[name]]:
         raise ValueError(f"--{others[0].replace('_', '-')} is not for {reading.format} data. Leave it out")
     reading = reading._replace(arguments=reading.arguments | settings)
-    with _workers(args) as mapper, scanning.on_workers(mapper), publishing() as written:
+    with scanning.on_workers(_mapper(args)), publishing() as written:
         records = sum(len(own.open()) for own in list(map(reading.split, reading.splits)) or [reading])
     sizes = {file.path(0): file.size(0) for file in written}
     report = {"records": records, "code": reading.code(), "bytes": sum(sizes.values())}
@@ -53,14 +59,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-@contextlib.contextmanager
-def _workers(args: argparse.Namespace) -> Iterator[scanning.Map | None]:
-    if args.ray:
-        if args.ray != "local":
-            import_ray().init(args.ray, ignore_reinit_error=True)
-        yield ray_map
-    elif args.workers == 0:
-        yield None
-    else:
-        with scanning.in_processes(whole_number("--workers", args.workers or usable_cores(), 0)) as mapper:
-            yield mapper
+def _mapper(args: argparse.Namespace) -> scanning.Map | None:
+    if args.workers == 0:
+        return None
+    count = args.workers and whole_number("--workers", args.workers, 0)
+    if not args.ray:
+        return functools.partial(map_on, Processes(count or usable_cores()))
+    if args.ray != "local":
+        import_ray().init(args.ray, ignore_reinit_error=True)
+    return functools.partial(map_on, ray_workers(count, num_cpus=1) if count else whole_cluster())

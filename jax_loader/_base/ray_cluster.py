@@ -1,6 +1,6 @@
 """Joins the user's Ray cluster, or starts one that talks to nothing beyond this machine.
 
-All use of Ray's private API is in `offline`.
+All use of Ray's private API is in this file, and a cluster also starts without it.
 """
 
 import atexit
@@ -8,17 +8,26 @@ import contextlib
 import functools
 import logging
 import os
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 from jax_loader._base.checks import require
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.processes import CPU_ONLY, usable_cores
+from jax_loader._base.reporting import warn
 from jax_loader._base.threads import Lock
 
 LOOPBACK = "127.0.0.1"
+_PATCHES = {
+    # Where clusters are enabled, Ray swaps a loopback address for the one from which it can reach 8.8.8.8.
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+    # Even with the dashboard and usage reports off, this server asks three clouds' metadata services where it is.
+    "ray._private.node.Node.start_api_server": lambda *_, **__: None,
+}
 _starting = Lock()
 
 
@@ -65,24 +74,28 @@ def offline() -> Iterator[dict[str, Any]]:
     """Yields arguments for the Ray nodes that start in the block, which then contact no outside address."""
     from unittest import mock
 
-    from ray._private import accelerators, node, ray_constants, utils
+    with contextlib.ExitStack() as stack:
+        environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        own = signal.getsignal(signal.SIGTERM)  # `ray.init` replaces it, and training scripts save a checkpoint in it.
+        if threading.current_thread() is threading.main_thread() and own is not None:
+            stack.callback(signal.signal, signal.SIGTERM, own)
+        for target, value in _PATCHES.items():
+            try:
+                stack.enter_context(mock.patch(target, value))
+            except (ImportError, AttributeError):
+                warn(
+                    f"This version of Ray has no {target}, so its local cluster may ask the network for its own "
+                    "address or cloud. To choose Ray's settings yourself, call ray.init first"
+                )
+        yield {"include_dashboard": False, "num_gpus": 0, "resources": dict.fromkeys(_accelerators(), 0)}
 
-    # Where clusters are enabled, Ray swaps a loopback address for the one from which it can reach 8.8.8.8.
-    environment = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage reports off, this server asks three clouds' metadata services where it is.
-        mock.patch.object(node.Node, "start_api_server"),
-        mock.patch.object(utils, "set_sigterm_handler"),  # Training scripts save a checkpoint in theirs.
-    ):
-        # Ray probes for any accelerator whose count is not given, and asks Google's metadata service about a TPU.
-        counts = dict.fromkeys(accelerators.get_all_accelerator_resource_names() - {"GPU"}, 0)
-        yield {"include_dashboard": False, "num_gpus": 0, "resources": counts}
 
+def _accelerators() -> set[str]:
+    """Ray probes for any accelerator whose count is not given, and asks Google's metadata service about a TPU."""
+    try:
+        from ray._private.accelerators import get_all_accelerator_resource_names
 
-def ray_map(fn: Any, items: Any) -> Iterator[Any]:
-    from jax_loader._base.pool.mapping import map_on
-    from jax_loader._base.pool.ray import whole_cluster
-
-    return map_on(whole_cluster(), fn, items)
+        return set(get_all_accelerator_resource_names()) - {"GPU"}
+    except (ImportError, TypeError):
+        return {"TPU"}

@@ -119,10 +119,5 @@ def on_workers(mapper: Map | None) -> Iterator[None]:
         workers.reset(token)
 
 
-@contextlib.contextmanager
-def in_processes(count: int) -> Iterator[Map]:
-    yield functools.partial(map_on, Processes(count))
-
-
 def _scan_all(scan: Callable[..., T], files: FileSet, jobs: Sequence[Job]) -> list[T]:
     return run_all(lambda job: scan(files, *job), jobs, 1 if files.local else MOST_AT_ONCE)

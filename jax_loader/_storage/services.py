@@ -1,5 +1,6 @@
 """Requests to an fsspec file system, and how S3, Google Cloud Storage and the Hugging Face Hub differ."""
 
+import abc
 import contextlib
 import datetime
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from jax_loader._base.checks import LazyModule, require
 from jax_loader._state.cursor import digest
 from jax_loader._storage.store import FOLDER, File
 
-fsspec = LazyModule("fsspec")
+fsspec, huggingface_hub = LazyModule("fsspec"), LazyModule("huggingface_hub")
 Entry: TypeAlias = tuple[str, int | None, int]  # A path, its size if the listing tells it, and its stamp.
 
 IN_FLIGHT = 128  # Requests at once.
@@ -105,7 +106,27 @@ def stamp_of(info: Mapping[str, Any]) -> int:
     return 0
 
 
-class S3(Service):
+class VersionedReplies(Service, abc.ABC):
+    """Its replies name the file's version, which spares a request for it, but `cat_file` drops their headers.
+
+    So it reads by the library's private coroutine, and by `cat_file` once that is seen to be gone or changed.
+    """
+
+    _has_coroutine = True
+
+    @abc.abstractmethod
+    async def get_with_version(self, fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]: ...
+
+    async def get_range(self, fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]:
+        if self._has_coroutine:
+            with contextlib.suppress(AttributeError, KeyError, TypeError):
+                return await self.get_with_version(fs, path, start, stop, file)
+        found = await super().get_range(fs, path, start, stop, file)
+        self._has_coroutine = False
+        return found
+
+
+class S3(VersionedReplies):
     def connect(self, url: str, options: dict[str, Any]) -> Any:
         require("s3fs", extra="s3", purpose="Reading from S3")
         config = {
@@ -119,8 +140,7 @@ class S3(Service):
         fs.retries = 1
         return fs
 
-    async def get_range(self, fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]:
-        """`cat_file` drops the reply's headers. They name the object's version, which spares a request for it."""
+    async def get_with_version(self, fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]:
         bucket, key, version = fs.split_path(path)
         extra = {**fs.req_kw, **({"VersionId": version} if version else {})}
         reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **extra)
@@ -129,17 +149,18 @@ class S3(Service):
         return data, stamp_of(reply) == file.stamp and reply.get("ContentRange", "").endswith(f"/{file.size}")
 
 
-class Gcs(Service):
+class Gcs(VersionedReplies):
     retries_itself = True
 
     def connect(self, url: str, options: dict[str, Any]) -> Any:
         require("gcsfs", extra="gcs", purpose="Reading from Google Cloud Storage")
         return super().connect(url, options)
 
-    async def get_range(self, fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]:
-        """`cat_file` drops the reply's headers. They name the object's generation, which spares a request for it."""
-        headers, data = await fs._call("GET", fs.url(path), headers={"Range": f"bytes={start}-{stop - 1}"})
-        return data, stamp_of({"generation": headers.get("x-goog-generation")}) == file.stamp
+    async def get_with_version(self, fs: Any, path: str, start: int, stop: int, file: File) -> tuple[bytes, bool]:
+        match await fs._call("GET", fs.url(path), headers={"Range": f"bytes={start}-{stop - 1}"}):
+            case headers, bytes(data):
+                return data, stamp_of({"generation": headers.get("x-goog-generation")}) == file.stamp
+        raise TypeError("gcsfs gives something other than headers and bytes")
 
     def is_permanent(self, error: Exception) -> bool:
         """gcsfs reports 403 as a bare `OSError`, and 400 as a `ValueError`."""
@@ -181,7 +202,8 @@ class Hub(Service):
         if (pinned := _rebased(path, self._pinned)) or path.startswith("buckets/"):  # Buckets have no commits.
             return pinned or path
         found = fs.resolve_path(path)
-        commit = fs._api.repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision).sha
+        api = huggingface_hub.HfApi(endpoint=fs.endpoint, token=fs.token)
+        commit = api.repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision).sha
         root = path.removesuffix(found.path_in_repo).rstrip("/")
         return self._pinned.setdefault(root, f"{root.partition('@')[0]}@{commit}") + path.removeprefix(root)
 

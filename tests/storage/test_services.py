@@ -14,6 +14,7 @@ import pytest
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._storage.listing import find_files
+from jax_loader._storage.remote import RemoteStore
 
 DATA = np.random.default_rng(0).bytes(12_000_000)
 
@@ -88,6 +89,52 @@ def test_gcs_takes_one_request_for_a_read_and_notices_a_new_generation(on_gcs, s
     server.versions.append(DATA[::-1])
     with pytest.raises(LoaderError, match=r"gs://b/d/a\.bin has changed"):
         on_gcs.read(0, 0, 9)
+
+
+class Changed:
+    """A file system as a later release might have it: without one private name, or with another meaning for it."""
+
+    def __init__(self, fs, name, value):
+        self._fs, self._name = fs, name
+        vars(self).update({name: value} if value else {})
+
+    def __getattr__(self, name):
+        if name == self._name:
+            raise AttributeError(name)
+        return getattr(self._fs, name)
+
+
+async def other_arguments():
+    pass
+
+
+async def other_result(*_, **__):
+    return 200, {}, b""
+
+
+def change(monkeypatch, name, value):
+    own = RemoteStore.fs.fget
+    monkeypatch.setattr(RemoteStore, "fs", property(lambda store: Changed(own(store), name, value)))
+
+
+@pytest.mark.parametrize("value", [None, other_arguments, other_result])
+def test_gcs_is_read_without_its_private_call(value, on_gcs, server, monkeypatch):
+    change(monkeypatch, "_call", value)
+    assert on_gcs.read(0, 5, 99) == DATA[5:99]
+    server.versions.append(DATA[::-1])
+    with pytest.raises(LoaderError, match=r"gs://b/d/a\.bin has changed"):
+        on_gcs.read(0, 0, 9)
+
+
+@pytest.mark.parametrize("value", [None, other_arguments, other_result])
+def test_s3_is_read_without_its_private_call(value, bucket, monkeypatch):
+    (bucket.folder / "a.bin").write_bytes(DATA[:1000])
+    files = find_files(bucket.url, bucket.options)
+    change(monkeypatch, "_call_s3", value)
+    assert files.read(0, 5, 99) == DATA[5:99]
+    (bucket.folder / "a.bin").write_bytes(DATA[:999])
+    with pytest.raises(LoaderError, match=r"a\.bin has changed"):
+        files.read(0, 0, 9)
 
 
 def test_gcs_is_not_asked_again_after_a_refusal(on_gcs, server):

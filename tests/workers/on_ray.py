@@ -1,6 +1,7 @@
 """Runs in a process of its own, so that Ray neither forks the tests' JAX nor outlives them."""
 
 import os
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -11,7 +12,9 @@ import ray
 import ray.cluster_utils
 
 import jax_loader as jl
-from jax_loader._base.ray_cluster import LOOPBACK, offline, ray_map
+from jax_loader._base.pool.mapping import map_on
+from jax_loader._base.pool.ray import whole_cluster
+from jax_loader._base.ray_cluster import LOOPBACK, offline
 from jax_loader._cli.main import main
 from tests.formats.shard_files import write_tar
 from tests.support import numbers, write_photos
@@ -62,11 +65,13 @@ def index_on(cluster, folder):
 
 
 def start_a_local_cluster(_):
-    warnings.filterwarnings("error", "os.fork")
+    warnings.filterwarnings("error", "os.fork|This version of Ray")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     loader = numbers(9).map(with_pid).compiled(4, workers=jl.ray_workers(1), prefetch=0)
     batch, state = loader.step(loader.init())
     assert batch["x"].tolist() == [0, 1, 2, 3] and os.getpid() not in batch["pid"].tolist()
-    assert list(ray_map(lambda x: (x, os.environ["JAX_PLATFORMS"]), [1])) == [(1, "cpu")]
+    assert list(map_on(whole_cluster(), lambda x: (x, os.environ["JAX_PLATFORMS"]), [1])) == [(1, "cpu")]
+    assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
     processes = psutil.Process().children(recursive=True)
     assert not [process for process in processes if "dashboard.py" in " ".join(process.cmdline())]
     ends = [end for process in processes for own in process.net_connections() for end in (own.laddr, own.raddr) if end]

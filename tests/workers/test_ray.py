@@ -1,6 +1,10 @@
+import os
+import sys
+
 import pytest
 
 import jax_loader as jl
+from jax_loader._base.ray_cluster import offline
 from tests.processes import output_of
 from tests.workers.support import assert_all_end
 
@@ -31,3 +35,13 @@ def test_a_local_cluster_stays_on_loopback_forks_no_jax_and_ends_with_the_script
 def test_bad_arguments_are_refused_at_once(count, options, message):
     with pytest.raises(ValueError, match=message):
         jl.ray_workers(count, **options)
+
+
+def test_a_ray_without_the_private_names_still_gets_its_public_settings(monkeypatch):
+    """No cluster starts here, since one would then ask the network where it is."""
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    monkeypatch.delattr("ray._private.accelerators.get_all_accelerator_resource_names")
+    with pytest.warns(UserWarning, match="has no ray._private.node.Node.start_api_server"), offline() as options:
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert sys.modules["ray._private.ray_constants"].ENABLE_RAY_CLUSTER is False
+    assert options == {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if trees := saved_trees(Path(args.path)):
+        _refuse_reading_flags(args)
         if not (states := [state for tree in trees for state in states_in(tree)]):
             raise ValueError(f"{args.path} is an Orbax checkpoint, but it holds no loader state")
         report, show = {"format": "checkpoint", "states": states}, _print_states
@@ -40,6 +41,13 @@ def run(args: argparse.Namespace) -> int:
         report, show = _dataset(recognise(args)), _print_dataset
     (print_json if args.json else show)(report)
     return 0
+
+
+def _refuse_reading_flags(args: argparse.Namespace) -> None:
+    add_source_arguments(parser := argparse.ArgumentParser())
+    defaults = vars(parser.parse_args(["--", args.path]))
+    if given := [name for name, default in defaults.items() if getattr(args, name) != default]:
+        raise ValueError(f"--{given[0].replace('_', '-')} is for data, but {args.path} is a checkpoint. Leave it out")
 
 
 def _dataset(reading: Reading) -> dict[str, Any]:

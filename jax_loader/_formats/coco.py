@@ -1,33 +1,49 @@
 """Object detection data in COCO's format."""
 
+import contextlib
 import functools
-import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
-from jax_loader._base.errors import LoaderError, escaping_errors
-from jax_loader._base.limits import beyond_limit, limits
+from jax_loader._base.errors import BadRecord, escaping_errors
+from jax_loader._base.threads import run_all
+from jax_loader._formats.classes import Classes, advice_for, checked_classes, like_training, some
+from jax_loader._formats.coco_annotations import read_annotations, read_categories
+from jax_loader._formats.exif import Orientation, orientation_of, without_orientation
 from jax_loader._formats.finding.data_files import refuse_pointers, suffix_of
+from jax_loader._formats.finding.siblings import sibling_files
 from jax_loader._formats.linked_files import find_listed, portable, require_some, storable
-from jax_loader._formats.manifest.labels import label_name
+from jax_loader._images.header import declared_size, format_of
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import Strings, bounds_of
+from jax_loader._storage.confinement import DatasetFolder
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, dataset_index
-from jax_loader._storage.json_values import parse_json
 from jax_loader._storage.listing import Options, Path, find_files
-from jax_loader._storage.unpack import Unpacked
+from jax_loader._storage.store import Data
+
+Exif: TypeAlias = Literal["apply", "ignore"] | None
+
+_JPEG_HEAD_BYTES = 16 << 10  # The orientation is among the first tags.
 
 
 @escaping_errors()
-def read_coco(annotations: Path, images: Path, *, crowd: bool = False, storage_options: Options = None) -> Source:
+def read_coco(
+    annotations: Path,
+    images: Path,
+    *,
+    crowd: bool = False,
+    classes: Iterable[str] | None = None,
+    exif: Exif = None,
+    trust_paths: bool = False,
+    storage_options: Options = None,
+) -> Source:
     """A record for each image of a COCO annotation file, including those with no objects.
 
     The fields are `image` (encoded bytes), `boxes` (float32, a row of left, top, right and bottom for each object, as
@@ -38,29 +54,84 @@ def read_coco(annotations: Path, images: Path, *, crowd: bool = False, storage_o
         annotations: The JSON file, such as `instances_train2017.json`.
         images: The folder that its `file_name`s are relative to.
         crowd: Whether to keep crowd regions, and add a `crowd` field that marks them.
+        classes: Category names in label order. By default they are in the order of their ids, and a held-out split
+            takes those of the training split beside it.
+        exif: For photos that an EXIF tag turns: `"apply"` if the boxes were drawn on the turned photo, or `"ignore"`
+            if on the stored pixels. By default the annotated width and height decide, or else the record is bad.
+        trust_paths: Follows names and symbolic links that lead outside `images`.
         storage_options: Passed to the fsspec file system.
     """
-    return source_of(CocoReader(annotations, images, crowd, storage_options))
+    if exif not in (None, "apply", "ignore"):
+        raise ValueError(f"exif must be 'apply' or 'ignore', not {exif!r}")
+    return source_of(
+        CocoReader(annotations, images, crowd, storage_options, checked_classes(classes), exif, trust_paths)
+    )
 
 
 class CocoReader(FileReader):
     kind = "read_coco"
 
-    def __init__(self, annotations: Path, images: Path, crowd: bool = False, storage_options: Options = None) -> None:
-        file = find_files(
-            annotations, storage_options, keep=lambda it: suffix_of(it) == ".json", what="COCO annotations"
-        )
+    def __init__(
+        self,
+        annotations: Path,
+        images: Path,
+        crowd: bool = False,
+        options: Options = None,
+        classes: Classes | None = None,
+        exif: Exif = None,
+        trust_paths: bool = False,
+    ) -> None:
+        file = find_files(annotations, options, keep=_is_json, what="COCO annotation files")
         if len(file) > 1:
             names = ", ".join(file.names.take(np.arange(min(len(file), 6))))
             raise ValueError(f"annotations must be one file, but {file.location} has {len(file)}: {names}")
         refuse_pointers(file)
         super().__init__(file)
-        self._ragged = ("boxes", "labels", "crowd") if crowd else ("boxes", "labels")
-        self._index = dataset_index(f"coco {bool(crowd)}", 2, file, functools.partial(_build, bool(crowd)))
+        self._ragged, self._exif = ("boxes", "labels", "crowd") if crowd else ("boxes", "labels"), exif
+        self._index = dataset_index(f"coco {bool(crowd)}", 3, file, functools.partial(_build, bool(crowd)))
         self.bounds = bounds_of([len(self._index["ids"])])
-        self.classes = tuple(self._index["classes"])
-        self._images = find_listed(images, list(self._index["file_names"]), storage_options)
+        self._number_categories(classes)
+        folder, file_names = DatasetFolder(images, options, trust_paths), list(self._index["file_names"])
+        folder.check(file_names, file.path(0))
+        self._images = find_listed(images, file_names, options)
+        if not all(map(str.isascii, file_names)):  # Other spellings of these may have been found.
+            folder.check_links(self._images)
         require_some(self._images, lambda _: file.path(0), "images")
+
+    def _number_categories(self, given: Classes | None) -> None:
+        own = tuple(unicodedata.normalize("NFC", name) for name in self._index["classes"])
+        if (classes := given) is None:
+            # Where two categories have one name, only their places tell them apart.
+            siblings = sibling_files(self.files, _is_json) if len(set(own)) == len(own) else {}
+            classes = like_training(own, siblings, read_categories, tuple, self.location)
+        places = {name: number for number, name in enumerate(classes)}
+        in_place = classes[: len(own)] == own
+        numbers = np.array(range(len(own)) if in_place else [places.get(name, -1) for name in own], np.int32)
+        if unknown := [own[at] for at in np.unique(self._index["labels"]).tolist() if numbers[at] < 0]:
+            raise ValueError(f"{self.location} has categories that classes= does not list: {some(unknown)}. Add them")
+        self.classes, self._numbers = classes, numbers
+        renumbered = given is None and not in_place
+        self._old_numbering = advice_for(own, "its own categories, in the order of their ids") if renumbered else None
+
+    @functools.cached_property
+    def _changed_default(self) -> str | None:  # type: ignore[override]
+        if self._old_numbering or self._exif:
+            return self._old_numbering
+        boxed = np.flatnonzero(np.diff(self._index["bounds"]).astype(bool) & (self._images.sizes > 0))
+        return "Pass exif='apply'" if any(run_all(self._is_turned, boxed.tolist())) else None
+
+    def _is_turned(self, index: int) -> bool:
+        """Whether its boxes do not fit the photo as decoders show it, or may not."""
+        head = self._images.read(index, 0, _JPEG_HEAD_BYTES)
+        if head.startswith(b"\xff\xd8") and not orientation_of(head):
+            return False
+        tag = orientation_of(data := self._images.read(index))
+        with contextlib.suppress(BadRecord):
+            return tag is not None and self._exif_by_shape(index, data, tag) != "apply"
+        return False
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (self.files, self._images, self._ragged, self._exif)
 
     def identity(self) -> Identity:
         records, names, sizes = super().identity()
@@ -88,165 +159,51 @@ class CocoReader(FileReader):
 
     def _column(self, name: str, indices: Indices) -> Column:
         if name == "image":
-            return self._images.read_files(indices)
+            photos = self._images.read_files(indices)
+            return photos if self._exif == "apply" else list(map(self._fitted, indices.tolist(), photos))
         if name == "image_id":
             return self._index["ids"].take(indices)
         values, bounds = self._index[name], self._index["bounds"]
         spans = zip(bounds[indices].tolist(), bounds[indices + 1].tolist(), strict=True)
-        return [values[start:stop].copy() for start, stop in spans]
+        own = self._numbers.take if name == "labels" else np.ndarray.copy
+        return [own(values[start:stop]) for start, stop in spans]
+
+    def _fitted(self, index: int, photo: Data) -> Data:
+        """The file, without its orientation if the boxes were drawn on the stored pixels."""
+        tag = orientation_of(photo)
+        if tag is None or (self._exif is None and len(set(self._index["bounds"][index : index + 2])) == 1):
+            return photo
+        if (exif := self._exif or self._exif_by_shape(index, photo, tag)) is None:
+            raise BadRecord(
+                f"its EXIF orientation is {tag.value}, and its size does not show which way up its boxes were drawn. "
+                "Pass exif='apply' to read_coco if the labelling tool turned photos, or exif='ignore' if it did not"
+            )
+        return without_orientation(photo, tag) if exif == "ignore" else photo
+
+    def _exif_by_shape(self, index: int, photo: Data, tag: Orientation) -> Exif:
+        """A quarter turn makes a wide photo tall, and the annotations say which of the two was labelled."""
+        if not tag.swaps_axes:
+            return None
+        width, height = declared_size(without_orientation(photo, tag), format_of(photo))
+        agreement = np.sign(width - height) * self._index["shapes"][index]
+        return "ignore" if agreement > 0 else "apply" if agreement < 0 else None
+
+
+def _is_json(name: str) -> bool:
+    return suffix_of(name) == ".json"
 
 
 def _build(crowd: bool, file: FileSet) -> Found:
-    data, path = Unpacked(file), file.path(0)
-    if data.size(0) > limits.record_bytes:
-        raise LoaderError(beyond_limit("record_bytes", f"The size of {path}", data.size(0)))
-    try:
-        document = parse_json(data.read(0))
-    except ValueError as error:
-        raise LoaderError(f"{path} is not valid JSON: {error}. Correct it there, or export it again") from None
-    found = parse_annotations(document, path)
+    found = read_annotations(file)
     kept = np.ones_like(found.crowd) if crowd else ~found.crowd
     ids = found.image_ids
     return {
         "classes": Strings.of(storable(found.classes)),
         "file_names": Strings.of(storable(map(portable, found.file_names))),
         "ids": Strings.of(storable(map(str, ids))) if ids and isinstance(ids[0], str) else np.array(ids, np.int64),
+        "shapes": np.sign(found.sizes[:, 0] - found.sizes[:, 1]).astype(np.int8),
         "bounds": bounds_of(kept)[found.bounds],
         "boxes": found.boxes[kept],
         "labels": found.labels[kept],
         "crowd": found.crowd[kept],
     }
-
-
-class Annotations(NamedTuple):
-    classes: list[str]
-    file_names: list[str]
-    image_ids: list[int] | list[str]
-    bounds: NDArray[np.int64]  # Image `i` owns the boxes from `bounds[i]` to `bounds[i + 1]`.
-    boxes: NDArray[np.float32]
-    labels: NDArray[np.int32]
-    crowd: NDArray[np.bool_]
-
-
-class _Flaw(Exception):
-    """Something wrong with one entry."""
-
-
-def parse_annotations(document: Any, where: str) -> Annotations:
-    if not isinstance(document, dict) or not isinstance(document.get("images"), list):
-        raise LoaderError(f"{where} has no 'images' list. Pass a COCO annotation file, such as instances_val2017.json")
-    place = where
-
-    def entries(section: str) -> Iterator[dict[str, Any]]:
-        nonlocal place
-        listed, place = document.get(section) or [], f"{where}: {section!r}"
-        if not isinstance(listed, list):
-            raise _Flaw("is not a list")
-        for at, entry in enumerate(listed):
-            place = f"{where}: {section}[{at}]"
-            if not isinstance(entry, dict):
-                raise _Flaw("is not an object")
-            yield entry
-
-    try:
-        names = _by_id((entry["id"], label_name(entry["name"] or entry["id"])) for entry in entries("categories"))
-        order = sorted(names, key=lambda id_: (isinstance(_loosely(id_), str), _loosely(id_), str(id_)))
-        labels = _numbered(order)
-        images = _by_id((entry["id"], _image(entry)) for entry in entries("images"))
-        rows = _numbered(list(images))
-        objects = np.fromiter((_object(entry, rows, labels) for entry in entries("annotations")), (np.float64, 7))
-    except KeyError as error:
-        hint = "read_coco needs boxes, as in instances_val2017.json" if error.args == ("bbox",) else "Add it"
-        raise LoaderError(f"{place} has no {error}. {hint}") from None
-    except _Flaw as flaw:
-        raise LoaderError(f"{place} {flaw}. Correct the entry or remove it") from None
-
-    objects = objects[np.argsort(objects[:, 0], kind="stable")]
-    sizes = np.array([image[1:] for image in images.values()], np.float64).reshape(-1, 2)
-    boxes = _relative(objects[:, 3:], sizes[objects[:, 0].astype(np.int64)])
-    visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    objects = objects[visible]
-    ids: Any = list(images)
-    return Annotations(
-        classes=[names[id_] for id_ in order],
-        file_names=[image[0] for image in images.values()],
-        image_ids=ids if all(isinstance(id_, int) for id_ in ids) else list(map(str, ids)),
-        bounds=np.searchsorted(objects[:, 0], np.arange(len(images) + 1)).astype(np.int64),
-        boxes=boxes[visible],
-        labels=objects[:, 1].astype(np.int32),
-        crowd=objects[:, 2] != 0,
-    )
-
-
-def _relative(boxes: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray[np.float32]:
-    """From x, y, width and height in pixels to corners within [0, 1]."""
-    first, second = boxes[:, :2], boxes[:, :2] + boxes[:, 2:]  # A box dragged leftwards has a negative width.
-    corners = np.hstack([np.minimum(first, second) / sizes, np.maximum(first, second) / sizes])
-    return corners.clip(0, 1).astype(np.float32)
-
-
-def _by_id(pairs: Iterator[tuple[Any, Any]]) -> dict[int | str, Any]:
-    found: dict[int | str, Any] = {}
-    for raw, value in pairs:
-        if found.setdefault(_id(raw), value) != value:
-            raise _Flaw(f"has the id {raw!r}, which an earlier entry has too")
-    return found
-
-
-def _numbered(ids: list[int | str]) -> dict[int | str, int]:
-    """Each id's position. An annotation may also write "007" as 7, unless that is another id too."""
-    counts = Counter(map(_loosely, ids))
-    loose = {_loosely(id_): at for at, id_ in enumerate(ids) if counts[_loosely(id_)] == 1}
-    return loose | {id_: at for at, id_ in enumerate(ids)}
-
-
-def _position(numbered: dict[int | str, int], value: Any) -> int | None:
-    found = numbered.get(id_ := _id(value))
-    return numbered.get(_loosely(id_)) if found is None else found
-
-
-def _loosely(id_: int | str) -> int | str:
-    return int(id_) if isinstance(id_, str) and id_.isascii() and id_.isdigit() and len(id_) < 19 else id_
-
-
-def _id(value: Any) -> int | str:
-    """Tools write one id as 7, 7.0 and "7". Text that a number would not give back, such as "007", stays text."""
-    if isinstance(value, str):
-        return number if str(number := _loosely(value)) == value else value
-    if isinstance(value, int | float) and abs(value) < 2**63 and value == int(value):
-        return int(value)
-    raise _Flaw(f"has the id {value!r:.40}, which is neither text nor a 64-bit integer")
-
-
-def _number(value: Any, what: str) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not abs(number) < 1e18:
-        raise _Flaw(f"has {value!r:.40} in its {what}, where a number belongs")
-    return number
-
-
-def _image(entry: dict[str, Any]) -> tuple[str, float, float]:
-    # LVIS gives only a URL, which ends in the split's folder and the file.
-    from_url = "file_name" not in entry and "coco_url" in entry
-    name = "/".join(str(entry["coco_url"]).split("/")[-2:]) if from_url else entry["file_name"]
-    if not isinstance(name, str) or not name:
-        raise _Flaw(f"has the file_name {name!r:.40}")
-    width, height = _number(entry["width"], "width"), _number(entry["height"], "height")
-    if min(width, height) < 1:
-        raise _Flaw(f"says that {name} is {width:g} x {height:g} pixels, so its boxes cannot be placed")
-    return name, width, height
-
-
-def _object(entry: dict[str, Any], rows: dict[int | str, int], labels: dict[int | str, int]) -> tuple[float, ...]:
-    box = entry["bbox"]
-    if not isinstance(box, list) or len(box) != 4:
-        raise _Flaw(f"has the bbox {box!r:.60}, which is not [x, y, width, height]")
-    row, label = _position(rows, entry["image_id"]), _position(labels, entry["category_id"])
-    if row is None:
-        raise _Flaw(f"has the image_id {entry['image_id']!r}, which is not in 'images'")
-    if label is None:
-        raise _Flaw(f"has the category_id {entry['category_id']!r}, which is not in 'categories'")
-    return row, label, _number(entry.get("iscrowd") or 0, "iscrowd"), *(_number(value, "bbox") for value in box)

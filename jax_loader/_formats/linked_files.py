@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.errors import BadRecord
+from jax_loader._formats.finding.data_files import POINTER_BYTES, refuse_pointers
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, is_url, named_files
 
@@ -45,6 +46,8 @@ def require_some(files: FileSet, place: Callable[[int], str], argument: str) -> 
             f"{place(0)}: {files.path(0)} does not exist, nor does any other file listed. "
             f"Pass the folder that the names are relative to as {argument}"
         )
+    if files.sizes.max(initial=0) <= POINTER_BYTES[1]:  # So nothing was fetched. One pointer is a bad record.
+        refuse_pointers(files)
 
 
 def fetch_media(files: FileSet, number: int, options: Options, path: str) -> bytes:

@@ -88,6 +88,12 @@ class NumpyReader(PagedReader):
             parts.append((rows, {name: _column(_within(taken[key], path)) for name, (key, path) in fields.items()}))
         return interleave(parts, len(indices))
 
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (self.files, self._fields)
+
+    def _sequence_starts(self) -> Indices:
+        return self.bounds[:-1]
+
     def _no_rows(self, name: str) -> np.ndarray:
         key, path = self._fields[name]
         return _within(np.empty((0, *self._first[key].shape[1:]), self._first[key].dtype), path)

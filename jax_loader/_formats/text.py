@@ -1,6 +1,7 @@
 """Text files, a record to a line."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import escaping_errors
@@ -59,7 +60,10 @@ class TextReader(PagedReader):
     def __init__(self, files: FileSet, encoding: str | None, skip_blank: bool) -> None:
         super().__init__(files)
         self._lines = Lines(Unpacked(files), encoding, skip_blank)
-        self.bounds = self._lines.bounds
+        self.bounds, self._settings = self._lines.bounds, (encoding, skip_blank)
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (self.files, self._settings)
 
     def fields(self) -> Mapping[str, Kind]:
         return {"text": "text"}

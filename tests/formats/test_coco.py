@@ -1,9 +1,12 @@
 import copy
+import io
 import json
 
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
+import jax_loader as jl
 from jax_loader._base.errors import LoaderError, RecordError
 from jax_loader._formats.coco import CocoReader, read_coco
 from tests.formats.tables import records
@@ -124,3 +127,68 @@ def test_missing_images(tmp_path):
     assert source[1]["image"] == b"b"
     with pytest.raises(RecordError, match=r"a\.jpg does not exist"):
         source[0]
+
+
+def write_turned(folder, orientation, drawn_upright, suffix="jpg", stored=(40, 80)):
+    """A photo with a white corner, and a box around that as a tool that turns photos, or does not, would draw it."""
+    pixels, exif = np.zeros((*stored, 3), np.uint8), Image.Exif()
+    pixels[:16, :24], exif[0x0112] = 255, orientation
+    Image.fromarray(pixels).save(path := folder / f"a.{suffix}", exif=exif, quality=95)
+    with Image.open(path) as photo:
+        seen = ImageOps.exif_transpose(photo) if drawn_upright else Image.fromarray(pixels)
+    left, top, right, bottom = seen.convert("L").point(lambda level: level > 128).getbbox()
+    document = {
+        "categories": [{"id": 1, "name": "corner"}],
+        "images": [{"id": 1, "file_name": path.name, "width": seen.width, "height": seen.height}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [left, top, right - left, bottom - top]}],
+    }
+    (folder / "a.json").write_text(json.dumps(document))
+    return folder / "a.json", folder
+
+
+def level_in_box(pixels, box):
+    left, top, right, bottom = np.round(box * np.tile(pixels.shape[1::-1], 2)).astype(int)
+    return pixels[top:bottom, left:right].mean()
+
+
+def fits(record):
+    with Image.open(io.BytesIO(record["image"])) as photo:
+        return level_in_box(np.asarray(ImageOps.exif_transpose(photo)), record["boxes"][0]) > 230
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("drawn_upright", [False, True])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_boxes_fit_a_photo_that_exif_turns(orientation, drawn_upright, suffix, tmp_path):
+    paths = write_turned(tmp_path, orientation, drawn_upright, suffix)
+    assert fits(read_coco(*paths, exif="apply" if drawn_upright else "ignore")[0])
+    if orientation in (2, 3, 4):
+        with pytest.raises(RecordError, match=rf"orientation is {orientation}.*exif='apply'.*exif='ignore'"):
+            read_coco(*paths)[0]
+    else:
+        assert fits(read_coco(*paths)[0])
+
+
+def test_a_turned_square_does_not_show_how_it_was_labelled(tmp_path):
+    with pytest.raises(RecordError, match="orientation is 6"):
+        read_coco(*write_turned(tmp_path, 6, False, stored=(40, 40)))[0]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff"])
+def test_detection_finds_the_object_on_a_turned_photo(suffix, tmp_path):
+    source = read_coco(*write_turned(tmp_path, 6, False, suffix))
+    with source.compiled(1, transform=jl.vision.detection(40, train=False, dtype="uint8")) as loader:
+        batch, _ = loader.step(loader.init())
+    assert level_in_box(np.asarray(batch["image"][0]), np.asarray(batch["boxes"][0, 0])) > 200
+
+
+def test_file_names_stay_inside_the_folder(tmp_path):
+    (tmp_path / "private.jpg").write_bytes(b"private")
+    (folder := tmp_path / "photos").mkdir()
+    (folder / "link.jpg").symlink_to(tmp_path / "private.jpg")
+    for name in "../private.jpg", "..\\private.jpg", str(tmp_path / "private.jpg"), "link.jpg":
+        document = {"images": [{"id": 1, "file_name": name, "width": 1, "height": 1}]}
+        (path := tmp_path / f"{len(name)}{ord(name[2])}.json").write_text(json.dumps(document))
+        with pytest.raises(LoaderError, match=r"outside the dataset's folder.*trust_paths=True"):
+            read_coco(path, folder)
+        assert read_coco(path, folder, trust_paths=True)[0]["image"] == b"private"

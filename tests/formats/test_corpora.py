@@ -223,8 +223,9 @@ def test_a_wrong_size_file_never_gives_wrong_records(corpus):
     source = corpus.open()
     with pytest.raises(jl.LoaderError, match=r"001\.tar holds 10 records, but .*sizes\.json says 9.*size_files=False"):
         source[12]
-    with pytest.warns(UserWarning, match="has the field 'cls', which is left out"):
-        assert source[19] == {"txt": "a"}
+    with pytest.raises(jl.LoaderError, match=r"has the field 'cls', which the first shard lacks.*skip_extra_fields"):
+        source[19]
+    assert source.select("txt")[19] == corpus.open(skip_extra_fields=True)[19] == {"txt": "a"}
     assert len(corpus.open(size_files=False)) == 21
     sizes.write_text(json.dumps({"000.tar": 9, "001.tar": 9, "002.tar": 1}))
     with pytest.warns(UserWarning, match="every shard is scanned"):

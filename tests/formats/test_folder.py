@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import unicodedata
@@ -86,7 +87,7 @@ def test_globs_and_lists(clean):
 
 
 def test_classes_keep_labels_stable(clean, tmp_path):
-    validation = make(tmp_path / "val", ["cat/v.jpg", "élan/v.jpg"])
+    validation = make(tmp_path / "other", ["cat/v.jpg", "élan/v.jpg"])
     reader = read(validation, classes=read(clean).classes)
     assert [record["label"] for record in records(reader)] == [1, 3]
     assert reader.classes == read(clean).classes
@@ -116,16 +117,60 @@ def test_missing_and_empty_folders(tmp_path):
         read(make(tmp_path, ["a.tar"]))
 
 
-@pytest.mark.parametrize("folders", ["train val", "Training Testing", "train2017 val2017 extra", "train"])
+@pytest.mark.parametrize(
+    "folders", ["train val", "Training Testing", "train2017 val2017 extra", "big_train small_test", "train test a b c"]
+)
 def test_splits_are_not_classes(tmp_path, folders):
-    make(tmp_path, [f"{folder}/cat/a.jpg" for folder in folders.split()])
-    with pytest.raises(ValueError, match=r"holds splits.*rather than classes.*such as '.*/[tT]rain"):
-        read(tmp_path)
-    assert len(read(tmp_path, classes=folders.split())) == len(folders.split())
+    names = folders.split()
+    make(tmp_path / "d", [f"{name}/cat/{at}.jpg" for name in names for at in range(3 if name in names[:2] else 1)])
+    for path, options in itertools.product([tmp_path, tmp_path / "d", tmp_path / "d/*/*/*.jpg"], [{}, {"classes": []}]):
+        with pytest.raises(ValueError, match=rf"holds several splits.*'.*/d/{names[0]}'"):
+            read(path, **options)
+    assert read(tmp_path / "d", classes=names).classes == tuple(names)
+    assert len(read([tmp_path / "d" / name for name in names[:2]], classes=[])) == 6
 
 
-def test_a_class_may_be_called_train(tmp_path):
-    assert read(make(tmp_path, ["bus/a.jpg", "train/a.jpg"])).classes == ("bus", "train")
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["cat/train/0.jpg", "cat/test/0.jpg", "dog/train/0.jpg", "dog/test/0.jpg"],
+        ["train_001.jpg", "train_002.jpg", "test_001.jpg"],
+        ["Final_Training_Input/0.jpg", "Final_Test_Truth/0.jpg"],
+    ],
+)
+def test_splits_at_other_levels(tmp_path, names):
+    with pytest.raises(ValueError, match="holds several splits"):
+        read(make(tmp_path, names))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["bus/a.jpg", "train/a.jpg"],
+        ["toy train/a.jpg", "test tube/a.jpg"],
+        ["toy_train/a.jpg", "steam_train/a.jpg", "test_tube/a.jpg"],
+        ["toy train.jpg", "blood test.jpg"],
+        ["toys/train.jpg", "lab/test.jpg"],
+        [f"{name}/a.jpg" for name in ("train", "test", "bus", "car", "van")],
+        ["train/cat/train_1.jpg", "train/cat/test_1.jpg"],
+    ],
+)
+def test_everyday_words_are_not_splits(tmp_path, names):
+    root = make(tmp_path, names) / ("train" if names[0].count("/") == 2 else "")
+    assert len(read(root)) == len(names)
+
+
+def test_a_photo_is_not_left_out_for_its_name(clean):
+    (clean / "cat/download").write_bytes(b"\xff\xd8\xff\xe0")
+    with pytest.raises(ValueError, match="cat/download seems to hold data"):
+        read(clean)
+    assert len(read(clean / "**/*.*")) == len(CLEAN)
+
+
+def test_git_lfs_pointers_are_named(clean):
+    (clean / "cat/1.JPG").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(jl.LoaderError, match=r"1\.JPG is a Git LFS pointer"):
+        read(clean)
 
 
 def test_loose_images_beside_classes(clean):
@@ -138,8 +183,11 @@ def test_loose_images_beside_classes(clean):
 
 
 def test_a_folder_one_level_too_high(clean):
-    with pytest.warns(UserWarning, match="one class, 'clean'"):
+    with pytest.raises(ValueError, match=r"only the folder 'clean'.*Read '.*/clean'.*classes=\['clean'\]"):
         read(clean.parent)
+    assert read(clean.parent, classes=["clean"]).classes == ("clean",)
+    with pytest.raises(ValueError, match="only the folder 'train'"):
+        read(make(clean / "more", ["train/a.jpg"]))
 
 
 def test_object_storage(clean, bucket):

@@ -50,7 +50,9 @@ def data(tmp_path_factory):
     for n in numbers:
         (top / f"{n}.jpg").write_bytes(b"photo %d" % n)
 
-    images = [{"bytes": None if n == 2 else b"x" * n, "path": f"../{n}.jpg"} for n in numbers]
+    images = [{"bytes": None if n == 2 else b"x" * n, "path": f"{n}.jpg"} for n in numbers]
+    for folder in "parquet", "arrow":
+        shutil.copy(top / "2.jpg", top / folder)
     table = pa.table({"n": numbers, "ids": lists, "image": images, "word": pa.array("abcabcabcab").dictionary_encode()})
     for shard, (part, new) in enumerate([(table[:6], pa.ipc.new_stream), (table[6:], pa.ipc.new_file)]):
         pq.write_table(part, top / f"parquet/{shard}.parquet", row_group_size=4)

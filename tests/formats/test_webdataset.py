@@ -93,7 +93,6 @@ def test_long_names(read, format, mode):
 
 
 @pytest.mark.parametrize("format", ["gnu", "pax", "ustar"])
-@pytest.mark.filterwarnings("ignore:Left out 1 links")
 def test_archives_from_the_tar_command(tmp_path, format):
     if "GNU" not in subprocess.getoutput("tar --version"):
         pytest.skip("needs GNU tar")
@@ -103,7 +102,7 @@ def test_archives_from_the_tar_command(tmp_path, format):
     os.link(folder / "a.jpg", folder / "b.jpg")
     (folder / "c.jpg").symlink_to("/nowhere")
     subprocess.run(["tar", f"--format={format}", "-cf", tmp_path / "x.tar", "-C", tmp_path / "files", "."], check=True)
-    assert records(WebDatasetReader(tmp_path / "x.tar")) == [{"jpg": b"shared"}] * 2
+    assert records(WebDatasetReader(tmp_path / "x.tar", skip_links=True)) == [{"jpg": b"shared"}] * 2
 
 
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -173,7 +172,7 @@ def test_real_shards_match_the_library(shared, tmp_path):
         ]
 
 
-def test_links_are_followed_within_the_archive_and_others_are_named(tmp_path):
+def test_links_are_followed_within_the_archive_and_others_are_refused(tmp_path):
     (tmp_path / "secret.txt").write_text("outside")
     long = "d" * 120
     members = {
@@ -191,5 +190,6 @@ def test_links_are_followed_within_the_archive_and_others_are_named(tmp_path):
     }
     release_1.write_tar(tmp_path / "a.tar", members)
     for _ in range(2):  # The second time, from the index.
-        with pytest.warns(UserWarning, match=r"5 links.*a.tar:folder, a.tar:absolute.txt, .*above.*loop.*lost.txt"):
-            assert "".join(record["txt"] for record in jl.read_webdataset(tmp_path / "a.tar")) == "AABBBA"
+        with pytest.raises(LoaderError, match=r"4 links.*: a.tar:absolute.txt, .*above.*loop.*lost.txt.*skip_links"):
+            jl.read_webdataset(tmp_path / "a.tar")
+    assert "".join(record["txt"] for record in jl.read_webdataset(tmp_path / "a.tar", skip_links=True)) == "AABBBA"

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,7 +27,7 @@ DOCUMENTATION = re.compile(
 METADATA = re.compile(r"\.(json|ya?ml|toml|ini|cfg|xml|pbtxt|idx|index|tfindex|crc|md5|sha\d+|py|sh|ipynb)$", re.I)
 _COMPRESSION = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)
 _SNAPSHOT = re.compile(r".*?/snapshots/[0-9a-f]{6,}(?=/)", re.DOTALL)
-_POINTER_BYTES = 24, 256
+POINTER_BYTES = 24, 256
 _POINTERS_SAMPLED = 32
 
 
@@ -46,20 +46,21 @@ def find_data(
     what: str,
     lookalike: Lookalike | None = None,
     may_be_empty: Callable[[str], object] = lambda _: False,
-    media: bool = False,
+    classes: Collection[str] | None = None,
 ) -> FileSet:
     """`find_files` for a reader. Each folder and pattern in `paths` must hold one whole split.
 
     Args:
         lookalike: Recognises data among the files that `keep` passed over.
         may_be_empty: Given a name, whether a file of no bytes is valid.
-        media: Whether each file is one record, so that its name is an everyday word and its faults are its own.
+        classes: Given for media, where each file is one record: the folders that the user says are classes.
     """
     files, searches = list_files(paths, options, keep=keep, what=what)
+    media = classes is not None
     for search in searches:
         found = files if len(search.rows) == len(files) else files.subset(search.rows)
         _refuse_revisions(found)
-        _refuse_splits(found, files, searches, media)
+        _refuse_splits(found, files, searches, classes)
         if lookalike:
             _refuse_lookalikes(files, search, lookalike)
         if not media:
@@ -103,7 +104,7 @@ def as_a_list(files: FileSet, which: str = "the files") -> str:
 
 def refuse_pointers(files: FileSet) -> None:
     """Git LFS leaves a small text file in place of each file that it has not fetched."""
-    small = np.flatnonzero((files.sizes >= _POINTER_BYTES[0]) & (files.sizes <= _POINTER_BYTES[1]))
+    small = np.flatnonzero((files.sizes >= POINTER_BYTES[0]) & (files.sizes <= POINTER_BYTES[1]))
     sample = small[:: len(small) // _POINTERS_SAMPLED + 1]
     heads = files.store.read_spans([(file, 0, len(LFS_POINTER)) for file in files.files(sample)]) if len(sample) else []
     for number, head in zip(sample.tolist(), heads, strict=True):
@@ -122,13 +123,18 @@ def _refuse_revisions(found: FileSet) -> None:
         )
 
 
-def _refuse_splits(found: FileSet, files: FileSet, searches: Sequence[Search], media: bool) -> None:
-    if not (splits := splits_in(found, media=media)):
+def _refuse_splits(found: FileSet, files: FileSet, searches: Sequence[Search], classes: Collection[str] | None) -> None:
+    if not (splits := splits_in(found, media=classes is not None)):
+        return
+    folders = {posixpath.join(found.store.shown(found.root), name) for name in classes or ()}
+    if folders.issuperset(path for own in splits.values() for path in own):
         return
     choices = ", ".join(f"{split}: {own[0] if len(own) == 1 else own!r}" for split, own in splits.items())
     error = SeveralSplits(
         f"{files.location} holds several splits, so a model would train on its held-out data. Read one ({choices}). "
-        f"To read them as one, {as_a_list(files)}" + ". If they are classes, list them in classes=" * media
+        f"To read them as one, {as_a_list(files)}"
+        + ". If they are classes, list them in classes="
+        * (classes is not None)
     )
     error.splits = splits
     error.everything = [*(search.shown for search in searches), *map(files.path, range(len(files)))]

@@ -81,7 +81,8 @@ def splits_in(files: FileSet, *, media: bool = False) -> dict[str, list[str]]:
     top = shared_folder(names)
     entries = _mentions(names, top)
     if media:
-        if mention_in(posixpath.basename(posixpath.join(files.store.shown(files.root), top).rstrip("/"))):
+        above = posixpath.join(files.store.shown(files.root), top).rstrip("/").split("/")[-2:]
+        if any(mention and not mention.rest for mention in map(mention_in, above)):
             # A split that was drawn from pooled photos may keep their old names.
             entries = {entry: held for entry, held in entries.items() if held != [entry.parent + entry.name]}
         telling = _rivals(entries, lambda entry: _media_keys(entry, entries[entry]))

@@ -1,7 +1,7 @@
 """Finds the separator and the header of a table as a spreadsheet saved it.
 
 The plain reading takes the first row for the header. Rows above a header are skipped in silence only where the file
-shows them to be a title or comments. Any other doubt becomes a warning or an error.
+shows them to be a title or comments. Any other doubt is an error.
 """
 
 import csv
@@ -18,6 +18,7 @@ from jax_loader._formats.manifest.csv_numbers import NUMERIC, Style, style_of
 
 Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_FILE_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}$")
 _REMARK = re.compile(r"# .*|.*:")
 
 
@@ -37,7 +38,6 @@ class Header(NamedTuple):
     line: int  # Data starts below it.
     names: list[str]  # Empty for a column without a name.
     delimiter: str
-    doubt: str = ""  # To warn of.
 
 
 def field_name(cell: str) -> str:
@@ -114,7 +114,7 @@ def find_header(sample: list[str], dialect: Dialect, usual: str, where: str) -> 
         raise LoaderError(
             f"{where}, line {rows[0][0]}: the table is inside a Markdown code fence. Remove the ``` lines"
         )
-    wanted, doubt = set(map(field_name, dialect.names + dialect.text)), ""
+    wanted = set(map(field_name, dialect.names + dialect.text))
     if isinstance(dialect.header, tuple):
         row: Row | None = (rows[0][0] - 1, list(dialect.header))
     elif dialect.header:
@@ -124,24 +124,25 @@ def find_header(sample: list[str], dialect: Dialect, usual: str, where: str) -> 
             )
     elif not (row := next((row for row in rows if wanted and wanted <= set(map(field_name, row[1]))), None)):
         plain = rows if told or len(rows[0][1]) > 1 else list(rows_of(sample, usual, quoted=quoted))
-        row, doubt = _weigh(plain, rows, delimiter, sample, where)
+        row = _weigh(plain, rows, delimiter, sample, where)
+        _refuse_file_names(row, rows, where)
     assert row is not None
     names = _names(row[1], "header=" if isinstance(dialect.header, tuple) else f"{where}, line {row[0]}")
-    return Header(row[0], names, delimiter if told or len(names) > 1 else usual, doubt)
+    return Header(row[0], names, delimiter if told or len(names) > 1 else usual)
 
 
-def _weigh(plain: list[Row], rows: list[Row], delimiter: str, sample: list[str], where: str) -> tuple[Row, str]:
-    """The header by the `plain` reading or by a guess among `rows`, and what is doubtful about it."""
+def _weigh(plain: list[Row], rows: list[Row], delimiter: str, sample: list[str], where: str) -> Row:
+    """The header by the `plain` reading or by a guess among `rows`. Where both are plausible, an error."""
     first = plain[0]
     consistent = max(len(cells) for _, cells in plain) == _filled(first)
     try:
         guess = _guess(_uncommented(rows), where)
     except LoaderError:
         if consistent and not _numbers(first):
-            return first, ""
+            return first
         raise
     if guess[0] == first[0]:
-        return guess, ""
+        return guess
     above, below = [row for row in rows if row[0] < guess[0]], [row for row in rows if row[0] > guess[0]]
     titled = len(first[1]) == 1 < len(guess[1])
     typed = any(_is_numeric([cells[at] for _, cells in below if at < len(cells)]) for at in range(len(guess[1])))
@@ -159,12 +160,29 @@ def _weigh(plain: list[Row], rows: list[Row], delimiter: str, sample: list[str],
             f"delimiter='\\t' to keep lines whole. If not, pass header={guess[0]}"
         )
     if prose:
-        return first, ""
+        return first
     if consistent and not (typed or apart):
-        return first, f"{question}, and line {first[0]} is taken. {settle}"
+        raise LoaderError(f"{question}. {settle}")
     if commented or ((titled or not consistent) and (typed or apart or all(_is_remark(cells) for _, cells in above))):
-        return guess, ""
-    return guess, f"{question}, and the lines above line {guess[0]} are left out. {settle}"
+        return guess
+    raise LoaderError(f"{question}. {settle}")
+
+
+def _refuse_file_names(header: Row, rows: list[Row], where: str) -> None:
+    """A list of files often has no header, and no number to show that."""
+    below = [cells for line, cells in rows if line > header[0]]
+    for at, cell in enumerate(header[1]):
+        endings = {_ending(cells[at]) for cells in below if at < len(cells)}
+        if _ending(cell) in endings and "" not in endings:
+            raise LoaderError(
+                f"{where}, line {header[0]}: this should be the header, but {cell.strip()!r} is a file name like those "
+                f"below it. Pass header=[<names>] if the file has no header, or else header={header[0]}"
+            )
+
+
+def _ending(cell: str) -> str:
+    found = _FILE_ENDING.search(cell.strip())
+    return found[0].lower() if found else ""
 
 
 def _is_numeric(cells: list[str]) -> bool:

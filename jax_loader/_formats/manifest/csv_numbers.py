@@ -93,9 +93,15 @@ def readable(mark: str) -> list[int]:
     return [style for style in NUMERIC if style != (Style.COMMA if mark == "." else Style.POINT)]
 
 
+def as_python(cells: list[str], mark: str) -> list[str]:
+    """Numbers as Python writes them."""
+    return "\n".join(cells).translate(_TO_PYTHON[mark]).split("\n") if cells else []
+
+
 def to_numbers(cells: list[str], mark: str, whole: bool) -> NDArray[np.number]:
-    plain = "\n".join(cells).translate(_TO_PYTHON[mark]).split("\n") if cells else []
-    return np.fromiter(map(int if whole else float, plain), np.int64 if whole else np.float64, len(cells))
+    return np.fromiter(
+        map(int if whole else float, as_python(cells, mark)), np.int64 if whole else np.float64, len(cells)
+    )
 
 
 def to_truths(cells: list[str]) -> NDArray[np.bool_]:

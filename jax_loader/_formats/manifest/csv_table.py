@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from jax_loader._base.columns import Column, Columns, Indices, Kind
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import limits
-from jax_loader._base.reporting import warn
 from jax_loader._formats.finding.data_files import suffix_of
 from jax_loader._formats.manifest import csv_numbers as numbers
 from jax_loader._formats.manifest.csv_header import Dialect, Header, Row, field_name, find_header, rows_of
 from jax_loader._formats.manifest.csv_numbers import Style, styles_of
+from jax_loader._formats.manifest.rounding import LARGE, is_rounded, rounding_error
 from jax_loader._formats.text_encoding import Encoding, sniff
 from jax_loader._storage.arrays import Strings, bounds_of, locate
 from jax_loader._storage.files import FileSet
@@ -28,18 +28,16 @@ from jax_loader._storage.index import Found, dataset_index
 from jax_loader._storage.scanning import scan_each
 from jax_loader._storage.unpack import Unpacked
 
-_MOST_WARNINGS = 3  # Shards of one table share their doubts.
 _TOTALS = ("total", "totals", "grand total", "sum")
+_EXACT_DIGITS = 15
 _SAMPLE_LINES = 200
 _CHUNK_CELLS = 1 << 18
 
 
 class CsvTable:
-    def __init__(self, data: Unpacked, dialect: Dialect) -> None:
-        self._files = data.files
-        self._index = dataset_index(f"sheet {tuple(dialect)}", 2, data.files, functools.partial(_build, data, dialect))
-        for doubt in itertools.islice(self._index["doubts"], _MOST_WARNINGS):
-            warn(doubt)
+    def __init__(self, data: Unpacked, dialect: Dialect, *, exact: bool = False) -> None:
+        self._files, self._exact = data.files, exact
+        self._index = dataset_index(f"sheet {tuple(dialect)}", 3, data.files, functools.partial(_build, data, dialect))
         self.bounds: Indices = np.array(self._index["bounds"])
         values = {name: self._index[f"values {name}"] for name in self._index["names"]}
         self.kinds: dict[str, Kind] = {name: "text" if type(it) is Strings else "number" for name, it in values.items()}
@@ -60,6 +58,9 @@ class CsvTable:
         return {name: self._column(name, indices) for name in names}
 
     def _column(self, name: str, indices: Indices) -> Column:
+        if self._exact and (rounded := self._index.get(f"rounded {name}")) is not None:
+            row, number = rounded
+            raise rounding_error(self.key(int(row)), number, name, f"Pass text=[{name!r}]")
         values = self._index[f"values {name}"].take(indices)
         if (gaps := self._index.get(f"gaps {name}")) is None:
             return values
@@ -99,7 +100,6 @@ def _build(data: Unpacked, dialect: Dialect, files: FileSet) -> Found:
     counts = {name: numbers.tally(it.styles) for name, it in columns.items() if field_name(name) not in as_text}
     numeric = {name: tally for name, tally in counts.items() if numbers.is_numeric(tally)}
     found: dict[str, Any] = {"names": Strings.of(columns), "bounds": bounds, "lines": lines}
-    found["doubts"] = Strings.of(doubt for sheet in sheets for doubt in sheet.doubts)
     for name, column in columns.items():
         if name in numeric:
             mark = dialect.decimal or numbers.decimal_mark(numeric[name], numeric.values(), first.delimiter)
@@ -107,6 +107,7 @@ def _build(data: Unpacked, dialect: Dialect, files: FileSet) -> Found:
                 raise _ambiguous(name, column, key)
             convert = functools.partial(numbers.to_numbers, mark=mark, whole=numbers.is_whole(numeric[name], mark))
             found |= _typed(name, column, numbers.readable(mark), convert)
+            found |= _first_rounded(name, column, found[f"values {name}"], mark)
         elif name in counts and counts[name].keys() - {Style.NULL} == {Style.TRUTH}:
             found |= _typed(name, column, [Style.TRUTH], numbers.to_truths)
         else:
@@ -128,6 +129,18 @@ def _typed(name: str, column: Chunk, styles: list[int], convert: Callable[[list[
     values[fits] = converted
     lacking = {f"gaps {name}": gaps, f"cells {name}": Strings.of(column.cells.take_bytes(gaps))} if len(gaps) else {}
     return {f"values {name}": values, **lacking}
+
+
+def _first_rounded(name: str, column: Chunk, values: np.ndarray, mark: str) -> dict[str, Strings]:
+    """The row and the text of the first number that float64 has changed."""
+    if values.dtype.kind == "f":
+        long = np.diff(column.cells.bounds) > _EXACT_DIGITS
+        suspects = np.flatnonzero((long & (abs(values) >= LARGE)) | np.isinf(values))
+        for rows in np.array_split(suspects, len(suspects) // _CHUNK_CELLS + 1):
+            for row, number in zip(rows.tolist(), numbers.as_python(column.cells.take(rows), mark), strict=True):
+                if is_rounded(number):
+                    return {f"rounded {name}": Strings.of([str(row), number])}
+    return {}
 
 
 def _ambiguous(name: str, column: Chunk, key: Callable[[int], str]) -> LoaderError:
@@ -157,7 +170,6 @@ class Cells(NamedTuple):
     delimiter: str
     lines: Indices
     columns: dict[str, Chunk]
-    doubts: tuple[str, ...] = ()
 
 
 def read_cells(data: Unpacked, dialect: Dialect, files: FileSet, number: int) -> Cells:
@@ -223,11 +235,10 @@ def _parse(lines: Callable[[], TextIO], header: Header, dialect: Dialect, path: 
         return cells
     if tabs and len(header.names) > 1:
         return parse(False)
-    doubt = (
+    raise LoaderError(
         f"{path}: quotes join some lines or cells, though each line would be a whole row without them. Pass "
         "quoting=False if they are ordinary characters, or quoting=True if they do enclose cells"
     )
-    return cells._replace(doubts=(*cells.doubts, doubt))
 
 
 def _undecodable(lines: TextIO, encoding: Encoding, error: UnicodeDecodeError, path: str) -> LoaderError:
@@ -257,7 +268,7 @@ def _by_column(rows: Iterator[Row], header: Header, dialect: Dialect, path: str)
     for at, (name, chunks) in enumerate(zip(header.names, columns, strict=True)):
         if name or any(len(chunk.cells.data) for chunk in chunks):
             named[name or _spare_name(at, header.names)] = _joined(chunks)
-    return Cells(delimiter, np.concatenate(lines), named, (header.doubt,) if header.doubt else ())
+    return Cells(delimiter, np.concatenate(lines), named)
 
 
 def _spare_name(at: int, names: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Random access to the items of files that each hold one JSON array, through a stored index."""
+"""Random access to the items of JSON files, through a stored index. A file holds one array, or a run of objects."""
 
 import functools
 import re
@@ -79,11 +79,17 @@ def _scan(data: Unpacked, declared: str | None, survey: Survey, files: FileSet, 
         marks.append(np.column_stack([start + at[kept] * unit.itemsize, lines[kept], is_mark[kept], codes[kept]]))
         depth, quoted, after_mark, line = int(depths[-1]), inside[-1], is_mark[-1], line + plain.count(b"\n")
     offsets, lines, is_mark, codes = np.concatenate(marks).T
-    if len(codes) and not re.fullmatch(rb"\[,*\]", bytes(codes[is_mark > 0].astype(np.uint8))):
+    outer = (is_mark > 0) & (codes != ord(","))
+    brackets = bytes(codes[outer].astype(np.uint8))
+    if brackets not in (b"[]", b"{}" * (len(brackets) // 2)):
         cause = "it stops before its closing bracket" if depth > 0 else "it has something else outside its brackets"
-        raise LoaderError(f"{files.path(number)} is not one JSON array: {cause}. Copy it again, or save JSON Lines")
-    first = np.flatnonzero(is_mark == 0)
-    items = np.column_stack([offsets[first], offsets[first + 1], lines[first]])
+        raise LoaderError(f"{files.path(number)} is not valid JSON: {cause}. Copy it again, or save JSON Lines")
+    if brackets == b"[]":
+        first = np.flatnonzero(is_mark == 0)
+        items = np.column_stack([offsets[first], offsets[first + 1], lines[first]])
+    else:
+        first, last = np.flatnonzero(outer).reshape(-1, 2).T
+        items = np.column_stack([offsets[first], offsets[last] + unit.itemsize, lines[first]])
     more = survey.examine(file.texts(items[:, 0], items[:, 1], encoding))
     return {"encoding": Strings.of([encoding.name]), "items": items, **more}
 

@@ -7,7 +7,7 @@ import copy
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from jax_loader._formats.arrow.schema import FieldType, merged
 from jax_loader._formats.linked_files import storable
 from jax_loader._formats.manifest.json_array import ArrayItems
 from jax_loader._formats.manifest.labels import label_name
+from jax_loader._formats.manifest.rounding import LARGE, is_rounded, rounding_error
+from jax_loader._formats.manifest.table_files import JsonLayout
 from jax_loader._formats.text_lines import Lines
 from jax_loader._formats.text_scan import Survey
 from jax_loader._storage.arrays import Strings, locate
@@ -28,6 +30,8 @@ from jax_loader._storage.json_values import parse_json
 from jax_loader._storage.unpack import Unpacked
 
 Texts = Lines | ArrayItems  # The JSON text of each record.
+_LINES = JsonLayout()
+_LONG_NUMBER = re.compile(r"\d[\d.]{15}|[eE]\+?\d{3}")
 _ANYTHING = FieldType("object")
 _SCALARS = {
     type(None): FieldType(None),
@@ -41,10 +45,21 @@ _SCALARS = {
 class JsonLines:
     """`named` are the fields of paths and labels, whose values the index keeps."""
 
-    def __init__(self, data: Unpacked, encoding: str | None, named: tuple[str, ...], *, array: bool = False) -> None:
-        kind = f"json {'items' if array else 'lines'} {encoding} {named!a}"
-        survey = Survey(kind, functools.partial(_examine, named), ("lengths ",))
-        self._lines: Texts = ArrayItems(data, encoding, survey) if array else Lines(data, encoding, True, survey)
+    def __init__(
+        self,
+        data: Unpacked,
+        encoding: str | None,
+        named: tuple[str, ...],
+        layout: JsonLayout = _LINES,
+        *,
+        exact: bool = False,
+    ) -> None:
+        kind = f"json {'lines' if layout.by_line else 'items'} {encoding} {named!a}" + " of strings" * layout.strings
+        self._parse, self._exact = _parse_string if layout.strings else _parse, exact
+        survey = Survey(kind, functools.partial(_examine, self._parse, named), ("lengths ",))
+        self._lines: Texts = (
+            Lines(data, encoding, True, survey) if layout.by_line else ArrayItems(data, encoding, survey)
+        )
         self.bounds, self._index = self._lines.bounds, self._lines.index
         self._pages: Pages | None = None
         # The first release stored the schema itself.
@@ -79,16 +94,53 @@ class JsonLines:
         return known[indices]  # type: ignore[no-any-return]
 
     def read(self, indices: Indices, names: tuple[str, ...]) -> Columns:
-        records = list(map(_parse, self._lines.read(indices, self._pages)))
-        return {name: to_column([it.get(name, MISSING) for it in records], *self._types[name]) for name in names}
+        texts = self._lines.read(indices, self._pages)
+        records = list(map(self._parse, texts))
+        columns = {name: to_column([it.get(name, MISSING) for it in records], *self._types[name]) for name in names}
+        if self._exact and (floats := [name for name in names if self._types[name][0].dtype == "float64"]):
+            for row in sorted({row for name in floats for row in _large_rows(columns[name])}):
+                self._refuse_rounding(texts[row], floats, int(indices[row]))
+        return columns
+
+    def _refuse_rounding(self, text: str, names: list[str], index: int) -> None:
+        if _LONG_NUMBER.search(text):
+            written = dict(flat_items(json.loads(text.removeprefix("\ufeff"), parse_float=str, parse_int=str)))
+            for name in names:
+                if number := next(filter(is_rounded, _leaves(written.get(name))), None):
+                    raise rounding_error(self.key(index), number, name, "Write it as a string")
 
 
-def _parse(line: str) -> dict[str, Any]:
+def _large_rows(column: Column) -> list[int]:
+    """Those that have a number which may have been rounded."""
+    if isinstance(column, np.ndarray):
+        return np.flatnonzero((abs(column) >= LARGE).reshape(len(column), -1).any(1)).tolist()
+    return [row for row, value in enumerate(column) if any(np.any(abs(it) >= LARGE) for it in _leaves(value))]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _leaves(item)
+    elif value is not None and value is not MISSING:
+        yield value
+
+
+def _json(text: str) -> Any:
     try:
-        record = parse_json(line)
+        return parse_json(text)
     except ValueError as error:
         cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         raise BadRecord(f"the record is not valid JSON: {cause}. Correct it or remove it") from None
+
+
+def _parse_string(text: str) -> dict[str, Any]:
+    if type(value := _json(text)) is not str:
+        raise BadRecord("the record is not a string, as the first one is. Correct it or remove it")
+    return {"text": value}
+
+
+def _parse(text: str) -> dict[str, Any]:
+    record = _json(text)
     if type(record) is not dict:
         raise BadRecord('the record is not a JSON object. Write each record as {"name": value, ...}')
     items = list(flat_items(record))
@@ -97,7 +149,7 @@ def _parse(line: str) -> dict[str, Any]:
     return flat
 
 
-def _examine(named: tuple[str, ...], records: Iterator[str]) -> Found:
+def _examine(parse: Callable[[str], dict[str, Any]], named: tuple[str, ...], records: Iterator[str]) -> Found:
     """What some records hold, by field. A bad one counts as empty, and is reported when it is read."""
     types: dict[str, FieldType] = {}
     widths: dict[str, set[int]] = {}  # Of the inner lists of a list of lists, until they are seen to vary.
@@ -107,7 +159,7 @@ def _examine(named: tuple[str, ...], records: Iterator[str]) -> Found:
     for text in records:
         count += 1
         try:
-            record = _parse(text)
+            record = parse(text)
         except BadRecord:
             record = {}
         for name, value in record.items():

@@ -4,20 +4,22 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import LoaderError, escaping_errors
-from jax_loader._formats.finding.data_files import suffix_of
-from jax_loader._formats.folders import checked_classes
+from jax_loader._formats.classes import checked_classes
+from jax_loader._formats.finding.siblings import sibling_files
 from jax_loader._formats.linked_files import beside, find_listed, folder_of, portable, require_some
 from jax_loader._formats.manifest.csv_header import Dialect
 from jax_loader._formats.manifest.csv_table import CsvTable
 from jax_loader._formats.manifest.jsonl import JsonLines
 from jax_loader._formats.manifest.labels import Labels
-from jax_loader._formats.manifest.table_files import JSON_LINES, find_tables, is_sheet
-from jax_loader._formats.text_encoding import checked_encoding, sniff
+from jax_loader._formats.manifest.table_files import find_tables, is_table, json_layout
+from jax_loader._formats.manifest.table_files import is_sheet as is_sheet
+from jax_loader._formats.text_encoding import checked_encoding
 from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
@@ -42,9 +44,10 @@ def read_manifest(
     decimal: str | None = None,
     encoding: str | None = None,
     quoting: bool | None = None,
+    round_numbers: bool = False,
     storage_options: Options = None,
 ) -> Source:
-    """The rows of CSV, TSV or JSON Lines files, or the items of JSON arrays, with a field for each column.
+    """The rows of CSV, TSV or JSON Lines files, or the items of JSON files, with a field for each column.
 
     The separator, header, decimal mark and encoding of a CSV file are detected, and its column names are put in lower
     case with `_` for spaces. An empty number, path or label is `None`.
@@ -54,16 +57,19 @@ def read_manifest(
             gzip, zstd, bzip2 or xz.
         files: Columns that hold paths. Each arrives as that file's bytes.
         root: The folder that those paths are relative to. By default, the manifest's own.
-        label: A column of class names, to arrive as int32 numbers that index `.classes`. With `classes` it defaults
-            to `"label"`.
-        classes: The names in the order of their numbers, such as another source's `.classes`. By default, sorted.
+        label: A column of class names, to arrive as int32 numbers that index `.classes`. Integers keep their values.
+            With `classes` it defaults to `"label"`.
+        classes: The names in the order of their numbers, such as another source's `.classes`. By default they are
+            sorted, and a file such as `val.csv` takes those of the `train.csv` beside it.
         text: CSV columns to keep as text even if they look like numbers.
         header: The line of a CSV file's header, counted from 1, or the column names if it has no header.
         delimiter: The separator of a CSV file.
         decimal: The decimal mark of a CSV file, `"."` or `","`.
         encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
         quoting: Whether `"` encloses cells. By default it does, except in a TSV file whose lines are whole rows as
-            they stand, and which it would merge.
+            they stand, and which it would merge. Such a CSV file is refused until you say.
+        round_numbers: Whether to round numbers that have more digits than float64 holds, such as long ids in a column
+            of floats. By default they are refused.
         storage_options: Passed to the fsspec file system.
     """
     if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
@@ -88,7 +94,7 @@ def read_manifest(
         quoting,
     )
     classes = checked_classes(classes)
-    reader = ManifestReader(find_tables(path, storage_options), dialect)
+    reader = ManifestReader(find_tables(path, storage_options), dialect, exact=not round_numbers)
     for name in files:
         reader.link(name, root, storage_options)
     if label is not None:
@@ -99,9 +105,10 @@ def read_manifest(
 class ManifestReader(FileReader):
     kind = "read_manifest"
 
-    def __init__(self, files: FileSet, dialect: Dialect) -> None:
+    def __init__(self, files: FileSet, dialect: Dialect, *, exact: bool = False) -> None:
+        """With `exact`, a number that float64 would round is an error."""
         super().__init__(files)
-        self._table, self._dialect = _open(Unpacked(files), dialect), dialect
+        self._table, self._dialect = _open(Unpacked(files), dialect, exact=exact), dialect
         self.bounds = self._table.bounds
         self._linked: dict[str, tuple[FileSet, Indices]] = {}  # A column's files, and the rows that name one.
         self._labels: dict[str, Labels] = {}
@@ -111,10 +118,37 @@ class ManifestReader(FileReader):
     def number_labels(self, name: str, classes: tuple[str, ...] | None) -> None:
         """Makes a column of class names arrive as numbers."""
         field = self._field(name, "label")
-        settings = self._dialect[: None if isinstance(self._table, CsvTable) else -1]  # Quoting does not concern JSON.
-        texts = functools.partial(self._table.texts, field)
-        self._labels[field] = Labels(f"{field!a} {settings!a}", self.files, texts, self.key, classes)
-        self.classes = self._labels[field].classes
+        labels = self._labels[field] = _labels_of(self._table, self.files, self._dialect, field)
+        if classes is None:
+            siblings = sibling_files(self.files, is_table)
+            labels.number_by_default(siblings, functools.partial(self._labels_in, name), self.key, self.location)
+        else:
+            labels.number_as(classes, self.key)
+        self.classes, self._changed_default = labels.classes, labels.changed_default
+
+    def _labels_in(self, name: str, sibling: FileSet) -> list[str]:
+        try:
+            table = _open(Unpacked(sibling), self._dialect, exact=False)
+            field = table.field(name)
+            return [] if field is None else _labels_of(table, sibling, self._dialect, field).names
+        except (LoaderError, ValueError) as error:
+            raise LoaderError(
+                f"The labels of {self.location} are numbered like those of {sibling.location}, which cannot be read: "
+                f"{error}. Or list the classes in classes="
+            ) from None
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        linked = [self._linked[name][0] for name in sorted(self._linked)]
+        return (self.files, *linked, self._dialect, {field: labels.numbers for field, labels in self._labels.items()})
+
+    def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
+        numbered = {field: labels.classes for field, labels in self._labels.items() if labels.classes is not None}
+        return numbered if self._labels else super()._classes_by_field()
+
+    def _record_names(self, indices: Indices) -> Sequence[str] | None:
+        """The path of each record's first file, so that correcting a label does not move it to another split."""
+        field, (_, rows) = next(iter(self._linked.items()), ("", (None, ())))
+        return list(map(portable, self._table.texts(field).take(indices))) if field and len(rows) == len(self) else None
 
     def identity(self) -> Identity:
         records, names, sizes = super().identity()
@@ -179,19 +213,12 @@ def _names(names: Sequence[str], argument: str) -> tuple[str, ...]:
     return listed
 
 
-def _open(data: Unpacked, dialect: Dialect) -> CsvTable | JsonLines:
-    files = data.files
-    suffixes = [suffix_of(name) for name in files.names]
-    sheets = list(map(is_sheet, files.names))
-    if any(sheets) and any(suffix in JSON_LINES for suffix in suffixes):
-        raise ValueError(f"{files.location} has both CSV and JSON Lines files. Pass one kind, with a pattern")
-    first = int((files.sizes > 0).argmax())
-    start = "" if sheets[first] else sniff(data, first, dialect.encoding)[1].lstrip()
-    if suffixes[first] not in (*JSON_LINES, ".json") and not start.startswith("{"):
-        return CsvTable(data, dialect)
-    if start.split("\n")[0].strip() == "{":
-        raise LoaderError(
-            f"{files.path(first)} is one JSON object, not an array of records or a record on each line. Take the "
-            "records out with `jq -c '.data[]'`, or load it with json.load and pass their list to jl.from_sequence"
-        )
-    return JsonLines(data, dialect.encoding, dialect.names, array=start.startswith("["))
+def _labels_of(table: CsvTable | JsonLines, files: FileSet, dialect: Dialect, field: str) -> Labels:
+    settings = dialect[: None if isinstance(table, CsvTable) else -1]  # Quoting does not concern JSON.
+    return Labels(f"{field!a} {settings!a}", files, functools.partial(table.texts, field))
+
+
+def _open(data: Unpacked, dialect: Dialect, *, exact: bool) -> CsvTable | JsonLines:
+    if (layout := json_layout(data, dialect.encoding)) is None:
+        return CsvTable(data, dialect, exact=exact)
+    return JsonLines(data, dialect.encoding, dialect.names, layout, exact=exact)

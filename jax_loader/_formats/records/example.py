@@ -40,6 +40,9 @@ class ExampleReader(ShardReader):
     def _records(self, indices: Indices) -> Sequence[Data]:
         """Checked bytes."""
 
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (self.files, self._schema)
+
     def fields(self) -> Mapping[str, Kind]:
         if self._schema is None:
             return {"record": "bytes"}

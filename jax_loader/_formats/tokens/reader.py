@@ -55,7 +55,8 @@ class TokenReader(PagedReader):
         files, indexes = token_files(paths, options)
         super().__init__(files)
         paired = np.flatnonzero(indexes.sizes >= 0).tolist()
-        index = megatron_index(files.subset(paired), indexes.subset(paired)) if paired else None
+        self._indexes = indexes.subset(paired)
+        index = megatron_index(files.subset(paired), self._indexes) if paired else None
         indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}
         found = layouts_of(files, indexed, told)
         # A file with no tokens has no say in the dtype or the width of rows.
@@ -120,6 +121,12 @@ class TokenReader(PagedReader):
             return {"tokens": joined.reshape(len(rows), self._length)}
         bounds = bounds_of(counts).tolist()
         return {"tokens": [joined[start:stop] for start, stop in itertools.pairwise(bounds)]}
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (self.files, self._indexes, [dtype.str for dtype in self._dtypes], self._length, self._overlap)
+
+    def _sequence_starts(self) -> Indices:
+        return self.bounds[:-1]
 
     def _extents(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
         """As `_places`, in bytes."""

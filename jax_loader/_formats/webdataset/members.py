@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.reporting import warn, warn_once
+from jax_loader._base.reporting import warn
 from jax_loader._base.threads import run_all
 from jax_loader._formats.webdataset.size_files import listed_counts
 from jax_loader._formats.webdataset.tar import is_tar, members
@@ -24,6 +24,7 @@ from jax_loader._storage.unpack import Unpacked
 
 _INDEX = "webdataset", 2
 _LINKS_NAMED = 10
+_ADVICE = "Run `jax-loader index` on the shards, or pass size_files=False"
 _METADATA = re.compile(rb"__[^/]*__(/|$)|(.*/)?(__MACOSX|\.ipynb_checkpoints)/")
 _MOST_FIELDS = 4096
 _MOST_GAPS = 1 << 22
@@ -33,11 +34,12 @@ _BLOCK, _LONGEST_PADDING = 512, 1 << 15
 class Members:
     """From an index of all the shards."""
 
-    def __init__(self, files: FileSet) -> None:
+    def __init__(self, files: FileSet, skip_links: bool) -> None:
         self.shards = Unpacked(files, is_tar)
         scan, upgrade = functools.partial(scan_tar, self.shards), functools.partial(upgrade_tar, self.shards)
         self._index = shard_index(*_INDEX, files, scan, upgrade, by_record=("keys", "starts", "stops"))
-        _warn_of_links(files, self._index["links"], self._index.bounds("links"))
+        if not skip_links:
+            _refuse_links(files, self._index["links"], self._index.bounds("links"))
         self.bounds = np.array(self._index.bounds("keys"))
         bounds = self._index.bounds("fields")
         self._widths = np.diff(bounds)
@@ -61,6 +63,9 @@ class Members:
         cells = firsts + columns * (known := columns >= 0)
         return self._index["starts"][cells] * known, self._index["stops"][cells] * known
 
+    def refuse_extra_fields(self, shards: Indices) -> None:
+        """There are none, since `fields` has those of every shard."""
+
 
 class _Miscounted(LoaderError):
     """A shard is not as its size file says."""
@@ -69,10 +74,10 @@ class _Miscounted(LoaderError):
 class CountedMembers:
     """A size file has the counts, so a shard is scanned when it is first read. The fields are the first shard's."""
 
-    def __init__(self, files: FileSet, size_file: str, counts: Indices) -> None:
+    def __init__(self, files: FileSet, size_file: str, counts: Indices, skip_links: bool) -> None:
         self.shards, self.bounds = Unpacked(files, is_tar, lazily=True), bounds_of(counts)
         self._size_file, self._tables = size_file, BlockCache(files.location, int(counts.max()))
-        self.fields: tuple[str, ...] = ()
+        self._skip_links = skip_links
         self.fields = tuple(self._of([int(counts.nonzero()[0][0])])[0]["fields"])
 
     def key(self, shard: int, row: int) -> str:
@@ -89,6 +94,15 @@ class CountedMembers:
                     starts[at, own], stops[at, own] = table["starts"][cells], table["stops"][cells]
         return starts, stops
 
+    def refuse_extra_fields(self, shards: Indices) -> None:
+        numbers = np.unique(shards).tolist()
+        for shard, table in zip(numbers, self._of(numbers), strict=True):
+            if others := [field for field in table["fields"] if field not in self.fields]:
+                raise LoaderError(
+                    f"{self.shards.files.path(shard)} has the field {others[0]!r}, which the first shard lacks. "
+                    f"{_ADVICE}. To leave it out, choose fields with select, or pass skip_extra_fields=True"
+                )
+
     def _of(self, shards: list[int]) -> list[Found]:
         def size(table: Found) -> int:
             return int(2 * table["starts"].nbytes + table["keys"].data.nbytes + table["keys"].bounds.nbytes)
@@ -98,39 +112,35 @@ class CountedMembers:
     def _scan(self, shard: int) -> Found:
         file = self.shards.files.subset([shard])
         index = shard_index(*_INDEX, file, lambda *_: scan_tar(self.shards, self.shards.files, shard))
-        advice = "Run `jax-loader index` on the shards, or pass size_files=False"
         if len(index["keys"]) != (expected := self.bounds[shard + 1] - self.bounds[shard]):
             raise _Miscounted(
                 f"{file.path(0)} holds {len(index['keys']):,} records, but {self._size_file} says {expected:,}. "
-                + advice
+                + _ADVICE
             )
-        _warn_of_links(file, index["links"], index.bounds("links"))
-        if self.fields and (others := [field for field in index["fields"] if field not in self.fields]):
-            warn_once(
-                (self._size_file, others[0]),
-                f"{file.path(0)} has the field {others[0]!r}, which is left out as the first shard lacks it. {advice}",
-            )
+        if not self._skip_links:
+            _refuse_links(file, index["links"], index.bounds("links"))
         return copy.deepcopy(dict(index))  # A mapping would hold a descriptor.
 
 
-def members_of(files: FileSet, size_files: bool) -> Members | CountedMembers:
+def members_of(files: FileSet, size_files: bool, skip_links: bool) -> Members | CountedMembers:
     """Counts are trusted only where they spare downloading every shard."""
     if size_files and not files.local and len(files) > 1 and not expects_index(*_INDEX, files):
         try:
             if listed := listed_counts(files):
-                return CountedMembers(files, *listed)
+                return CountedMembers(files, *listed, skip_links)
         except _Miscounted as error:
             warn(f"{error}. For now, every shard is scanned")
-    return Members(files)
+    return Members(files, skip_links)
 
 
-def _warn_of_links(files: FileSet, links: Strings, bounds: Indices) -> None:
+def _refuse_links(files: FileSet, links: Strings, bounds: Indices) -> None:
     if count := len(links):
         first = np.arange(min(count, _LINKS_NAMED))
         named = ", ".join(map(":".join, zip(files.names.take(locate(bounds, first)), links.take(first), strict=True)))
-        warn(
-            f"Left out {count:,} links in {files.location} that lead to no file of their own archive: {named}"
-            f"{', ...' * (count > _LINKS_NAMED)}. Make the tar with --dereference to store what they point to"
+        raise LoaderError(
+            f"{files.location} has {count:,} link{'s' * (count > 1)} to no file of the same archive: {named}"
+            f"{', ...' * (count > _LINKS_NAMED)}. Make the tar with --dereference to store what they point to, "
+            "or pass skip_links=True to leave them out"
         )
 
 

@@ -23,9 +23,18 @@ class WebDatasetReader(ShardReader):
     kind = "read_webdataset"
     _views = False
 
-    def __init__(self, paths: Paths, storage_options: Options = None, size_files: bool = True) -> None:
+    def __init__(
+        self,
+        paths: Paths,
+        storage_options: Options = None,
+        size_files: bool = True,
+        *,
+        skip_links: bool = False,
+        skip_extra_fields: bool = False,
+    ) -> None:
         files = find_shards(paths, storage_options, "tar shards")
-        self._members = members_of(files, size_files)
+        self._members = members_of(files, size_files, skip_links)
+        self._skip_extra_fields = skip_extra_fields
         super().__init__(files, self._members.bounds)
         if not len(self):
             raise LoaderError(f"{self.location} holds no records. Members need names like 0001.jpg and 0001.cls")
@@ -50,6 +59,8 @@ class WebDatasetReader(ShardReader):
         if not fields:
             return {}
         shards, starts, stops = self._extents(indices, fields)
+        if wanted is None and not self._skip_extra_fields:
+            self._members.refuse_extra_fields(shards)
         refuse_oversized(stops - starts, "The member's size in bytes")
         stored = self._stored(indices, fields) if self._pages else self._fetch(shards, starts, stops)
         return {
@@ -92,7 +103,14 @@ def _column(field: str, members: Sequence[Any], starts: Indices, views: bool) ->
 
 
 @escaping_errors()
-def read_webdataset(paths: Paths, *, size_files: bool = True, storage_options: Options = None) -> Source:
+def read_webdataset(
+    paths: Paths,
+    *,
+    size_files: bool = True,
+    skip_links: bool = False,
+    skip_extra_fields: bool = False,
+    storage_options: Options = None,
+) -> Source:
     """Reads WebDataset tar shards with random access.
 
     Members that share a name up to its first dot are one record, with a field for each extension in lower case:
@@ -105,9 +123,15 @@ def read_webdataset(paths: Paths, *, size_files: bool = True, storage_options: O
             URL. Shards are read in the order of their names.
         size_files: Whether remote shards that have no index are counted from a `sizes.json`, `shardindex.json` or
             `_info.json` beside them. Each is then scanned only when it is first read.
+        skip_links: Whether to leave out links that lead outside their archive, rather than refuse the shard.
+        skip_extra_fields: For shards that were only counted, whether to leave out fields that the first one lacks.
         storage_options: Passed to fsspec, for credentials and endpoints.
 
     Raises:
         LoaderError: If a shard is truncated, damaged or not a tar file.
     """
-    return source_of(WebDatasetReader(paths, storage_options, bool(size_files)))
+    return source_of(
+        WebDatasetReader(
+            paths, storage_options, bool(size_files), skip_links=skip_links, skip_extra_fields=skip_extra_fields
+        )
+    )

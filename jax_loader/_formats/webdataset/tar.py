@@ -1,5 +1,6 @@
 """The members of a tar file. `tarfile` is ten times slower, and takes a damaged header for the archive's end."""
 
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -26,22 +27,30 @@ def is_tar(head: bytes) -> bool:
 
 
 def members(window: Window, shown: str) -> Iterator[tuple[bytes, Extent | None]]:
-    """The name and place of each file. A link has its target's place, or `None` if that is no file of the archive."""
+    """The name and place of each file. A link has its target's place, or `None` if that is outside the archive."""
     entries: list[tuple[bytes, Extent | bytes | None]] = []
     by_path: dict[bytes, Extent | bytes | None] = {}
     for name, kind, target, place in _entries(window, shown):
         content = place if kind in _FILES else target if kind == _SYMBOLIC else by_path.get(_plain(target))
         entries.append((name, content))
         by_path[_plain(name)] = content
+    folders: set[bytes] = set()
     for name, content in entries:
-        yield name, _resolved(_plain(name), by_path) if isinstance(content, bytes) else content
+        if isinstance(content, bytes):
+            target = _resolved(_plain(name), by_path)
+            if target is not None and target not in by_path:
+                folders = folders or {path[: it.start()] for path in by_path for it in re.finditer(b"^|/", path)}
+                if target in folders:  # Its files are read under their own names.
+                    continue
+            content = None if target is None else by_path.get(target)
+        yield name, None if isinstance(content, bytes) else content
 
 
 def _plain(name: bytes) -> bytes:
     return name.removeprefix(b"./")
 
 
-def _resolved(path: bytes, by_path: dict[bytes, Extent | bytes | None]) -> Extent | None:
+def _resolved(path: bytes, by_path: dict[bytes, Extent | bytes | None]) -> bytes | None:
     """Follows symbolic links, of folders too, as a file system would after unpacking."""
     done: list[bytes] = []
     ahead, links = path.split(b"/")[::-1], 0
@@ -56,8 +65,7 @@ def _resolved(path: bytes, by_path: dict[bytes, Extent | bytes | None]) -> Exten
             ahead += target.split(b"/")[::-1]
         elif part not in (b"", b"."):
             done.append(part)
-    found = by_path.get(b"/".join(done))
-    return None if isinstance(found, bytes) else found
+    return b"/".join(done)
 
 
 def _entries(window: Window, shown: str) -> Iterator[tuple[bytes, bytes, bytes, Extent]]:

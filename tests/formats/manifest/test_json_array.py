@@ -44,3 +44,33 @@ def test_what_is_not_one_array_is_refused(text, message, tmp_path):
     (path := tmp_path / "a.json").write_text(text)
     with pytest.raises(jl.LoaderError, match=message):
         jl.read_manifest(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_indented_objects_and_mixed_layouts(encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_array, "_CHUNK_BYTES", 12)
+    texts = {
+        "a.json": json.dumps(ITEMS[0], indent=2),
+        "b.json": "".join(json.dumps(item, indent=1) + "\r\n" for item in ITEMS[1:3]),  # As jq writes.
+        "c.json": json.dumps(ITEMS[3:5]),
+        "d.jsonl": json.dumps(ITEMS[5]),
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, encoding)
+    assert list(jl.read_manifest(tmp_path / "a.json")) == ITEMS[:1]
+    assert list(jl.read_manifest(sorted(tmp_path.iterdir()))) == ITEMS
+    with pytest.raises(ValueError, match=r"a\.json seems to hold data"):
+        jl.read_manifest(tmp_path)
+    (tmp_path / "a.json").write_text(texts["a.json"][:-1])
+    with pytest.raises(jl.LoaderError, match="stops before"):
+        jl.read_manifest(tmp_path / "a.json")
+
+
+def test_strings_are_records_of_text(tmp_path):
+    texts = [item["text"] for item in ITEMS]
+    (tmp_path / "a.json").write_text(json.dumps([*texts, 7], indent=1))
+    (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, texts)))
+    source = jl.read_manifest(tmp_path / "a.json")
+    assert list(source[:-1]) == list(jl.read_manifest(tmp_path / "b.jsonl")) == [{"text": text} for text in texts]
+    with pytest.raises(jl.RecordError, match=r"item 7 .*not a string"):
+        source[6]

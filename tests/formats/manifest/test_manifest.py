@@ -88,8 +88,42 @@ def test_labels_have_a_mapping_that_can_be_reused(manifest):
         read_manifest(manifest("test", label=["dog", "eel"]), classes=train.classes)
 
 
-def test_numbered_classes_sort_by_value(manifest):
-    assert read_manifest(manifest(kind=[10, 9, 100]), label="kind").classes == ["9", "10", "100"]
+def test_numbers_that_float64_would_change_are_refused(manifest):
+    for values, lost in ([0.5, 2**53 + 1], "9007199254740993"), ([0.5, -(2**62) - 1], "-4611686018427387905"):
+        path = manifest(id=values, n=[1, 2])
+        with pytest.raises(ValueError, match=rf"line 3: 'id' is a column of floats, in which {lost} would.*round_num"):
+            records(read_manifest(path))
+        assert records(read_manifest(path).select("n")) == [{"n": 1}, {"n": 2}]
+        assert read_manifest(path, round_numbers=True)[1]["id"] == float(values[1])
+
+
+@pytest.mark.parametrize(
+    ("number", "kept"),
+    [
+        ("9007199254740993.0", False),
+        ("1700000000.123456789", False),
+        ("1e999", False),
+        ("9007199254740992", True),
+        ("1700000000.1234567", True),
+        (f"{1700000000.1:.12f}", True),
+        ("1.234567890123456789e+20", True),
+        ("0.33333333333333333333", True),
+    ],
+)
+def test_which_numbers_float64_keeps(manifest, number, kept):
+    path = manifest(t=[0.5, 4.25])
+    path.write_text(path.read_text().replace("4.25", number))
+    if kept:
+        assert read_manifest(path)[1]["t"] == float(number)
+    else:
+        with pytest.raises(ValueError, match="round_numbers=True"):
+            read_manifest(path)[1]
+
+
+def test_a_pointer_in_place_of_every_linked_file(manifest, tmp_path):
+    (tmp_path / "a.jpg").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(LoaderError, match=r"a\.jpg is a Git LFS pointer"):
+        read_manifest(manifest(path=["a.jpg"]), files=["path"])
 
 
 @pytest.mark.parametrize("other", ["Cat", "cat.", "\uff43\uff41\uff54"])

@@ -83,7 +83,6 @@ def test_a_bad_line_spoils_only_itself(lines, line, cause):
     ("content", "message"),
     [
         ("", "has no records"),
-        (json.dumps({"x": [{}]}, indent=1), "is one JSON object"),
         ("{'x': 1}\n", "line 1: the record is not valid JSON.*No other line"),
     ],
 )

@@ -144,6 +144,7 @@ def test_first_record(sheet, content, options, expected):
         ("", "is empty"),
         ("x,y\n", "has a header but no rows"),
         ("a.jpg,3\nb.jpg,4\n", r"line 1: this should be the header, but it has the number 3.*header=\["),
+        ("a.jpg,cat\nb.png,dog\nc.jpg,cat\n", r"line 1: this should be the header, but 'a.jpg' is a file name"),
         ("x,y\n1,2\n1,2\n3,4,5\n", "line 4: the row has 3 cells, but the header has 2"),
         ("x,y\nr,a,b\ns,c,d\n", "whether the header is line 1 or line 2"),
         ('x,y\n1,"open\n2,b\n', "line 2: a quoted cell does not end properly"),
@@ -202,25 +203,23 @@ def test_naming_a_lone_column_keeps_its_cells_whole(sheet, options):
 
 
 @pytest.mark.parametrize(
-    ("content", "taken", "by_line"),
+    ("content", "by_line"),
     [
-        ("tags\na;b\nc;d\n", 1, [{"tags": "a;b"}, {"a": "c", "b": "d"}]),
+        ("tags\na;b\nc;d\n", [{"tags": "a;b"}, {"a": "c", "b": "d"}]),
         (
             "# of legs,kind\nfour,cat\ntwo,emu\n",
-            1,
             [{"#_of_legs": "four", "kind": "cat"}, {"four": "two", "cat": "emu"}],
         ),
-        ("Question:,Answer\nwho,me\nhow,so\n", 1, [{"question:": "who", "answer": "me"}, {"who": "how", "me": "so"}]),
-        ("Made by:,me\nx,y\n1,2\n", 2, [{"made_by:": "x", "me": "y"}, {"x": 1, "y": 2}]),
-        ("Photos,,\nx,y,z\na,b,c\n", 2, [{"photos": "x", "column_2": "y", "column_3": "z"}, dict(x="a", y="b", z="c")]),  # noqa: C408
+        ("Question:,Answer\nwho,me\nhow,so\n", [{"question:": "who", "answer": "me"}, {"who": "how", "me": "so"}]),
+        ("Made by:,me\nx,y\n1,2\n", [{"made_by:": "x", "me": "y"}, {"x": 1, "y": 2}]),
+        ("Photos,,\nx,y,z\na,b,c\n", [{"photos": "x", "column_2": "y", "column_3": "z"}, dict(x="a", y="b", z="c")]),  # noqa: C408
     ],
 )
-def test_a_doubtful_header_warns_each_time_and_an_argument_settles_it(sheet, tmp_path, content, taken, by_line):
+def test_a_doubtful_header_is_refused_until_an_argument_settles_it(sheet, content, by_line):
     for line, expected in enumerate(by_line, 1):
         assert records(sheet(content, header=line))[0] == expected
-    for _ in range(2):  # The second time, from the index.
-        with pytest.warns(UserWarning, match=r"a\.csv: the header may be line 1 or line 2.*header=1 or header=2"):
-            assert records(read_manifest(tmp_path / "a.csv"))[0] == by_line[taken - 1]
+    with pytest.raises(LoaderError, match=r"a\.csv: the header may be line 1 or line 2.*header=1 or header=2"):
+        sheet(content)
 
 
 def test_unquoted_sentences_are_not_taken_for_a_table_under_a_title(sheet):
@@ -243,7 +242,7 @@ def test_quotes_in_a_tsv_whose_lines_are_whole_rows_are_characters(sheet, row):
 @pytest.mark.parametrize("rest", [",tag", ""])
 def test_quoting_settles_it_elsewhere(sheet, rest):
     content = "".join(f"{token}{rest}\n" for token in ["token", *TOKENS])
-    with pytest.warns(UserWarning, match="quotes join some lines.*quoting=False"):
-        assert len(sheet(content)) == 3
+    with pytest.raises(LoaderError, match=r"quotes join some lines.*quoting=False"):
+        sheet(content)
     assert first_column(sheet(content, quoting=False)) == TOKENS
     assert len(sheet(content, quoting=True)) == len(sheet(content.replace(",", "\t"), "a.tsv", quoting=True)) == 3

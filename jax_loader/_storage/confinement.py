@@ -75,6 +75,11 @@ class DatasetFolder:
             if (path := self._first_outside([os.path.join(root, name) for name in files.names])) is not None:
                 raise self._refusal(f"{path!r} is reached by a symbolic link that leads")
 
+    def relative(self, path: str) -> str:
+        """The name within this folder of one of its files, given as `FileSet.path` shows it."""
+        top = self.path if self.local else self.location
+        return posixpath.relpath(*(it if self.local else "/" + it.partition("::")[0] for it in (path, top)))
+
     def _joined(self, name: str) -> str:
         inner, chain, outer = self.path.partition("::") if not self.local else (self.path, "", "")
         return posixpath.join(inner, name) + chain + outer

@@ -18,7 +18,7 @@ import numpy as np
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._formats.arrow.schema import Field, pa
-from jax_loader._formats.arrow.table import TableReader, describe, naming_the_file
+from jax_loader._formats.arrow.table import DEFAULTS, TableReader, TableSettings, describe, naming_the_file
 from jax_loader._source import Source, source_of
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found
@@ -32,7 +32,9 @@ SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 MESSAGE = np.dtype([("kind", "<i8"), ("start", "<i8"), ("stop", "<i8"), ("value", "<i8"), ("delta", "<i8")])
 
 
-def read_arrow(paths: Paths, *, storage_options: Options = None) -> Source:
+def read_arrow(
+    paths: Paths, *, python_values: bool = True, trust_paths: bool = False, storage_options: Options = None
+) -> Source:
     """The rows of Arrow files or streams, Feather files, or a Hugging Face `save_to_disk` folder.
 
     Fields are as in `read_parquet`. Local files are memory-mapped, so a full shuffle is cheap unless they are
@@ -40,18 +42,21 @@ def read_arrow(paths: Paths, *, storage_options: Options = None) -> Source:
 
     Args:
         paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL.
+        python_values: Gives Hugging Face `Json` features, decimals of over 15 digits, and structs that flat names
+            cannot describe as Python values. If false, they are text, float64 and flat fields.
+        trust_paths: Follows media paths that lead outside the folder.
         storage_options: Passed to the fsspec file system.
     """
-    return source_of(ArrowReader(paths, storage_options))
+    return source_of(ArrowReader(paths, storage_options, TableSettings(python_values, trust_paths)))
 
 
 class ArrowReader(TableReader):
     kind = "read_arrow"
     format = "Arrow"
 
-    def __init__(self, paths: Paths, storage_options: Options = None) -> None:
+    def __init__(self, paths: Paths, storage_options: Options = None, settings: TableSettings = DEFAULTS) -> None:
         files = find_files(paths, storage_options, keep=_is_wanted, what="Arrow files")
-        super().__init__(_data_files(files), _scan, storage_options)
+        super().__init__(_data_files(files), _scan, storage_options, settings)
 
     def guard(self, number: int) -> contextlib.AbstractContextManager[Any]:
         return self.files.mapped(number) if self.files.local else contextlib.nullcontext()

@@ -12,7 +12,7 @@ from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, pic
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._formats.arrow.schema import Field, pa, parquet
-from jax_loader._formats.arrow.table import TableReader, describe, naming_the_file
+from jax_loader._formats.arrow.table import DEFAULTS, TableReader, TableSettings, describe, naming_the_file
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import FileSet, RangeFile
@@ -29,7 +29,9 @@ _FOOTERS_KEPT = 64
 _USUAL_FOOTER_BYTES = 4096
 
 
-def read_parquet(paths: Paths, *, storage_options: Options = None) -> Source:
+def read_parquet(
+    paths: Paths, *, python_values: bool = True, trust_paths: bool = False, storage_options: Options = None
+) -> Source:
     """The rows of Parquet files, with a field for each column.
 
     Structs become `a/b` fields, and Hugging Face images and audio arrive as encoded bytes. A null is `None`. Only the
@@ -37,9 +39,12 @@ def read_parquet(paths: Paths, *, storage_options: Options = None) -> Source:
 
     Args:
         paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL.
+        python_values: Gives Hugging Face `Json` features, decimals of over 15 digits, and structs that flat names
+            cannot describe as Python values. If false, they are text, float64 and flat fields.
+        trust_paths: Follows media paths that lead outside the folder.
         storage_options: Passed to the fsspec file system.
     """
-    return source_of(ParquetReader(paths, storage_options))
+    return source_of(ParquetReader(paths, storage_options, TableSettings(python_values, trust_paths)))
 
 
 class ParquetReader(TableReader):
@@ -47,10 +52,10 @@ class ParquetReader(TableReader):
     format = "Parquet"
     counts_in_footer = True
 
-    def __init__(self, paths: Paths, storage_options: Options = None) -> None:
+    def __init__(self, paths: Paths, storage_options: Options = None, settings: TableSettings = DEFAULTS) -> None:
         files = find_files(paths, storage_options, keep=_is_data, what="Parquet files")
         self._footers: dict[int, Any] = {}
-        super().__init__(files, _scan, storage_options)
+        super().__init__(files, _scan, storage_options, settings)
         stored = super().fields()
         self._partitions = {name: values for name, values in _partitions(self.files).items() if name not in stored}
 

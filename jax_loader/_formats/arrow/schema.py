@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,16 @@ from jax_loader._storage.files import FileSet
 
 _import = functools.partial(require, extra="arrow", purpose="Reading Parquet and Arrow files")
 pa, compute, parquet = (LazyModule(name, _import) for name in ("pyarrow", "pyarrow.compute", "pyarrow.parquet"))
+_FLOAT64_DIGITS = 15  # A decimal of up to so many digits can be told from its nearest float64.
+NANOSECONDS = "timedelta64[ns]"  # For a time of day that `datetime.time` would cut to microseconds.
+Path = tuple[str, ...]  # A column, then a name for each struct within it.
+
+
+class Decoding(NamedTuple):
+    """Which values arrive as Python's own, rather than as float64, text and flat fields."""
+
+    python_values: bool = True
+    any_json: bool = False  # Also JSON columns that no Hugging Face feature describes.
 
 
 class FieldType(NamedTuple):
@@ -29,14 +39,15 @@ class FieldType(NamedTuple):
         return "object" if self.kind is None or (self.depth and self.kind != "number") else self.kind
 
     def __str__(self) -> str:
-        return "lists of " * self.depth + str(self.dtype or self.kind)
+        return "lists of " * self.depth + ("decimal" if self.dtype == "object" else str(self.dtype or self.kind))
 
 
 class Field(NamedTuple):
-    path: tuple[str, ...]  # The column, then a name for each struct within it.
+    path: Path
     holds: FieldType
     column: int
     leaves: range  # The primitive columns that store it, numbered as Parquet numbers them.
+    json: tuple[Path, ...] = ()  # Where its values hold JSON text to decode. An empty path is the value itself.
 
 
 def is_list(type_: Any) -> bool:
@@ -48,46 +59,91 @@ def is_media(type_: Any) -> bool:
     return pa.types.is_struct(type_) and sorted(child.name for child in type_) == ["bytes", "path"]
 
 
-def flat_fields(schema: Any, where: str) -> dict[str, Field]:
+def flat_fields(schema: Any, where: str, decoding: Decoding) -> dict[str, Field]:
     fields: dict[str, Field] = {}
-    leaf = 0
+    json_paths, leaf = _json_paths(schema, decoding), 0
     for at, column in enumerate(schema):
-        for path, holds, leaves in _flatten(column.type, (column.name,), 0):
+        for path, holds, leaves in _flatten(column.type, (column.name,), 0, decoding.python_values):
             name = "/".join(path)
             if name in fields:
                 raise LoaderError(f"{where} has two columns named {name!r}. Write it again with distinct names")
-            fields[name] = Field(path, holds, at, range(leaf, leaf + leaves))
+            inside = tuple(other[len(path) :] for other in json_paths if other[: len(path)] == path)
+            holds = FieldType("object", None, holds.depth) if inside else holds
+            fields[name] = Field(path, holds, at, range(leaf, leaf + leaves), inside)
             leaf += leaves
     return fields
 
 
-def _flatten(type_: Any, path: tuple[str, ...], depth: int) -> Iterator[tuple[tuple[str, ...], FieldType, int]]:
+def _flatten(type_: Any, path: Path, depth: int, python_values: bool) -> Iterator[tuple[Path, FieldType, int]]:
     if isinstance(type_, pa.BaseExtensionType):
-        yield from _flatten(type_.storage_type, path, depth)
+        yield from _flatten(type_.storage_type, path, depth, python_values)
     elif pa.types.is_dictionary(type_) or pa.types.is_run_end_encoded(type_):
-        yield from _flatten(type_.value_type, path, depth)
+        yield from _flatten(type_.value_type, path, depth, python_values)
     elif is_list(type_):
-        yield from _flatten(type_.value_type, path, depth + 1)
+        yield from _flatten(type_.value_type, path, depth + 1, python_values)
     elif is_media(type_):
         yield path, FieldType("bytes", None, depth), 2
     elif pa.types.is_struct(type_):
         for child in type_:
-            yield from _flatten(child.type, (*path, child.name), depth)
+            if python_values and depth and _stays_whole(child.type):
+                yield (*path, child.name), FieldType("object", None, depth), _leaf_count(child.type)
+            else:
+                yield from _flatten(child.type, (*path, child.name), depth, python_values)
+    elif python_values and pa.types.is_decimal(type_) and type_.precision > _FLOAT64_DIGITS:
+        yield path, FieldType("number", "object", depth), 1
+    elif python_values and type_ == pa.time64("ns"):
+        yield path, FieldType("object", NANOSECONDS, depth), 1
     else:
         dtype = numpy_dtype(type_)
         yield path, FieldType("number" if dtype else _plain_kind(type_), dtype, depth), _leaf_count(type_)
 
 
-def has_values(array: Any, path: tuple[str, ...]) -> bool:
+def _stays_whole(member: Any) -> bool:
+    """Whether this member of a list of structs is a struct that flat names could not describe, as tool calls are."""
+    types = [type_ for _, type_ in _nested_types(member, ())]
+    if not pa.types.is_struct(member) or any(map(is_media, types)):
+        return False
+    listed = any(is_list(it) and pa.types.is_struct(it.value_type) for it in types)
+    structs = [it for it in types if pa.types.is_struct(it)]
+    return listed or any(not it.num_fields or any("/" in child.name for child in it) for it in structs)
+
+
+def _nested_types(type_: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    yield path, type_
+    if is_list(type_):
+        yield from _nested_types(type_.value_type, path)
+    elif pa.types.is_struct(type_):
+        for child in type_:
+            yield from _nested_types(child.type, (*path, child.name))
+
+
+def _json_paths(schema: Any, decoding: Decoding) -> Collection[Path]:
+    if not decoding.python_values:
+        return ()
+    decoded = {path: it.get("decode", True) for path, it in _features(schema).items() if it["_type"] == "Json"}
+    for column in schema if decoding.any_json else ():
+        for path, type_ in _nested_types(column.type, (column.name,)):
+            if getattr(type_, "extension_name", None) == "arrow.json":
+                decoded.setdefault(path, True)
+    return [path for path, decode in decoded.items() if decode]
+
+
+def innermost(array: Any, path: Path) -> Any:
+    """The values of the field at `path`, out of all their lists."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return innermost(array.storage, path)
+    if is_list(array.type):
+        return innermost(array.flatten(), path)
+    if path and pa.types.is_struct(array.type):
+        return innermost(array.flatten()[array.type.get_field_index(path[0])], path[1:])
+    return array
+
+
+def has_values(array: Any, path: Path) -> bool:
     """Whether the field at `path` holds anything but nulls and empty lists."""
     array.validate(full=True)
-    if isinstance(array.type, pa.BaseExtensionType):
-        return has_values(array.storage, path)
-    if is_list(array.type):
-        return has_values(array.flatten(), path)
-    if path and pa.types.is_struct(array.type):
-        return has_values(array.flatten()[array.type.get_field_index(path[0])], path[1:])
-    return bool(array.null_count < len(array))
+    values = innermost(array, path)
+    return bool(values.null_count < len(values))
 
 
 def numpy_dtype(type_: Any) -> str | None:
@@ -134,35 +190,46 @@ def merged(first: FieldType, second: FieldType) -> FieldType | None:
 
 def class_names(schema: Any) -> dict[str, tuple[str, ...]]:
     """The names of each Hugging Face `ClassLabel` field."""
+    labels = {path: it.get("names") for path, it in _features(schema).items() if it["_type"] == "ClassLabel"}
+    return {"/".join(path): tuple(map(str, names)) for path, names in labels.items() if isinstance(names, list)}
+
+
+def _features(schema: Any) -> dict[Path, dict[str, Any]]:
+    """The innermost Hugging Face features in a schema's metadata."""
     try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return dict(_class_labels(features, ()))
+        return dict(_innermost(json.loads(schema.metadata[b"huggingface"])["info"]["features"], ()))
     except (TypeError, KeyError, ValueError, RecursionError):
         return {}
 
 
-def _class_labels(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
+def _innermost(feature: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     if isinstance(feature, list):
         for item in feature:
-            yield from _class_labels(item, path)
+            yield from _innermost(item, path)
     elif isinstance(feature, dict):
-        if feature.get("_type") == "ClassLabel":
-            yield "/".join(path), tuple(map(str, feature["names"]))
-        elif "_type" in feature:
-            yield from _class_labels(feature.get("feature"), path)
-        else:
+        if not isinstance(feature.get("_type"), str):
             for name, child in feature.items():
-                yield from _class_labels(child, (*path, name))
+                yield from _innermost(child, (*path, name))
+        elif "feature" in feature:
+            yield from _innermost(feature["feature"], path)
+        else:
+            yield path, feature
 
 
 class Schemas:
     """Columns that cannot be joined are an error only when they are read."""
 
     def __init__(
-        self, files: FileSet, serialised: Strings, rows: Indices, has_values: Callable[[list[tuple[int, Field]]], bool]
+        self,
+        files: FileSet,
+        serialised: Strings,
+        rows: Indices,
+        has_values: Callable[[list[tuple[int, Field]]], bool],
+        decoding: Decoding,
     ) -> None:
         """`rows` are each file's. `has_values` tells whether any of these files has a value in its field."""
         self.holds: dict[str, FieldType] = {}
+        self.has_python_values = False  # Whether `python_values=False` would give other fields or values.
         self._conflicts: dict[str, str] = {}
         self._of_file: list[dict[str, Field]] = [{}] * len(files)
         labels: dict[str, tuple[tuple[str, ...], str]] = {}
@@ -173,7 +240,8 @@ class Schemas:
             if data not in distinct:
                 path, schema = files.path(number), pa.ipc.read_schema(pa.py_buffer(data))
                 try:
-                    distinct[data] = flat_fields(schema, path)
+                    distinct[data] = flat_fields(schema, path, decoding)
+                    self.has_python_values |= distinct[data] != flat_fields(schema, path, Decoding(False))
                 except UnicodeDecodeError:
                     raise LoaderError(f"{path} is damaged: a name in its schema is not UTF-8. Copy it again") from None
                 for name, names in class_names(schema).items():

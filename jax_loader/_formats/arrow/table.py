@@ -6,28 +6,41 @@ import abc
 import contextlib
 import functools
 import operator
+import posixpath
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Wanted, interleave
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.threads import run_all
-from jax_loader._formats.arrow.schema import Field, Schemas, has_values, pa
-from jax_loader._formats.arrow.values import Values, chunked, values_of
-from jax_loader._formats.linked_files import fetch_media
+from jax_loader._formats.arrow.media import fetch_media
+from jax_loader._formats.arrow.schema import Decoding, Field, FieldType, Schemas, has_values, innermost, pa
+from jax_loader._formats.arrow.values import Values, chunked, values_of, with_json
 from jax_loader._formats.shards import warn_of_splits, without_empty
 from jax_loader._nodes.leaves.reader import FileReader, ReaderTraits
 from jax_loader._storage.arrays import Strings, bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
+from jax_loader._storage.confinement import DatasetFolder
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, Index, dataset_index, shard_index
-from jax_loader._storage.listing import Options
+from jax_loader._storage.listing import Options, is_url
 
 _memory = operator.itemgetter(1)
 Block = tuple[dict[str, Values], int]  # Its fields, and the memory that they hold.
 _REMOTE_BLOCKS_AT_ONCE = 8
+
+
+class TableSettings(NamedTuple):
+    """The arguments that `read_parquet` and `read_arrow` share."""
+
+    python_values: bool = True
+    trust_paths: bool = False
+    dataset: DatasetFolder | None = None  # The Hugging Face or LeRobot dataset that the files are part of.
+
+
+DEFAULTS = TableSettings()
 
 
 @contextlib.contextmanager
@@ -57,15 +70,23 @@ class TableReader(FileReader):
     format: str
     counts_in_footer = False
 
-    def __init__(self, files: FileSet, scan: Callable[[FileSet, int], Found], options: Options) -> None:
+    def __init__(
+        self, files: FileSet, scan: Callable[[FileSet, int], Found], options: Options, settings: TableSettings
+    ) -> None:
         pa.load()
+        self._settings = settings
+        if settings.dataset:
+            settings.dataset.check_links(files)
         super().__init__(files := without_empty(files))
         warn_of_splits(files)
         self.index, self._options = shard_index(self.kind, 1, files, scan, quick=self.counts_in_footer), options
         self._first_block = np.array(self.index.bounds("rows"))
         self._block_bounds = bounds_of(self.index["rows"])
         self.bounds = self._block_bounds[self._first_block]
-        self._schemas = Schemas(files, self.index["schema"], np.diff(self.bounds), self._has_values)
+        decoding = Decoding(settings.python_values, any_json=settings.dataset is not None)
+        self._schemas = Schemas(files, self.index["schema"], np.diff(self.bounds), self._has_values, decoding)
+        if self._schemas.has_python_values:
+            self._changed_default = "Pass python_values=False to the reader"
         self.classes = self._schemas.classes
         self._traits = ReaderTraits(caches_blocks=True)
         self._cache = BlockCache(files.location, int(self.index["rows"].max(initial=0)))
@@ -83,6 +104,10 @@ class TableReader(FileReader):
         if self.files.local:
             self.files.check(number)
         return contextlib.nullcontext()
+
+    @property
+    def types(self) -> Mapping[str, FieldType]:
+        return self._schemas.holds
 
     def fields(self) -> Mapping[str, Kind]:
         return {name: holds.field_kind for name, holds in self._schemas.holds.items()}
@@ -141,7 +166,7 @@ class TableReader(FileReader):
         fields = {name: stored[name] for name in names if name in stored}
         if not fields:
             return {}, 0
-        fetch = functools.partial(fetch_media, self.files, number, self._options)
+        fetch = functools.partial(self._fetch_media, number)
         values: dict[str, Values] = {}
         with naming_the_file(self.files, number, self.format):
             batches, memory = self.decode(number, block - int(self._first_block[number]), list(fields.values()))
@@ -153,8 +178,32 @@ class TableReader(FileReader):
             for name, field in fields.items():
                 dtype = self._schemas.holds[name].dtype
                 chunks = [values_of(batch.column(field.path[0]), field.path[1:], dtype, fetch) for batch in batches]
-                values[name] = chunks[0] if len(chunks) == 1 else chunked(chunks, bounds)
+                if self._settings.python_values and dtype == "float64" and field.holds.dtype in ("int64", "uint64"):
+                    self._refuse_rounding(number, name, [batch.column(field.path[0]) for batch in batches], field)
+                values[name] = with_json(chunks[0] if len(chunks) == 1 else chunked(chunks, bounds), field.json)
         return values, memory
+
+    def _refuse_rounding(self, number: int, name: str, arrays: list[Any], field: Field) -> None:
+        for array in arrays:
+            try:
+                innermost(array, field.path[1:]).cast("float64")
+            except pa.ArrowInvalid:
+                raise LoaderError(
+                    f"The column {name!r} holds integers past 2**53 in {self.files.path(number)}, and floats in other "
+                    "files. Read them separately, or pass python_values=False to round the integers"
+                ) from None
+
+    def _fetch_media(self, number: int, path: str) -> bytes:
+        table = self.files.path(number)
+        # Files that were listed one by one may have no more in common than the root of the disk.
+        top = self.files.store.shown(self.files.root) if self.files.whole_folder else _parent(table)
+        folder = self._settings.dataset or DatasetFolder(top, self._options, self._settings.trust_paths)
+        return fetch_media(folder, table, path)
+
+
+def _parent(path: str) -> str:
+    inner, chain, outer = path.partition("::") if is_url(path) else (path, "", "")
+    return posixpath.dirname(inner) + chain + outer
 
 
 def _scan_lengths(reader: TableReader, field: str, files: FileSet, number: int) -> Found:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from jax_loader._base.columns import Column, Indices, interleave
 from jax_loader._base.errors import BadRecord
-from jax_loader._base.reporting import warn_once
-from jax_loader._formats.arrow.schema import compute, is_list, is_media, numpy_dtype, pa
+from jax_loader._formats.arrow.schema import NANOSECONDS, Path, compute, is_list, is_media, numpy_dtype, pa
 from jax_loader._storage.arrays import bounds_of, groups, locate
+from jax_loader._storage.json_values import parse_json
 
 
 class Values(NamedTuple):
@@ -24,7 +24,7 @@ class Values(NamedTuple):
     empty: Any = None  # What a list of none of these values is, if it is an array.
 
 
-def values_of(array: Any, path: tuple[str, ...], dtype: str | None, fetch: Callable[[str], bytes]) -> Values:
+def values_of(array: Any, path: Path, dtype: str | None, fetch: Callable[[str], bytes]) -> Values:
     """The field at `path`. Numbers arrive as `dtype`, and `fetch` reads a media file that the table only names.
 
     Raises `ValueError` for damaged buffers. Arrow's own full check would read every byte of a mapped batch.
@@ -46,8 +46,16 @@ def values_of(array: Any, path: tuple[str, ...], dtype: str | None, fetch: Calla
         values = _lists(array, inner)
     elif is_media(type_):
         values = Values(functools.partial(_media, inner(array.field("bytes")), inner(array.field("path")), fetch))
-    elif pa.types.is_struct(type_):
+    elif pa.types.is_struct(type_) and path:
         values = inner(array.field(path[0]), path=path[1:])
+    elif pa.types.is_struct(type_):
+        array.validate(full=True)
+        return Values(lambda rows: _without_nulls(_objects(array, rows)))
+    elif dtype == NANOSECONDS and type_ == pa.time64("ns"):
+        values = _dense(_numbers(array.view(pa.int64())).view(dtype), dtype)
+    elif dtype == "object":  # Some file has decimals that float64 would round.
+        array.validate(full=True)
+        values = Values(functools.partial(_exact_numbers, array))
     elif numpy_dtype(type_) or pa.types.is_timestamp(type_) or pa.types.is_duration(type_):
         values = _dense(_numbers(array), dtype if numpy_dtype(type_) else None)
     else:
@@ -69,18 +77,43 @@ def chunked(chunks: list[Values], bounds: Indices) -> Values:
     return Values(take, lengths=np.concatenate(lengths) if len(lengths) == len(chunks) else None)
 
 
+def with_json(values: Values, paths: tuple[Path, ...]) -> Values:
+    """Decodes the JSON text at these paths within each value."""
+
+    def take(rows: Indices) -> Column:
+        try:
+            return functools.reduce(_decoded, paths, values.take(rows))
+        except ValueError as error:
+            raise BadRecord(f"its Json feature is not valid JSON: {error}") from None
+
+    return Values(take, lengths=values.lengths) if paths else values
+
+
+def _decoded(value: Any, path: Path) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item, path) for item in value]
+    if path and isinstance(value, dict) and path[0] in value:
+        return value | {path[0]: _decoded(value[path[0]], path[1:])}
+    return parse_json(value) if isinstance(value, str) and not path else value
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct has every key that any row has, so a null member stands for a key that this row lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _exact_numbers(array: Any, rows: Indices) -> Column:
+    numbers = _objects(array, rows)
+    return list(map(int, numbers)) if getattr(array.type, "scale", 1) <= 0 else numbers
+
+
 def _numbers(array: Any) -> np.ndarray:
     """Any value may stand for a null."""
     type_ = array.type
     if pa.types.is_decimal(type_):
-        numbers = _numbers(array.cast("float64"))
-        if not type_.scale and (abs(numbers) >= 2**53).any():
-            warn_once(
-                ("decimal", str(type_)),
-                f"A column of {type_} holds integers past 2**53, and arrives as float64, which rounds them. "
-                "If they are identifiers, write the column as text or int64",
-            )
-        return numbers
+        return _numbers(array.cast("float64"))
     if array.null_count and numpy_dtype(type_) and not pa.types.is_floating(type_):
         array = array.fill_null(pa.scalar(0).cast(type_))  # Or Arrow would turn them all into floats.
     return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ import pytest
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.arrow.ipc import ArrowReader
 from jax_loader._formats.arrow.parquet import ParquetReader
+from jax_loader._formats.arrow.table import TableSettings
 from tests.formats.tables import flat_rows, rows
 
 
@@ -19,7 +20,7 @@ from tests.formats.tables import flat_rows, rows
 def saved(request, tmp_path):
     """Writes each table as a shard with blocks of two rows, and opens them all."""
 
-    def save(*tables):
+    def save(*tables, **settings):
         for number, table in enumerate(tables):
             table = pa.table(table)
             if request.param == "parquet":
@@ -28,7 +29,7 @@ def saved(request, tmp_path):
                 new = pa.ipc.new_file if request.param == "file" else pa.ipc.new_stream
                 with new(tmp_path / f"{number}.arrow", table.schema) as writer:
                     writer.write_table(table, max_chunksize=2)
-        return (ParquetReader if request.param == "parquet" else ArrowReader)(tmp_path)
+        return (ParquetReader if request.param == "parquet" else ArrowReader)(tmp_path, None, TableSettings(**settings))
 
     return save
 
@@ -173,3 +174,62 @@ def test_changing_a_record_leaves_the_cache_alone(saved):
 def test_a_key_names_the_file_and_its_row(saved):
     reader = saved({"x": range(3)}, {"x": pa.array([], pa.int64())}, {"x": range(4)})
     assert reader.key(6).endswith(("2.parquet, row 3", "2.arrow, row 3"))
+
+
+def test_wide_decimals_and_times_keep_every_digit(saved):
+    ids, share = [2**53 + 1, None, 10**30 + 1], decimal.Decimal("0.123456789012345678")
+    table = {
+        "id": pa.array([it and decimal.Decimal(it) for it in ids], pa.decimal128(38, 0)),
+        "shares": pa.array([[share], [], None], pa.list_(pa.decimal128(38, 18))),
+        "time": pa.array([1001, None, 0], pa.time64("ns")),
+    }
+    reader = saved(table)
+    assert column(reader, "id", 0, 1, 2) == ids and type(column(reader, "id", 0)[0]) is int
+    assert column(reader, "shares", 0, 1, 2) == [[share], [], None]
+    assert column(reader, "time", 0, 1) == [np.timedelta64(1001, "ns"), None]
+    assert column(saved(table, python_values=False), "id", 0).tolist() == [2.0**53]
+
+
+def test_integers_are_not_rounded_to_match_another_file(saved):
+    assert column(saved({"x": [2**53]}, {"x": [0.5]}), "x", 0, 1).tolist() == [2**53, 0.5]
+    with pytest.raises(LoaderError, match=r"integers past 2\*\*53 in .*python_values=False"):
+        column(saved({"x": [[2**53 + 1]]}, {"x": [[0.5]]}), "x", 0)
+
+
+def test_json_features_are_decoded_at_any_depth(saved):
+    feature = {"_type": "Json", "decode": True}
+    features = {
+        "any": feature,
+        "calls": {"_type": "List", "feature": {"args": feature}},
+        "kept": feature | {"decode": False},
+    }
+    texts = ['{"a/b": {}, "c": null}', None, "{"]
+    table = pa.table({"any": texts, "calls": [[{"args": "[1]"}, {"args": '"2"'}], [], None], "kept": texts})
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    reader = saved(table)
+    assert reader.fields() == {"any": "object", "calls/args": "object", "kept": "text"}
+    assert column(reader, "any", 0, 1) == [{"a/b": {}, "c": None}, None]
+    assert column(reader, "calls/args", 0, 1, 2) == [[[1], "2"], [], None]
+    with pytest.raises(BadRecord, match="not valid JSON"):
+        column(reader, "any", 2)
+    assert column(saved(table, python_values=False), "any", 0, 1, 2) == texts
+
+
+@pytest.mark.parametrize("arguments", [{"stops": [{"town": "Bath"}, {"hour": 9}]}, {"km/h": 30}])
+def test_tool_calls_that_flat_names_cannot_describe_stay_whole(saved, arguments):
+    functions = [{"name": "plan", "arguments": arguments}, {"name": "wait", "arguments": {}}]
+    turns = [{"role": "user"}, {"role": "assistant", "tool_calls": [{"function": it} for it in functions]}]
+    expected = {"messages/role": ["user", "assistant"], "messages/tool_calls/function": [None, functions]}
+    assert rows(saved({"messages": [turns]})) == [expected]
+    assert "messages/tool_calls/function/name" in saved({"messages": [turns]}, python_values=False).fields()
+
+
+def test_a_media_path_stays_in_the_folder(saved, tmp_path, tmp_path_factory):
+    (private := tmp_path_factory.mktemp("outside") / "private").write_bytes(b"private")
+    (tmp_path / "link.jpg").symlink_to(private)
+    paths = [str(private), f"../{private.parent.name}/private", "link.jpg", "http://127.0.0.1:9/a.jpg"]
+    table = {"image": pa.array([{"path": it} for it in paths], pa.struct({"bytes": pa.binary(), "path": pa.string()}))}
+    for row in range(4):
+        with pytest.raises(LoaderError, match=r"outside the dataset's folder.*trust_paths=True"):
+            column(saved(table), "image", row)
+    assert column(saved(table, trust_paths=True), "image", 0, 1, 2) == [b"private"] * 3

@@ -15,23 +15,26 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.errors import LoaderError
+from jax_loader._base.errors import LoaderError, escaping_errors
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._formats.arrow.schema import Field, pa
 from jax_loader._formats.arrow.table import DEFAULTS, TableReader, TableSettings, describe, naming_the_file
+from jax_loader._formats.finding.data_files import find_data, starting_with
 from jax_loader._source import Source, source_of
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found
 from jax_loader._storage.json_values import parse_json
-from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.listing import Options, Paths
 
 _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
+_LOOKALIKE = starting_with(rb"ARROW1|\xff\xff\xff\xff")
 _MAPPED_BLOCK_BYTES = 64 << 10  # What a mapped batch is charged, which also bounds the mappings that the cache holds.
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 # For a dictionary, `value` is its id. For a batch, it is the number of rows.
 MESSAGE = np.dtype([("kind", "<i8"), ("start", "<i8"), ("stop", "<i8"), ("value", "<i8"), ("delta", "<i8")])
 
 
+@escaping_errors()
 def read_arrow(
     paths: Paths, *, python_values: bool = True, trust_paths: bool = False, storage_options: Options = None
 ) -> Source:
@@ -55,7 +58,7 @@ class ArrowReader(TableReader):
     format = "Arrow"
 
     def __init__(self, paths: Paths, storage_options: Options = None, settings: TableSettings = DEFAULTS) -> None:
-        files = find_files(paths, storage_options, keep=_is_wanted, what="Arrow files")
+        files = find_data(paths, storage_options, keep=_is_wanted, what="Arrow files", lookalike=_LOOKALIKE)
         super().__init__(_data_files(files), _scan, storage_options, settings)
 
     def guard(self, number: int) -> contextlib.AbstractContextManager[Any]:

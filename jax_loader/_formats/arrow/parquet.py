@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, pick
-from jax_loader._base.errors import LoaderError
+from jax_loader._base.errors import LoaderError, escaping_errors
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._formats.arrow.schema import Field, pa, parquet
 from jax_loader._formats.arrow.table import DEFAULTS, TableReader, TableSettings, describe, naming_the_file
+from jax_loader._formats.finding.data_files import find_data, starting_with
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import FileSet, RangeFile
 from jax_loader._storage.index import Found
-from jax_loader._storage.listing import Options, Paths, find_files
+from jax_loader._storage.listing import Options, Paths
 from jax_loader._storage.store import Data
 
 _NAME = re.compile(r".*\.(parquet|parq|pq)([-_]\d[^.]*)?|part-[^.]*|\d+_\d+", re.IGNORECASE)
@@ -29,6 +30,7 @@ _FOOTERS_KEPT = 64
 _USUAL_FOOTER_BYTES = 4096
 
 
+@escaping_errors()
 def read_parquet(
     paths: Paths, *, python_values: bool = True, trust_paths: bool = False, storage_options: Options = None
 ) -> Source:
@@ -53,7 +55,7 @@ class ParquetReader(TableReader):
     counts_in_footer = True
 
     def __init__(self, paths: Paths, storage_options: Options = None, settings: TableSettings = DEFAULTS) -> None:
-        files = find_files(paths, storage_options, keep=_is_data, what="Parquet files")
+        files = find_data(paths, storage_options, keep=_is_data, what="Parquet files", lookalike=starting_with(b"PAR1"))
         self._footers: dict[int, Any] = {}
         super().__init__(files, _scan, storage_options, settings)
         stored = super().fields()
@@ -76,12 +78,20 @@ class ParquetReader(TableReader):
                 columns[name] = pick(values, locate(self.bounds, indices))
         return columns
 
-    def decode(self, number: int, block: int, fields: list[Field]) -> tuple[list[Any], int]:
+    def may_lack_bytes(self, number: int, block: int, field: Field) -> bool:
+        chunks = map(self._footer(number).row_group(block).column, field.leaves)
+        known = next(chunk.statistics for chunk in chunks if chunk.path_in_schema.endswith(".bytes"))
+        return known is None or known.null_count != 0
+
+    def _footer(self, number: int) -> Any:
         if (footer := self._footers.get(number)) is None:
             if len(self._footers) >= _FOOTERS_KEPT:
                 self._footers.clear()
             footer = self._footers[number] = _with_footer(self.files, number).metadata
-        group = footer.row_group(block)
+        return footer
+
+    def decode(self, number: int, block: int, fields: list[Field]) -> tuple[list[Any], int]:
+        group = (footer := self._footer(number)).row_group(block)
         chunks = [group.column(leaf) for field in fields for leaf in field.leaves]
         size = sum(chunk.total_uncompressed_size for chunk in chunks)
         if size > limits.unpacked_shard_bytes:

@@ -49,6 +49,10 @@ class Field(NamedTuple):
     leaves: range  # The primitive columns that store it, numbered as Parquet numbers them.
     json: tuple[Path, ...] = ()  # Where its values hold JSON text to decode. An empty path is the value itself.
 
+    @property
+    def is_media(self) -> bool:
+        return self.holds.kind == "bytes" and len(self.leaves) == 2
+
 
 def is_list(type_: Any) -> bool:
     return str(type_).partition("<")[0] in ("list", "large_list", "fixed_size_list", "list_view", "large_list_view")
@@ -257,6 +261,7 @@ class Schemas:
             paths = [files.path(own[0][0]) for own in places.values()]
             for holds, path in zip(places, paths, strict=True):
                 self._add(name, holds, paths[0], path)
+        self.classes_by_field = {name: names for name, (names, _) in labels.items()}
         self.classes = (labels.get("label") or next(iter(labels.values()), (None,)))[0]
 
     def of_file(self, number: int) -> dict[str, Field]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import itertools
 import operator
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,9 @@ import numpy as np
 from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Wanted, interleave
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.threads import run_all
-from jax_loader._formats.arrow.media import fetch_media
+from jax_loader._formats.arrow.media import NamedMedia, fetch_media, named_media
 from jax_loader._formats.arrow.schema import Decoding, Field, FieldType, Schemas, has_values, innermost, pa
 from jax_loader._formats.arrow.values import Values, chunked, values_of, with_json
-from jax_loader._formats.shards import warn_of_splits, without_empty
 from jax_loader._nodes.leaves.reader import FileReader, ReaderTraits
 from jax_loader._storage.arrays import Strings, bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
@@ -38,6 +38,7 @@ class TableSettings(NamedTuple):
     python_values: bool = True
     trust_paths: bool = False
     dataset: DatasetFolder | None = None  # The Hugging Face or LeRobot dataset that the files are part of.
+    advice: str = "Pass python_values=False to the reader"  # How the user turns `python_values` off.
 
 
 DEFAULTS = TableSettings()
@@ -77,8 +78,7 @@ class TableReader(FileReader):
         self._settings = settings
         if settings.dataset:
             settings.dataset.check_links(files)
-        super().__init__(files := without_empty(files))
-        warn_of_splits(files)
+        super().__init__(files)
         self.index, self._options = shard_index(self.kind, 1, files, scan, quick=self.counts_in_footer), options
         self._first_block = np.array(self.index.bounds("rows"))
         self._block_bounds = bounds_of(self.index["rows"])
@@ -86,7 +86,7 @@ class TableReader(FileReader):
         decoding = Decoding(settings.python_values, any_json=settings.dataset is not None)
         self._schemas = Schemas(files, self.index["schema"], np.diff(self.bounds), self._has_values, decoding)
         if self._schemas.has_python_values:
-            self._changed_default = "Pass python_values=False to the reader"
+            self._changed_default = settings.advice
         self.classes = self._schemas.classes
         self._traits = ReaderTraits(caches_blocks=True)
         self._cache = BlockCache(files.location, int(self.index["rows"].max(initial=0)))
@@ -104,6 +104,16 @@ class TableReader(FileReader):
         if self.files.local:
             self.files.check(number)
         return contextlib.nullcontext()
+
+    def may_lack_bytes(self, number: int, block: int, field: Field) -> bool:
+        """False if a file's own statistics say that every row of this media field stores its bytes."""
+        return True
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return self.files, self._settings.python_values, NamedMedia(self._named_media)
+
+    def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
+        return self._schemas.classes_by_field
 
     @property
     def types(self) -> Mapping[str, FieldType]:
@@ -194,16 +204,40 @@ class TableReader(FileReader):
                 ) from None
 
     def _fetch_media(self, number: int, path: str) -> bytes:
+        return fetch_media(*self._surroundings(number), path)
+
+    def _named_media(self) -> Iterator[Any]:
+        if any(field.is_media for number in range(len(self.files)) for field in self._schemas.of_file(number).values()):
+            index = shard_index(f"{self.kind} media paths", 1, self.files, functools.partial(_scan_media_paths, self))
+            bounds = index.bounds("paths")
+            for number in np.flatnonzero(np.diff(bounds)).tolist():
+                paths = index["paths"].take(np.arange(*bounds[number : number + 2]))
+                yield named_media(*self._surroundings(number), paths)
+
+    def _surroundings(self, number: int) -> tuple[DatasetFolder, str]:
+        """The folder that a file's media must lie in, and that file's path."""
         table = self.files.path(number)
         # Files that were listed one by one may have no more in common than the root of the disk.
         top = self.files.store.shown(self.files.root) if self.files.whole_folder else _parent(table)
-        folder = self._settings.dataset or DatasetFolder(top, self._options, self._settings.trust_paths)
-        return fetch_media(folder, table, path)
+        return self._settings.dataset or DatasetFolder(top, self._options, self._settings.trust_paths), table
 
 
 def _parent(path: str) -> str:
     inner, chain, outer = path.partition("::") if is_url(path) else (path, "", "")
     return posixpath.dirname(inner) + chain + outer
+
+
+def _scan_media_paths(reader: TableReader, files: FileSet, number: int) -> Found:
+    paths: list[str] = []
+    fields = [field for field in reader._schemas.of_file(number).values() if field.is_media]
+    blocks = np.flatnonzero(reader.index["rows"][slice(*reader._first_block[number : number + 2])]).tolist()
+    with naming_the_file(files, number, reader.format), reader.guard(number):
+        for block, field in itertools.product(blocks, fields):
+            if reader.may_lack_bytes(number, block, field):
+                for batch in reader.decode(number, block, [field])[0]:
+                    media = innermost(batch.column(field.path[0]), field.path[1:]).drop_null()
+                    paths += media.field("path").filter(media.field("bytes").is_null()).drop_null().to_pylist()
+    return {"paths": Strings.of(dict.fromkeys(paths))}
 
 
 def _scan_lengths(reader: TableReader, field: str, files: FileSet, number: int) -> Found:

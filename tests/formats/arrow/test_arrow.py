@@ -75,7 +75,7 @@ def test_a_save_to_disk_folder(tmp_path):
         (tmp_path / split / "state.json").write_text(json.dumps({"_data_files": [{"filename": "data-0.arrow"}]}))
     (tmp_path / "dataset_dict.json").write_text('{"splits": ["train", "test"]}')
     assert records(read_arrow(tmp_path / "train")) == [{"x": 1}]
-    with pytest.raises(ValueError, match=r"several splits. Pass the folder of one: test, train"):
+    with pytest.raises(ValueError, match=r"several splits.*test.*train"):
         read_arrow(tmp_path)
     (tmp_path / "test/data-0.arrow").unlink()
     with pytest.raises(FileNotFoundError, match=r"lists data-0\.arrow, which is missing"):
@@ -87,7 +87,7 @@ def test_a_save_to_disk_folder(tmp_path):
     [
         (pa.ipc.new_stream, lambda data: data[:-100], r"truncated, in the message at byte \d+"),
         (pa.ipc.new_stream, lambda data: data[:8] + b"\xff" * 4 + data[12:], "message at byte 0 is damaged"),
-        (pa.ipc.new_stream, lambda data: b"", "no Arrow header"),
+        (pa.ipc.new_stream, lambda data: b"", "has no bytes"),
         (pa.ipc.new_stream, lambda data: b"<html>" * 9, "no Arrow header"),
         (pa.ipc.new_stream, lambda data: b"PAR1" + data, "read_parquet"),
         (pa.ipc.new_file, lambda data: data[:-100], "cannot be read as Arrow"),

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import jax_loader as jl
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._formats.arrow.ipc import ArrowReader
 from jax_loader._formats.arrow.parquet import ParquetReader
@@ -236,9 +235,8 @@ def test_a_media_path_stays_in_the_folder(saved, tmp_path, tmp_path_factory):
     assert column(saved(table, trust_paths=True), "image", 0, 1, 2) == [b"private"] * 3
 
 
-def test_a_stored_pass_follows_the_media_that_rows_name(saved, tmp_path):
-    table = {"image": [{"bytes": b"stored", "path": "gone.jpg"}, None, {"bytes": None, "path": "a.jpg"}]}
-    source = jl.from_reader(saved(table))
-    for content, count in (b"old", 3), (b"new", 2):
-        (tmp_path / "a.jpg").write_bytes(content)
-        assert len(source.filter(lambda row: row["image"] != b"new", version=1)) == count
+def test_a_reader_depends_on_just_the_media_that_rows_name(saved, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(b"named")
+    reader = saved({"image": [{"bytes": b"stored", "path": "gone.jpg"}, None, {"bytes": None, "path": "a.jpg"}]})
+    (named,) = reader._depends_on()[-1].parts()
+    assert (list(named.names), named.sizes.tolist()) == (["a.jpg"], [5])

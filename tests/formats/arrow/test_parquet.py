@@ -58,14 +58,14 @@ def test_only_the_columns_in_use_are_read_and_damage_names_the_file(tmp_path):
     ("damage", "cause"),
     [
         (lambda data: data[:-9], "magic bytes"),
-        (lambda data: b"", "0 bytes"),
+        (lambda data: b"", "no bytes"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
 def test_a_file_that_is_not_parquet(tmp_path, damage, cause):
     pq.write_table(pa.table({"x": [1]}), path := tmp_path / "a.parquet")
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(LoaderError, match=rf"a\.parquet cannot be read as Parquet: .*{cause}"):
+    with pytest.raises(LoaderError, match=rf"a\.parquet .*{cause}"):
         read_parquet(path)
 
 

@@ -42,7 +42,7 @@ def test_an_array_whose_name_is_gone_or_reused_arrives_unchanged(path, deleted):
     old = np.load(path, "r")
     path.unlink() if deleted else replace(path)
     new = old if deleted else np.load(path, "r")
-    for found, expected in zip(loads(shipped([old, new])), (OLD, new), strict=True):
+    for found, expected in zip(loads(shipped(lambda meter: [old, new]))(None), (OLD, new), strict=True):
         np.testing.assert_array_equal(found, expected)
 
 

@@ -15,6 +15,8 @@ def frugal_ray(monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
     monkeypatch.setenv("RAY_enable_worker_prestart", "0")
     monkeypatch.setenv("RAY_prestart_worker_first_driver", "0")
+    with offline():  # It warns, and so fails the test, before a Ray that cannot be kept off the network starts.
+        pass
 
 
 def test_photos_are_bit_identical_on_the_users_cluster_through_the_loss_of_a_node(tmp_path):

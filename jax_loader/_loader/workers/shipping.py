@@ -9,18 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from jax_loader._base.meter import Meter
 from jax_loader._base.pool.messages import Frames, dumps
 from jax_loader._loader.workers.mapped_files import MappedFiles
+from jax_loader._loader.workers.registrations import registrations, repeat
 
 
-def shipped(setup: Any) -> Frames:
+def shipped(load: Callable[[Meter], Any]) -> Frames:
+    """The source for a `Server`."""
+    load = functools.partial(_loaded, registrations(), load)
     try:
-        return dumps(setup, functools.partial(_reduced, functools.cache(linecache.getlines), MappedFiles()))
+        return dumps(load, functools.partial(_reduced, functools.cache(linecache.getlines), MappedFiles()))
     except Exception as error:
         raise TypeError(
             f"workers= sends the source and the transform to other processes, and they cannot be pickled: {error}. "
             "Leave open files, connections and locks out in __getstate__, and open them on first use"
         ) from error
+
+
+def _loaded(registered: list[Frames], load: Callable[[Meter], Any], meter: Meter) -> Any:
+    repeat(registered)
+    return load(meter)
 
 
 def _reduced(lines_of: Callable[[str], list[str]], files: MappedFiles, value: Any) -> Any:

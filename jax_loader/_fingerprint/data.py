@@ -8,6 +8,7 @@ and the samples of `Data`.
 from __future__ import annotations
 
 import abc
+import mmap
 import os
 import unicodedata
 import zlib
@@ -42,6 +43,14 @@ class Files(Data):
 
     def parts(self) -> Iterable[Any]:
         return ()
+
+    @property
+    def place(self) -> str:
+        """Their folder. Data that changes in one place replaces what was stored for it."""
+        return ""
+
+    def may_have_changed(self, since_ns: int) -> bool:
+        return True
 
     @property
     @abc.abstractmethod
@@ -99,6 +108,13 @@ class InMemory(Data):
 
     def parts(self) -> Iterable[Any]:
         return (self._rows,)
+
+    @property
+    def is_mapped(self) -> bool:
+        rows = self._rows
+        while isinstance(rows, np.ndarray):
+            rows = rows.base
+        return isinstance(rows, mmap.mmap)
 
     def sample(self) -> int | None:
         rows = self._rows

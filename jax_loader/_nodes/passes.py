@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import time
-import types
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,22 +12,24 @@ import numpy as np
 from jax_loader._base.columns import Indices
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.reporting import progress_bar, warn
+from jax_loader._fingerprint import released
+from jax_loader._fingerprint.hashing import fingerprint
+from jax_loader._fingerprint.steps import Fingerprint
 from jax_loader._nodes.leaves.arrays import ArrayReader
-from jax_loader._nodes.leaves.leaf import Leaf
+from jax_loader._nodes.leaves.leaf import leaves_of
 from jax_loader._nodes.leaves.reader import FileReader
-from jax_loader._plan.graph import outline, walk
+from jax_loader._plan.graph import inputs, is_random, outline, steps, walk
 from jax_loader._plan.indexed import fixed_length, locate_records
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime, Scope
-from jax_loader._state.cursor import Outline
 from jax_loader._storage.cache_folder import cache_folder, file_lock
-from jax_loader._storage.index import fingerprint, map_arrays, write_arrays
+from jax_loader._storage.index import map_arrays, write_arrays
 
 Version = str | int | None
 Measure = Callable[[Scope, Rows], np.ndarray]  # A value, or a row of values, for each record.
 
-_FORMAT = 1
+_FORMAT = 2
 _RECHECKED = 16
 _FIRST_CHUNK, _LARGEST_CHUNK, _QUICK = 64, 1 << 18, 0.02  # A chunk doubles while it takes fewer seconds than this.
 
@@ -53,11 +53,17 @@ def checked_version(version: Any) -> Version:
     return version
 
 
+def fingerprint_of(node: Node, *more: Any) -> Fingerprint:
+    """Of all that decides the node's records, and of `more`."""
+    own = {name: (step.signature(), tuple(step.identity()), *step.user_code) for _, name, step in steps(node)}
+    return Fingerprint({**own, "": more})
+
+
 class Pass:
     """`measure` of every record.
 
-    Files and our own steps are fingerprinted in full, so a pass over those is always stored. Users' functions and
-    objects are not, so a pass through them is stored only under a `version`, and checked on a few records when reused.
+    It is stored where the fingerprint is complete, or under a `version`. One that ran the user's code is also checked
+    on a few records when it is reused.
 
     Args:
         node: Its records must not vary with the epoch or the seed.
@@ -68,51 +74,89 @@ class Pass:
     """
 
     def __init__(self, node: Node, what: str, measure: Measure, version: Version, code: tuple[Any, ...] = ()) -> None:
-        self._node, self._what, self._measure, self._version = node, what, measure, version
-        self._total, steps = fixed_length(node, what), list(walk(node))
-        if any(step.traits.randomises for step in steps):
+        self._node, self._what, self._measure, self._version, self._code = node, what, measure, version, code
+        self._total = fixed_length(node, what)
+        if is_random(node):
             raise ValueError(f"{what} cannot follow random_map: its result would change with the seed. Do it first")
-        self._code = code + tuple(fn for step in steps if not isinstance(step, Leaf) for fn in step.user_code)
-        self._readers = [step.reader for step in steps if isinstance(step, Leaf)]
-        files = [reader.files for reader in self._readers if isinstance(reader, FileReader)]
-        self._opaque = any(map(callable, self._code)) or len(files) < len(self._readers)
-        self.is_kept = bool(self._total) and (version is not None or not self._opaque)
-        self.file_bytes = sum(int(own.sizes.sum()) for own in files)
+        self._fingerprint = fingerprint_of(node, *code)
+
+    @functools.cached_property
+    def is_kept(self) -> bool:
+        if not self._total or self._version is not None:
+            return bool(self._total)
+        found = self._fingerprint
+        # Without code to run, a pass over memory is as quick as its fingerprint.
+        return (not found.is_in_memory or found.has_code) and found.is_complete
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(files.nbytes for files in self._fingerprint.files)
 
     def result(self) -> Runs:
         if not self.is_kept:
             return self._scan()
-        path, stamp = self._address
+        path, _ = self._address
         with file_lock(path):
-            if stored := self.stored():
-                return stored
-            runs = self._scan()
-            try:
-                write_arrays(path, stamp, {part: [array] for part, array in runs._asdict().items()})
-            except OSError as error:
-                warn(f"Cannot keep the pass of {self._what} in {path.parent} ({error.strerror}). Set JAX_LOADER_CACHE")
-            return runs
+            return self.stored() or self._keep(self._scan())
 
     def stored(self) -> Runs | None:
-        """The result, if that takes no pass."""
-        if not (arrays := self.is_kept and map_arrays(*self._address)):
-            return None
-        runs, sample = Runs(**arrays), np.unique(np.linspace(0, self._total - 1, _RECHECKED, dtype=np.int64))
-        with Runtime(usable_cores()) as runtime:
-            if not self._opaque or np.array_equal(runs.at(sample), self._at(runtime, sample)):
+        """The result, if that takes no pass. Unless this graph has had one, it takes no fingerprint either."""
+        folder = cache_folder("passes")
+        if any(folder.glob(f"{self._graph}-*.index")) and self.is_kept and (arrays := map_arrays(*self._address)):
+            runs, found = Runs(**arrays), self._fingerprint
+            if not (found.has_code or found.unknown) or self._agrees(runs):
                 return runs
-        warn(
-            f"The stored pass of {self._what} no longer agrees with the records, so it is made again. Other changes "
-            f"may go unseen: change version={self._version!r} whenever the data or your functions change"
-        )
-        return None
+            warn(
+                f"The stored pass of {self._what} no longer agrees with the records, so it is made again. Other "
+                f"changes may go unseen: change version={self._version!r} whenever the data or your functions change"
+            )
+            return None
+        return self._from_second_release() if any(folder.glob("?" * 32 + ".index")) else None
+
+    @functools.cached_property
+    def _graph(self) -> str:
+        signatures = [(name, step.signature()) for _, name, step in steps(self._node)]
+        return fingerprint(_FORMAT, self._what, repr(self._version), signatures, self._fingerprint.places)
 
     @functools.cached_property
     def _address(self) -> tuple[Path, str]:
-        places = [it.files.root if isinstance(it, FileReader) else it.location for it in self._readers]
-        graph = _as_released(outline(self._node, "")), self._node.fields(), *places, *_facts(self._code, set())
-        name = fingerprint(_FORMAT, self._what, repr(self._version), *graph)
-        return cache_folder("passes") / f"{name}.index", fingerprint(*map(_stamp, self._readers))
+        found = self._fingerprint
+        name = f"{self._graph}-{fingerprint(found.code, self._node.fields())}.index"
+        return cache_folder("passes") / name, fingerprint(found.data, found.stamps)
+
+    def _keep(self, runs: Runs) -> Runs:
+        path, stamp = self._address
+        try:
+            write_arrays(path, stamp, {part: [array] for part, array in runs._asdict().items()})
+        except OSError as error:
+            warn(f"Cannot keep the pass of {self._what} in {path.parent} ({error.strerror}). Set JAX_LOADER_CACHE")
+        return runs
+
+    def _agrees(self, runs: Runs) -> bool:
+        sample = np.unique(np.linspace(0, self._total - 1, _RECHECKED, dtype=np.int64))
+        with Runtime(usable_cores()) as runtime:
+            return np.array_equal(runs.at(sample), self._at(runtime, sample))
+
+    def _from_second_release(self) -> Runs | None:
+        """Takes over its pass, unless something that it did not look at may have changed."""
+        readers = [leaf.reader for leaf in leaves_of(self._node)]
+        code = self._code + tuple(fn for step in walk(self._node) if inputs(step) for fn in step.user_code)
+        if not (released.is_covered(code, set()) and all(isinstance(it, FileReader | ArrayReader) for it in readers)):
+            return None
+        places = [it.files.root if isinstance(it, FileReader) else it.location for it in readers]
+        graph = released.outline_text(outline(self._node, "")), self._node.fields(), *places
+        name = fingerprint(1, self._what, repr(self._version), *graph, *released.code_facts(code, set()))
+        if not ((path := cache_folder("passes") / f"{name}.index").exists() and self.is_kept):
+            return None
+        if not (arrays := map_arrays(path, fingerprint(*map(_released_stamp, readers)))):
+            return None
+        with contextlib.suppress(OSError):  # Another process may be taking it over too.
+            if are_untouched(self._node, self._fingerprint, path.stat().st_mtime_ns) and self._agrees(Runs(**arrays)):
+                runs = self._keep(Runs(**arrays))
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                return runs
+        return None
 
     def _at(self, runtime: Runtime, records: Indices) -> np.ndarray:
         return self._measure(Scope(runtime), locate_records(self._node, Scope(runtime), records))
@@ -133,53 +177,19 @@ class Pass:
         return Runs(np.append(starts, total), values)
 
 
-def _as_released(row: Outline) -> str:
-    children = ", ".join(map(_as_released, row.children)) + "," * (len(row.children) == 1)
-    return f"Outline(name={row.name!r}, steps={row.steps!r}, identity={row.identity!r}, children=({children}))"
-
-
 def _changes(records: Indices, values: np.ndarray) -> tuple[Indices, np.ndarray]:
     differs = np.append(True, (values[1:] != values[:-1]).any(tuple(range(1, values.ndim))))
     return records[differs], values[differs]
 
 
-def _stamp(reader: Any) -> Any:
-    """Changes when the data does, where that can be told without the pass."""
+def _released_stamp(reader: Any) -> Any:
     if isinstance(reader, FileReader):
         return fingerprint(reader.files.sizes, reader.files.stamps)
-    return list(map(_checksum, reader.arrays.values())) if isinstance(reader, ArrayReader) else None
+    return None if reader.is_lazy else list(map(released.checksum_of, reader.arrays.values()))
 
 
-def _checksum(array: Any) -> int:
-    checksum, step = 0, max(1, len(array) * 2**24 // max(array.nbytes, 1))
-    for first in range(0, len(array), step):
-        part = np.asarray(array[first : first + step])
-        checksum = zlib.crc32(repr(part.tolist()).encode() if part.dtype.kind in "OT" else part.tobytes(), checksum)
-    return checksum
-
-
-def _facts(value: Any, seen: set[int]) -> Iterator[Any]:
-    """What tells one function from another in any process: its code, and the constants and functions that it names."""
-    if isinstance(value, int | float | str | bytes | np.generic | None):
-        yield repr(value)
-    elif isinstance(value, np.ndarray) and value.ndim and not value.dtype.hasobject:
-        yield _checksum(value)
-    elif isinstance(value, set | frozenset):
-        yield sorted(str(list(_facts(item, seen))) for item in value)
-    elif isinstance(value, tuple):
-        yield from (fact for item in value for fact in _facts(item, seen))
-    elif isinstance(value, types.CodeType):
-        yield from _facts((value.co_code, value.co_names, value.co_consts), seen)
-    elif isinstance(value, functools.partial):
-        yield from _facts((value.func, value.args, tuple(value.keywords.items())), seen)
-    elif isinstance(fn := getattr(value, "__func__", value), types.FunctionType) and id(fn) not in seen:
-        seen.add(id(fn))
-        named = [fn.__globals__.get(name) for name in fn.__code__.co_names]
-        for cell in fn.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is not bound yet.
-                named.append(cell.cell_contents)
-        # Libraries' functions are left out: they reach far, and into state that changes.
-        own = [it for it in named if not callable(it) or getattr(it, "__module__", None) == fn.__module__]
-        yield from _facts((fn.__code__, fn.__defaults__, tuple((fn.__kwdefaults__ or {}).items()), tuple(own)), seen)
-    else:
-        yield getattr(value, "__qualname__", type(value).__qualname__)
+def are_untouched(node: Node, found: Fingerprint, since_ns: int) -> bool:
+    """For what earlier releases stored, which has the stamps of readers' own files alone. Those suffice if remote."""
+    own = [leaf.reader.files for leaf in leaves_of(node) if isinstance(leaf.reader, FileReader)]
+    remote = [files for files in own if not files.local]
+    return not found.unknown and not any(it.may_have_changed(since_ns) for it in found.files if it not in remote)

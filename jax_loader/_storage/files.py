@@ -46,6 +46,7 @@ class FileSet(Files):
     stamps: Indices
     location: str  # What the user asked for, without credentials.
     whole_folder: bool = False  # The user named one folder, and so did not choose the files.
+    partners: FileSet | None = None  # For each file, another whose change counts as its own.
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -79,8 +80,9 @@ class FileSet(Files):
 
     def subset(self, numbers: Sequence[int] | Indices) -> FileSet:
         rows = np.asarray(numbers, np.int64)
-        names = Strings.of(self.names.take_bytes(rows))
-        return dataclasses.replace(self, names=names, sizes=self.sizes[rows], stamps=self.stamps[rows])
+        names, partners = Strings.of(self.names.take_bytes(rows)), self.partners and self.partners.subset(rows)
+        sizes, stamps = self.sizes[rows], self.stamps[rows]
+        return dataclasses.replace(self, names=names, sizes=sizes, stamps=stamps, partners=partners)
 
     def identity(self, records: int) -> Identity:
         """The same for a copy at any path, on any storage, however its names are normalised."""
@@ -95,16 +97,26 @@ class FileSet(Files):
     def nbytes(self) -> int:
         return int(self.sizes.clip(0).sum())
 
+    @property
+    def place(self) -> str:
+        return self.store.shown(self.root)
+
+    def may_have_changed(self, since_ns: int) -> bool:
+        return not self.local or int(self.change_times.max(initial=0)) > since_ns
+
     def names_and_sizes(self) -> str:
         return fingerprint(*self._digests)
 
     def stamps_digest(self) -> str:
-        return fingerprint(self.store.shown(self.root), self.stamps, self.change_times)
+        return fingerprint(self.place, self.stamps, self.change_times)
 
     @functools.cached_property
     def change_times(self) -> Indices:
         """Unlike a modification time, no program can set these. They are 0 in object stores, whose stamps suffice."""
-        return change_times(self.root, self.names.take_bytes(np.arange(len(self)))) if self.local else self.sizes * 0
+        if not self.local:
+            return self.sizes * 0
+        own = change_times(self.root, self.names.take_bytes(np.arange(len(self))))
+        return own if self.partners is None else np.maximum(own, self.partners.change_times)
 
     def sample(self) -> int:
         return self._sample

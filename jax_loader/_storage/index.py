@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -31,13 +31,13 @@ from jax_loader._storage.array_file import (
 )
 from jax_loader._storage.cache_folder import cache_folder, file_lock
 from jax_loader._storage.files import FileSet
+from jax_loader._storage.indexing.migrations import Address, restamped
+from jax_loader._storage.indexing.shared_scan import SharedScan
 from jax_loader._storage.published import Parts, Published, look_for
 from jax_loader._storage.scanning import Job, Spans, peek_each, scan_each, workers
-from jax_loader._storage.shared_scan import SharedScan
 
 __all__ = ["Found", "Index", "dataset_index", "fingerprint", "map_arrays", "shard_index", "write_arrays"]
 
-Address: TypeAlias = tuple[str, int, FileSet]  # A kind of index, its version, and its files.
 _WORTH_SHARING = 256 << 20  # Bytes of local files. Fewer are scanned sooner than other hosts could help.
 _RELATIVES = 4  # The latest indexes of a folder that are searched for shards which have been scanned already.
 _publishing: ContextVar[list[Index] | None] = ContextVar("publishing", default=None)
@@ -83,8 +83,7 @@ def dataset_index(kind: str, version: int, files: FileSet, build: Callable[[File
 
 
 def _whole(address: Address, build: Callable[[FileSet], Found]) -> tuple[Arrays, None]:
-    path, stamp = _address(*address)
-    return map_arrays(path, stamp) or _build_once(path, stamp, lambda: flatten([build(address[2])])), None
+    return _stored(*address) or _build_once(*_address(*address), lambda: flatten([build(address[2])])), None
 
 
 def shard_index(
@@ -155,7 +154,7 @@ class _Recipe:
 
     def __call__(self) -> tuple[Arrays, Parts | None]:
         path, stamp = _address(self.kind, self.version, self.files)
-        if arrays := map_arrays(path, stamp) or self._as_released():
+        if arrays := _stored(self.kind, self.version, self.files) or self._as_released():
             return arrays, None
         published = self.published()
         published.warn()
@@ -171,7 +170,7 @@ class _Recipe:
         return Published(self.files, fingerprint(self.kind, self.version), self.by_record, quiet=quiet)
 
     def _as_released(self) -> Arrays | None:
-        stored = [map_arrays(*_address(*address)) for address in self.released]
+        stored = [_stored(*address) for address in self.released]
         if _publishing.get() is not None or not all(stored):
             return None
         return {name: array for arrays in stored for name, array in (arrays or {}).items()}
@@ -180,9 +179,9 @@ class _Recipe:
         """The index of some of the files, from the cache or else into it."""
         files = self.files if len(numbers) == len(self.files) else self.files.subset(numbers)
         path, stamp = _address(self.kind, self.version, files)
-        if arrays := map_arrays(path, stamp):
+        if arrays := _stored(self.kind, self.version, files):
             return arrays
-        keys, family = _keys(self.files), path.with_name(f"{fingerprint(self.kind, self.version, _root(files))}.latest")
+        keys, family = _keys(self.files), path.with_name(f"{fingerprint(self.kind, self.version, files.place)}.latest")
         found = self._upgraded() if self.upgrade and files is self.files else {}
         found = found or _from_relatives(family, keys)
         jobs = self._jobs([number for number in numbers.tolist() if number not in found])
@@ -213,7 +212,7 @@ class _Recipe:
         return [job for number in numbers for job in self.spans.jobs(self.files, number)]
 
     def _upgraded(self) -> dict[int, Found]:
-        old, upgrade = map_arrays(*_address(self.kind, self.version - 1, self.files)), self.upgrade
+        old, upgrade = _stored(self.kind, self.version - 1, self.files), self.upgrade
         if not old or not upgrade:
             return {}
         shards = shards_of(old, numbers := range(len(self.files)))
@@ -222,8 +221,8 @@ class _Recipe:
 
 
 def _keys(files: FileSet) -> Indices:
-    """A number for each file, which changes with its name, size or stamp."""
-    facts = zip(files.names, files.sizes.tolist(), files.stamps.tolist(), strict=True)
+    """A number for each file, which changes with its name, size, stamp or change time."""
+    facts = zip(files.names, files.sizes.tolist(), (files.stamps ^ files.change_times << 1).tolist(), strict=True)
     return np.frombuffer(b"".join(hashlib.sha256(ascii(own).encode()).digest()[:8] for own in facts), "<i8")
 
 
@@ -245,14 +244,16 @@ def _from_relatives(family: Path, keys: Indices) -> dict[int, Found]:
     return found
 
 
-def _root(files: FileSet) -> str:
-    return files.store.shown(files.root)
-
-
 def _address(kind: str, version: int, files: FileSet) -> tuple[Path, str]:
     """Data that changes in place keeps its path in the cache, so its old index is replaced."""
-    name = fingerprint(kind, version, _root(files), files.names.data, files.names.bounds)
-    return cache_folder("indexes") / f"{name}.index", fingerprint(files.sizes, files.stamps)
+    name = fingerprint(kind, version, files.place, files.names.data, files.names.bounds)
+    stamp = fingerprint(files.sizes, files.stamps, *([files.change_times] if files.local else []))
+    return cache_folder("indexes") / f"{name}.index", stamp
+
+
+def _stored(kind: str, version: int, files: FileSet) -> Arrays | None:
+    path, stamp = _address(kind, version, files)
+    return map_arrays(path, stamp) or restamped(path, stamp, files)
 
 
 def _build_once(path: Path, stamp: str, build: Callable[[], Unjoined]) -> Arrays:

@@ -51,6 +51,7 @@ _START = struct.Struct("<8sQ")
 _NAME, _FACTS = "shard name", "shard facts"  # The facts are its size, its stamp, and its part's start and end.
 _SIZE = "size of "  # Before a name: the rows and the bytes that its value has in the part.
 _PARTS_AT_ONCE = 1024
+_RENAMING_NS = 20_000_000  # From the last write of a file until it takes its name.
 _absent: weakref.WeakKeyDictionary[Store, set[bytes]] = weakref.WeakKeyDictionary()  # A source has its own store.
 
 
@@ -68,7 +69,8 @@ def look_for(files: FileSet, name: str) -> FileSet | None:
 
 def _place(files: FileSet, name: str) -> FileSet:
     nothing = np.zeros(1, np.int64)
-    return dataclasses.replace(files, names=Strings.of([f"{FOLDER}/{name}.index"]), sizes=nothing, stamps=nothing)
+    names = Strings.of([f"{FOLDER}/{name}.index"])
+    return dataclasses.replace(files, names=names, sizes=nothing, stamps=nothing, partners=None)
 
 
 class Published:
@@ -104,10 +106,18 @@ class Published:
         places = {name: row for row, name in enumerate(self._names)}
         rows = np.array([places.get(name, -1) for name in self._files.names])
         same = (self._facts[rows, 0] == self._files.sizes) & (self._facts[rows, 1] == self._files.stamps)
+        same &= ~self._replaced()
         self._head, self._rows, self.covered = head, rows, same & (rows >= 0)
         if (rows >= 0).any() and len(others := np.flatnonzero(~self.covered)):
             first = self._files.names[int(others[0])]
             self.complaint = f"is out of date for {len(others):,} of {len(rows):,} files, such as {first}"
+
+    def _replaced(self) -> np.ndarray:
+        """The local files that changed after the index was written here. In a copy, change times tell nothing."""
+        written = int(self._file.stamps[0])
+        if not self._files.local or abs(int(self._file.change_times[0]) - written) > _RENAMING_NS:
+            return np.zeros(len(self._files), bool)
+        return self._files.change_times > written
 
     def warn(self) -> None:
         if self.complaint and not self._quiet:

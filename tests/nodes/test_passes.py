@@ -44,12 +44,23 @@ def test_a_stored_pass_is_never_stale(lines):
     os.utime(lines, ns=(stamp + 1, stamp + 1))
     assert kept(jl.read_text(lines), version=1) == (251, 500)
     kept(jl.read_text(lines), banned=[], version=1)
-    with pytest.warns(UserWarning, match="no longer agrees.*change version=1"):
-        assert kept(jl.read_text(lines), banned=["9"], version=1)[0] == 200
+    assert kept(jl.read_text(lines), banned=["9"], version=1)[0] == 200
     array = np.arange(500) % 10
     kept(jl.from_arrays({"text": array}), version=1)
     array[1] = 9
     assert kept(jl.from_arrays({"text": array}), version=1) == (251, 500)
+
+
+def test_what_a_function_reads_is_left_to_its_version(lines, tmp_path):
+    def count(**options):
+        return len(jl.read_text(lines).filter(lambda record: record["text"] in allowed.read_text(), **options))
+
+    (allowed := tmp_path / "allowed").write_text("1")
+    assert count() == 50 and not list(tmp_path.glob("cache/passes/*.index"))
+    assert count(version=1) == 50
+    allowed.write_text("12345")
+    with pytest.warns(UserWarning, match="no longer agrees.*change version=1"):
+        assert count(version=1) == 250
 
 
 def test_a_damaged_pass_is_made_again(lines, tmp_path):

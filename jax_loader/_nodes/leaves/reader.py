@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
+from jax_loader._fingerprint.data import Unknown
+from jax_loader._fingerprint.libraries import is_library_class
 from jax_loader._state.cursor import Identity
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import FileSet
@@ -112,7 +114,8 @@ class Reader(abc.ABC):
 
         States sample the `Data` in this order, so the order never changes.
         """
-        return (self,)
+        # A user's reader is followed as any of their code is. Ours keep their files out of sight.
+        return (Unknown(f"the files of {self.kind}") if is_library_class(type(self)) else self,)
 
 
 class FileReader(Reader):

@@ -15,7 +15,7 @@ from jax_loader._base.processes import usable_cores
 from jax_loader._base.ray_cluster import import_ray
 from jax_loader._cli.printing import print_facts, print_json
 from jax_loader._cli.recognition import add_source_arguments, recognise
-from jax_loader._formats.manifest.reader import is_sheet
+from jax_loader._formats.manifest.table_files import is_sheet
 from jax_loader._storage import scanning
 from jax_loader._storage.index import publishing
 from jax_loader._storage.listing import find_files
@@ -49,9 +49,14 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--{others[0].replace('_', '-')} is not for {reading.format} data. Leave it out")
     reading = reading._replace(arguments=reading.arguments | settings)
     with scanning.on_workers(_mapper(args)), publishing() as written:
-        records = sum(len(own.open()) for own in list(map(reading.split, reading.splits)) or [reading])
+        parts = reading.each_split(lambda part: len(part.open()))
+    records = sum(count for _, count in parts.values())
     sizes = {file.path(0): file.size(0) for file in written}
-    report = {"records": records, "code": reading.code(), "bytes": sum(sizes.values())}
+    report = {
+        "records": records,
+        "code": max(parts.values(), key=lambda part: part[1])[0].code(),
+        "bytes": sum(sizes.values()),
+    }
     if args.json:
         print_json(report | {"written": list(sizes)})
     else:

@@ -51,10 +51,9 @@ def _refuse_reading_flags(args: argparse.Namespace) -> None:
 
 
 def _dataset(reading: Reading) -> dict[str, Any]:
-    splits = {name: len(reading.split(name).whole()) for name in reading.splits}
-    if splits:
-        reading = reading.split(max(splits, key=splits.__getitem__))
-    records = reading.open()
+    parts = reading.each_split(Reading.open)
+    splits = {name: len(source) for name, (_, source) in parts.items() if name}
+    reading, records = max(parts.values(), key=lambda part: len(part[1]))
     # Samples from all over a TFDS dataset would have their shards scanned.
     head = records[:_TFDS_SAMPLED] if reading.format == "tfds" else records
     source = reading.steps_of(head)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax_loader as jl
 from jax_loader._base.checks import require
+from jax_loader._formats.finding.data_files import SeveralSplits
 from jax_loader._storage.listing import find_files, is_url
 from jax_loader._storage.remote import redact
+
+T = TypeVar("T")
 
 NETCDF = r"\.(nc4?|cdf|netcdf)$"
 WITH_SPLITS = ("tfds", "huggingface")
@@ -24,6 +26,7 @@ class Reading(NamedTuple):
     arguments: dict[str, Any]
     storage_options: dict[str, Any] | None
     splits: Sequence[str] = ()  # Such as train and val, which are read one at a time.
+    chosen: Sequence[str] = ()  # The paths or patterns to read, if not all of `path`.
 
     def open(self, **more: Any) -> jl.Source:
         if self.format == "netcdf":
@@ -32,19 +35,34 @@ class Reading(NamedTuple):
         if self.format in WITH_SPLITS and "split" not in self.arguments | more:
             raise ValueError(f"{redact(self.path)} has the splits {', '.join(self.splits)}. Choose with --split")
         reader = getattr(jl, f"read_{self.format}")
-        source: jl.Source = reader(self.path, **self.arguments, **more, storage_options=self.storage_options)
+        source: jl.Source = reader(
+            self.chosen or self.path, **self.arguments, **more, storage_options=self.storage_options
+        )
         return source
 
     def whole(self) -> jl.Source:
         """Every file, where labels and splits do not matter."""
         if self.format in WITH_SPLITS and self.splits:
             return self.open(split="all")
-        return self.open(classes=[]) if self.format in ("images", "audio", "videos") else self.open()
+        unlabelled: dict[str, Any] = {"classes": []} if self.format in ("images", "audio", "videos") else {}
+        try:
+            return self.open(**unlabelled)
+        except SeveralSplits as error:
+            return self._replace(chosen=error.everything).open(**unlabelled)
+
+    def each_split(self, use: Callable[[Reading], T]) -> dict[str, tuple[Reading, T]]:
+        """By name, each split and `use` of it. Data that has no splits is one, whose name is empty."""
+        if self.format in WITH_SPLITS and self.splits:
+            parts = {name: self.split(name) for name in self.splits}
+        else:
+            try:
+                return {"": (self, use(self))}
+            except SeveralSplits as error:
+                parts = {name: self._replace(chosen=paths, splits=()) for name, paths in error.splits.items()}
+        return {name: (part, use(part)) for name, part in parts.items()}
 
     def split(self, name: str) -> Reading:
-        if self.format in WITH_SPLITS:
-            return self._replace(arguments={"split": name, **self.arguments}, splits=())
-        return self._replace(path=posixpath.join(self.path, name), splits=())
+        return self._replace(arguments={"split": name, **self.arguments}, splits=())
 
     def steps_of(self, source: jl.Source) -> jl.Source:
         """An RLDS dataset's steps, which are what is decoded and trained on. Any other source stays as it is."""
@@ -66,7 +84,8 @@ class Reading(NamedTuple):
             return f"jl.concat([{call.replace('{}', 'file', 1)} for file in {files!r}])"
         arguments = [f"{name}={value!r}" for name, value in self.arguments.items()]
         arguments += ["storage_options=options"] * bool(self.storage_options)
-        return f"jl.read_{self.format}({', '.join([repr(redact(self.path)), *arguments])})"
+        paths = list(map(redact, self.chosen or [self.path]))
+        return f"jl.read_{self.format}({', '.join([repr(paths if len(paths) > 1 else paths[0]), *arguments])})"
 
 
 def open_netcdf(file: str) -> Any:

@@ -17,6 +17,7 @@ from jax_loader._formats.exif import Orientation, orientation_of, without_orient
 from jax_loader._formats.finding.data_files import refuse_pointers, suffix_of
 from jax_loader._formats.finding.siblings import sibling_files
 from jax_loader._formats.linked_files import find_listed, portable, require_some, storable
+from jax_loader._formats.record_names import file_names
 from jax_loader._images.header import declared_size, format_of
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
@@ -91,10 +92,10 @@ class CocoReader(FileReader):
         self._index = dataset_index(f"coco {bool(crowd)}", 3, file, functools.partial(_build, bool(crowd)))
         self.bounds = bounds_of([len(self._index["ids"])])
         self._number_categories(classes)
-        folder, file_names = DatasetFolder(images, options, trust_paths), list(self._index["file_names"])
-        folder.check(file_names, file.path(0))
-        self._images = find_listed(images, file_names, options)
-        if not all(map(str.isascii, file_names)):  # Other spellings of these may have been found.
+        folder, names = DatasetFolder(images, options, trust_paths), list(self._index["file_names"])
+        folder.check(names, file.path(0))
+        self._images = find_listed(images, names, options)
+        if not all(map(str.isascii, names)):  # Other spellings of these may have been found.
             folder.check_links(self._images)
         require_some(self._images, lambda _: file.path(0), "images")
 
@@ -145,7 +146,7 @@ class CocoReader(FileReader):
         return self._images.names[index]
 
     def _record_names(self, indices: Indices) -> list[str]:
-        return [self.key(index) for index in indices.tolist()]
+        return file_names(self._images, indices)
 
     def _classes_by_field(self) -> dict[str, tuple[str, ...]]:
         return {"labels": self.classes or ()}

@@ -8,6 +8,7 @@ from jax_loader._base.errors import escaping_errors
 from jax_loader._formats.classes import checked_classes
 from jax_loader._formats.finding.data_files import find_data, starting_with
 from jax_loader._formats.folder_labels import label_by_folder
+from jax_loader._formats.record_names import file_names
 from jax_loader._images.containers import VideoFile
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._source import Source, source_of
@@ -83,7 +84,7 @@ class FolderReader(FileReader):
         return self.files.names[index]
 
     def _record_names(self, indices: Indices) -> list[str]:
-        return [self.key(index) for index in indices.tolist()]
+        return file_names(self.files, indices)
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         return self.files.sizes[indices] if field == self._field else None

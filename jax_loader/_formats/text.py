@@ -65,6 +65,9 @@ class TextReader(PagedReader):
     def _depends_on(self) -> tuple[Any, ...]:
         return (self.files, self._settings)
 
+    def _sequence_starts(self) -> Indices:
+        return self.bounds[:-1]
+
     def fields(self) -> Mapping[str, Kind]:
         return {"text": "text"}
 

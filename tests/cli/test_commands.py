@@ -46,7 +46,6 @@ SHARED = {
 
 
 @pytest.mark.parametrize("path", SHARED)
-@pytest.mark.filterwarnings("ignore:.* holds several splits")
 def test_inspect_recognises_real_data_and_its_code_runs(cli, shared, path):
     report = cli("inspect", shared / path, "--json")
     assert (report["format"], report["records"]) == SHARED[path]
@@ -156,3 +155,14 @@ def test_doctor_names_the_build_of_dali_that_matches_jax(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(AssertionError, match=r'DALI for CUDA 12. Run: pip uninstall .* install "nvidia-dali-cuda130>='):
         doctor_checks.CHECKS["DALI's build matches JAX's"]()
+
+
+def test_commands_take_the_splits_of_plain_files_one_by_one(cli, tmp_path):
+    for name, count in {"a-train-0": 30, "a-train-1": 10, "a-test-0": 3}.items():
+        (tmp_path / f"{name}.txt").write_text("line\n" * count)
+    report = cli("inspect", tmp_path, "--json")
+    assert report["splits"] == {"test": 3, "train": 40}
+    exec(report["code"], names := {})
+    assert len(names["source"]) == 40
+    assert cli("check", tmp_path, "--json") == {"records": 43, "bad": []}
+    assert cli("index", tmp_path, "--workers", 0, "--json")["records"] == 43

@@ -143,3 +143,35 @@ def test_a_damaged_pair(tmp_path, suffix, damage, cause):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(LoaderError, match=rf"a\.idx .*{cause}"):
         read_tokens(tmp_path, None)
+
+
+@pytest.mark.parametrize(("length", "overlap"), [(1, 0), (4, 0), (4, 1), (5, 3), (40, 1)])
+def test_padded_tails_mark_every_token_once(tmp_path, length, overlap):
+    files = np.split(np.arange(1, 46, dtype=np.uint16), np.cumsum([0, 1, 2, 3, 4, 5, 6, 7, 8]))
+    for number, values in enumerate(files):
+        values.tofile(tmp_path / f"{number}.bin")
+    found = rows(reader := reader_of(tmp_path, length, "uint16", overlap, tail="pad", pad_value=-1))
+    values, marked = (np.array([row[name] for row in found]) for name in ("tokens", "loss_mask"))
+    assert values[marked].tolist() == list(range(1, 46))
+    assert marked.any(1).all()
+    assert [row for row in values.tolist() if -1 not in row] == (
+        tokens(tmp_path, length, "uint16", overlap) if length < 10 else []
+    )
+    assert reader.lengths(np.arange(len(found)), "tokens").tolist() == [length] * len(found)
+
+
+def test_an_epoch_with_padded_tails_scores_every_target(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(18))
+    with read_tokens(tmp_path / "a.npy", 4 + 1, overlap=1, tail="pad").compiled(4, last_batch="pad") as loader:
+        batches = [batch for batch, _ in loader.epoch(loader.init())]
+    targets = [np.asarray(batch["tokens"])[:, 1:][np.asarray(batch["loss_mask"])[:, 1:]] for batch in batches]
+    assert np.concatenate(targets).tolist() == list(range(1, 18))
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "message"),
+    [(None, {"tail": "pad"}, "whole documents"), (4, {"tail": True}, "one of"), (4, {"pad_value": 1}, "tail='pad'")],
+)
+def test_tail_settings_that_cannot_apply_are_refused(tmp_path, length, options, message):
+    with pytest.raises(ValueError, match=message):
+        read_tokens(write_megatron(tmp_path / "a"), length, **options)

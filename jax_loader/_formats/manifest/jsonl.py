@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import MISSING, Column, Columns, Indices
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord, LoaderError, isolate_bad_rows
 from jax_loader._formats.arrow.schema import FieldType, merged
 from jax_loader._formats.linked_files import storable
 from jax_loader._formats.manifest.json_array import ArrayItems
@@ -31,6 +31,7 @@ from jax_loader._storage.unpack import Unpacked
 
 Texts = Lines | ArrayItems  # The JSON text of each record.
 _LINES = JsonLayout()
+_RECORDS_AT_ONCE = 1024
 _LONG_NUMBER = re.compile(r"\d[\d.]{15}|[eE]\+?\d{3}")
 _ANYTHING = FieldType("object")
 _SCALARS = {
@@ -80,10 +81,25 @@ class JsonLines:
     def key(self, index: int) -> str:
         return self._lines.key(index)
 
-    def texts(self, name: str) -> Strings:
+    def is_nested(self, name: str) -> bool:
+        """Whether some of its values are lists, or they differ in type."""
         holds = self._types[name][0]
-        if holds.depth or holds.kind == "object":
-            raise ValueError(f"{name!r} does not hold one path or label in each record. Convert it with .map instead")
+        return bool(holds.depth) or holds.kind == "object"
+
+    def values(self, name: str) -> Iterator[Any]:
+        """Of every record, as parsed. A bad record gives `None`, and is reported when it is read."""
+
+        def parsed(indices: Indices, rows: slice) -> list[Any]:
+            return [self._parse(text).get(name) for text in self._lines.read(indices[rows])]
+
+        for start in range(0, len(self._lines), _RECORDS_AT_ONCE):
+            indices = np.arange(start, min(start + _RECORDS_AT_ONCE, len(self._lines)))
+            for _, found in isolate_bad_rows(functools.partial(parsed, indices), len(indices)):
+                yield from [None] if isinstance(found, Exception) else found
+
+    def texts(self, name: str) -> Strings:
+        if self.is_nested(name):
+            raise ValueError(f"{name!r} does not hold one label in each record. Convert it with .map instead")
         return self._index[f"texts {name!a}"]  # type: ignore[no-any-return]
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:

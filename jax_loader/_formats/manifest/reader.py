@@ -3,27 +3,24 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
-from jax_loader._base.errors import LoaderError, escaping_errors
+from jax_loader._base.columns import Columns, Indices, Kind, Wanted, to_records
+from jax_loader._base.errors import LoaderError, escaping_errors, isolate_bad_rows
 from jax_loader._formats.classes import checked_classes
 from jax_loader._formats.finding.siblings import sibling_files
-from jax_loader._formats.linked_files import beside, find_listed, folder_of, portable, require_some
 from jax_loader._formats.manifest.csv_header import Dialect
 from jax_loader._formats.manifest.csv_table import CsvTable
 from jax_loader._formats.manifest.jsonl import JsonLines
 from jax_loader._formats.manifest.labels import Labels
+from jax_loader._formats.manifest.linked_column import LinkedColumn
 from jax_loader._formats.manifest.table_files import find_tables, is_table, json_layout
-from jax_loader._formats.manifest.table_files import is_sheet as is_sheet
+from jax_loader._formats.record_names import content_name, file_names
 from jax_loader._formats.text_encoding import checked_encoding
 from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
-from jax_loader._storage.arrays import locate
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, Path, Paths
@@ -55,7 +52,8 @@ def read_manifest(
     Args:
         path: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. Files may be compressed with
             gzip, zstd, bzip2 or xz.
-        files: Columns that hold paths. Each arrives as that file's bytes.
+        files: Columns that hold paths. Each arrives as that file's bytes. If any record has a list of paths, every
+            record gives a list of bytes, which may be empty.
         root: The folder that those paths are relative to. By default, the manifest's own.
         label: A column of class names, to arrive as int32 numbers that index `.classes`. Integers keep their values.
             With `classes` it defaults to `"label"`.
@@ -110,7 +108,7 @@ class ManifestReader(FileReader):
         super().__init__(files)
         self._table, self._dialect = _open(Unpacked(files), dialect, exact=exact), dialect
         self.bounds = self._table.bounds
-        self._linked: dict[str, tuple[FileSet, Indices]] = {}  # A column's files, and the rows that name one.
+        self._linked: dict[str, LinkedColumn] = {}
         self._labels: dict[str, Labels] = {}
         for name in dialect.text:
             self._field(name, "text")
@@ -138,30 +136,49 @@ class ManifestReader(FileReader):
             ) from None
 
     def _depends_on(self) -> tuple[Any, ...]:
-        linked = [self._linked[name][0] for name in sorted(self._linked)]
+        linked = [self._linked[name].files for name in sorted(self._linked)]
         return (self.files, *linked, self._dialect, {field: labels.numbers for field, labels in self._labels.items()})
 
     def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
         numbered = {field: labels.classes for field, labels in self._labels.items() if labels.classes is not None}
         return numbered if self._labels else super()._classes_by_field()
 
+    def _sequence_starts(self) -> Indices:
+        return self.bounds[:-1]
+
     def _record_names(self, indices: Indices) -> Sequence[str] | None:
         """The path of each record's first file, so that correcting a label does not move it to another split."""
-        field, (_, rows) = next(iter(self._linked.items()), ("", (None, ())))
-        return list(map(portable, self._table.texts(field).take(indices))) if field and len(rows) == len(self) else None
+        if (column := next(iter(self._linked.values()), None)) is None:
+            return None
+        named = column.counts(indices) > 0
+        paths = iter(file_names(column.files, column.bounds[indices[named]]))
+        others = self._content_names(indices[~named])
+        return [next(paths if has_file else others) for has_file in named.tolist()]
+
+    def _content_names(self, indices: Indices) -> Iterator[str]:
+        fields = tuple(name for name in self._table.kinds if name != next(iter(self._linked)))
+        for rows, columns in isolate_bad_rows(lambda rows: self._table.read(indices[rows], fields), len(indices)):
+            if isinstance(columns, Exception):  # The step that holds it reports it.
+                yield ""
+            else:
+                yield from map(content_name, to_records(columns, rows.stop - rows.start))
 
     def identity(self) -> Identity:
         records, names, sizes = super().identity()
-        return Identity(records, names, digest(sizes, *(self._linked[name][0].sizes for name in sorted(self._linked))))
+        return Identity(
+            records, names, digest(sizes, *(self._linked[name].files.sizes for name in sorted(self._linked)))
+        )
 
     def fields(self) -> Mapping[str, Kind]:
-        linked: dict[str, Kind] = dict.fromkeys(self._linked, "bytes")
+        linked: dict[str, Kind] = {name: "object" if it.has_lists else "bytes" for name, it in self._linked.items()}
         return {**self._table.kinds, **dict.fromkeys(self._labels, "number"), **linked}
 
     def key(self, index: int) -> str:
         return self._table.key(index)
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
+        if (column := self._linked.get(field)) is not None:
+            return column.counts(indices) if column.has_lists else None
         return self._table.lengths(indices, field)
 
     def expect_blocks(self, block: int) -> Reader:
@@ -175,7 +192,7 @@ class ManifestReader(FileReader):
         names = tuple(self._table.kinds) if wanted is None else wanted
         columns = self._table.read(indices, names)
         for name in self._linked.keys() & names:
-            columns[name] = self._read_linked(name, indices)
+            columns[name] = self._linked[name].read(indices)
         return columns | {name: labels.take(indices) for name, labels in self._labels.items() if name in names}
 
     def _field(self, name: str, argument: str) -> str:
@@ -188,22 +205,8 @@ class ManifestReader(FileReader):
 
     def link(self, column: str, root: Path | None, options: Options) -> None:
         """Makes a column of paths arrive as those files' bytes."""
-        texts = self._table.texts(field := self._field(column, "files"))
-        rows = np.flatnonzero(np.diff(texts.bounds))
-        names = [portable(name) for name in texts if name]
-        if root is None and any("/" in name for name in self.files.names):
-            names = list(map(functools.partial(beside, self.files), locate(self.bounds, rows).tolist(), names))
-        linked = find_listed(folder_of(self.files) if root is None else root, names, options)
-        require_some(linked, lambda at: self.key(int(rows[at])), "root=")
-        self._linked[field] = linked, rows
-
-    def _read_linked(self, name: str, indices: Indices) -> Column:
-        linked, rows = self._linked[name]
-        if len(rows) == len(self):
-            return linked.read_files(indices)
-        first, named = np.searchsorted(rows, indices), np.searchsorted(rows, indices, "right")
-        found = iter(linked.read_files(first[named > first]))
-        return [next(found) if here else None for here in (named > first).tolist()]
+        field = self._field(column, "files")
+        self._linked[field] = LinkedColumn(self._table, self.files, self._dialect, field, root, options)
 
 
 def _names(names: Sequence[str], argument: str) -> tuple[str, ...]:

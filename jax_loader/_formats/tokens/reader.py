@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from jax_loader._base.checks import whole_number
-from jax_loader._base.columns import Columns, Indices, Kind, Wanted, empty_aligned
+from jax_loader._base.checks import one_of, whole_number
+from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned
 from jax_loader._base.errors import BadRecord, escaping_errors
 from jax_loader._formats.shards import PagedReader
 from jax_loader._formats.tokens.layout import Layout, layouts_of, megatron_index, token_files
@@ -27,6 +27,8 @@ def read_tokens(
     *,
     dtype: DTypeLike | None = None,
     overlap: int = 0,
+    tail: Literal["drop", "pad"] = "drop",
+    pad_value: int = 0,
     storage_options: Options = None,
 ) -> Source:
     """Records with a `tokens` field, from flat token files, `.npy` files or Megatron `.bin` and `.idx` pairs.
@@ -34,20 +36,34 @@ def read_tokens(
     Args:
         paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. A Megatron pair may be
             named by either file, or by the path without the extension.
-        length: The tokens in each record, as int32. A window never spans two files, so each file's last partial
-            window is left out. `None` gives the whole documents of a Megatron pair, or the rows of a 2-D `.npy`.
+        length: The tokens in each record, as int32. A window never spans two files. `None` gives the whole documents
+            of a Megatron pair, or the rows of a 2-D `.npy`.
         dtype: How a file without a header or index stores its tokens, such as `"uint16"`.
         overlap: How many tokens each window shares with the next. With `length=n + 1, overlap=1`, `tokens[:-1]` and
             `tokens[1:]` are `n` inputs and their targets, and no target is skipped.
+        tail: `"drop"` leaves out each file's last partial window. `"pad"` fills it with `pad_value`, and adds a
+            `loss_mask` field that is true once for every token: it is false on padding, and on tokens that the
+            window before had too.
+        pad_value: The token that pads a tail.
         storage_options: Passed to the fsspec file system.
     """
-    return source_of(TokenReader(paths, length, dtype, overlap, storage_options))
+    padded = one_of("tail", tail, ("drop", "pad")) == "pad"
+    if padded and length is None:
+        raise ValueError("tail='pad' is for windows, and length=None gives whole documents. Use .pad or .pack on those")
+    if pad_value != 0 and not padded:
+        raise ValueError("pad_value has no effect unless tails are padded. Pass tail='pad' too")
+    padding = whole_number("pad_value", pad_value, -(2**31), 2**31 - 1) if padded else None
+    return source_of(TokenReader(paths, length, dtype, overlap, storage_options, padding))
 
 
 class TokenReader(PagedReader):
     kind = "read_tokens"
 
-    def __init__(self, paths: Paths, length: int | None, dtype: Any, overlap: int, options: Options) -> None:
+    def __init__(
+        self, paths: Paths, length: int | None, dtype: Any, overlap: int, options: Options, padding: int | None = None
+    ) -> None:
+        """With `padding`, that token fills each file's last partial window."""
+        self._padding = padding
         self._length = None if length is None else whole_number("length", length, 1)
         self._overlap = whole_number("overlap", overlap, 0, (self._length or 1) - 1)
         self._traits = ReaderTraits(overlaps=self._overlap > 0)
@@ -81,7 +97,8 @@ class TokenReader(PagedReader):
             self._spans = np.array([layout.row or usual.row for layout in layouts])
         else:
             self._spans = np.full(len(files), self._length)
-        self.bounds = bounds_of(np.maximum(tokens - self._overlap, 0) // (self._spans - self._overlap))
+        self._tokens, fresh, stride = tokens, np.maximum(tokens - self._overlap, 0), self._spans - self._overlap
+        self.bounds = bounds_of(fresh // stride if padding is None else np.maximum(-(fresh // -stride), tokens > 0))
         if length is not None and not len(self):
             raise ValueError(f"length={length}, but the longest file in {self.location} has {tokens.max():,} tokens")
 
@@ -90,21 +107,27 @@ class TokenReader(PagedReader):
         return Identity(records, names, digest(sizes, self._length or 0, self._overlap, self._widths))
 
     def fields(self) -> Mapping[str, Kind]:
-        return {"tokens": "number"}
+        return {"tokens": "number"} if self._padding is None else {"tokens": "number", "loss_mask": "number"}
 
     def key(self, index: int) -> str:
         numbers, starts, stops = self._places(np.array([index]))
         return f"{self.files.path(int(numbers[0]))}, tokens {starts[0]} to {stops[0]}"
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
-        if field != "tokens":
+        if field not in self.fields():
             return None
         _, starts, stops = self._places(indices)
-        return stops - starts
+        return stops - starts if self._length is None else np.full(len(indices), self._length)
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
-        if wanted is not None and "tokens" not in wanted:
-            return {}
+        columns = {"tokens": self._read_tokens(indices)} if wanted is None or "tokens" in wanted else {}
+        if self._padding is not None and (wanted is None or "loss_mask" in wanted):
+            _, starts, stops = self._places(indices)
+            places, repeated = np.arange(self._length or 0), self._overlap * (starts > 0)
+            columns["loss_mask"] = (repeated[:, None] <= places) & (places < (stops - starts)[:, None])
+        return columns
+
+    def _read_tokens(self, indices: Indices) -> Column:
         numbers, starts, stops = self._extents(indices)
         refuse_oversized(stops - starts)
         if len(self._distinct) == 1 and not self._pages:
@@ -114,16 +137,21 @@ class TokenReader(PagedReader):
             stored = self._pages.read(indices, self._extents, fetch) if self._pages else fetch(numbers, starts, stops)
             rows = list(map(np.frombuffer, stored, map(self._dtypes.__getitem__, numbers.tolist())))
         if self._length is None and self._as_stored:
-            return {"tokens": rows}
+            return rows
         counts = (stops - starts) // self._widths[numbers]
         joined = _as_int32(rows, int(counts.sum()), all(map(_fits, self._distinct)))
-        if self._length is not None:
-            return {"tokens": joined.reshape(len(rows), self._length)}
-        bounds = bounds_of(counts).tolist()
-        return {"tokens": [joined[start:stop] for start, stop in itertools.pairwise(bounds)]}
+        if self._length is None:
+            return [joined[start:stop] for start, stop in itertools.pairwise(bounds_of(counts).tolist())]
+        if len(joined) == len(rows) * self._length:
+            return joined.reshape(len(rows), self._length)
+        padded = empty_aligned((len(rows), self._length), np.int32)
+        padded[...] = self._padding
+        padded[np.arange(self._length) < counts[:, None]] = joined
+        return padded
 
     def _depends_on(self) -> tuple[Any, ...]:
-        return (self.files, self._indexes, [dtype.str for dtype in self._dtypes], self._length, self._overlap)
+        dtypes = [dtype.str for dtype in self._dtypes]
+        return (self.files, self._indexes, dtypes, self._length, self._overlap, self._padding)
 
     def _sequence_starts(self) -> Indices:
         return self.bounds[:-1]
@@ -142,7 +170,7 @@ class TokenReader(PagedReader):
             bounds, at = self._documents["bounds"], indices + numbers  # Each file has one more bound than documents.
             return numbers, bounds[at], bounds[at + 1]
         starts = (indices - self.bounds[numbers]) * (self._spans[numbers] - self._overlap)
-        return numbers, starts, starts + self._spans[numbers]
+        return numbers, starts, np.minimum(starts + self._spans[numbers], self._tokens[numbers])
 
 
 def _fits(dtype: np.dtype[Any]) -> bool:

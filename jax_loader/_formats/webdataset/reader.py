@@ -49,6 +49,9 @@ class WebDatasetReader(ShardReader):
     def _record_names(self, indices: Indices) -> list[str]:
         return [self._members.key(*self.place(index)) for index in indices.tolist()]
 
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (self.files, self._members.fields)
+
     def _with_views(self) -> Reader:
         (reader := copy.copy(self))._views = True
         return reader

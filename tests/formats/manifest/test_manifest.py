@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import unicodedata
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from jax_loader._base.errors import LoaderError, RecordError
 from jax_loader._formats.manifest.reader import read_manifest
-from tests.formats.tables import records
+from tests.formats.tables import records, rows
 
 
 @pytest.fixture(params=["csv", "jsonl"])
@@ -151,3 +152,60 @@ def test_a_misspelt_label_does_not_become_a_class(manifest, other):
 def test_wrong_arguments(manifest, options, error, message):
     with pytest.raises(error, match=message):
         read_manifest(manifest(path=["a"]), **options)
+
+
+def test_lists_of_paths_give_lists_of_bytes(manifest, tmp_path):
+    lists = [["a.jpg", "it's.jpg", "a.jpg"], [], "a.jpg", None, ["it's.jpg"]]
+    for folder in "xy":
+        manifest(f"{folder}/rows", images=lists, id=range(5))
+        for name in "a", "it's":
+            (tmp_path / folder / f"{name}.jpg").write_text(folder + name[0])
+    source = pickle.loads(pickle.dumps(read_manifest(tmp_path, files=["images"])))
+    expected = [own for x in (b"x", b"y") for own in ([x + b"a", x + b"i", x + b"a"], [], [x + b"a"], [], [x + b"i"])]
+    assert [row["images"] for row in rows(source._node.reader)] == expected
+    assert source._node.reader.lengths(np.arange(10), "images").tolist() == list(map(len, expected))
+    with source.map(lambda record: {"size": len(b"".join(record["images"]))}).compiled(5) as loader:
+        assert loader.step(loader.init())[0]["size"].tolist() == [6, 0, 2, 0, 2]
+
+
+@pytest.mark.parametrize("cell", ['["a", "b"]', "['a', 'b']", "['a' 'b']", "['a'\n 'b']"])
+def test_a_list_in_a_cell_as_json_pandas_or_numpy_writes_it(tmp_path, cell):
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["id", "images"], [1, cell]])
+    assert read_manifest(tmp_path / "rows.csv", files=["images"])[0]["images"] == [b"a", b"b"]
+
+
+def test_faults_in_a_list_of_paths_name_their_line(manifest, tmp_path):
+    (tmp_path / "a.jpg").write_text("a")
+    source = read_manifest(manifest(images=[["a.jpg"], ["a.jpg", "b.jpg"]], id=[1, 2]), files=["images"])
+    assert source[0]["images"] == [b"a"]
+    with pytest.raises(RecordError, match=r"line 3.*b\.jpg does not exist"):
+        source[1]
+    with pytest.raises(LoaderError, match="line 3: 'images' is not a path or a list of paths"):
+        read_manifest(manifest("other", images=[["a.jpg"], ["a.jpg", 7, "a.jpg"]], id=[1, 2]), files=["images"])
+
+
+def test_a_bad_line_among_lists_of_paths_is_one_bad_record(tmp_path):
+    (tmp_path / "a").write_text("a")
+    (tmp_path / "rows.jsonl").write_text('{"images": []}\n{"images": [\n{"images": ["a"]}\n')
+    source = read_manifest(tmp_path / "rows.jsonl", files=["images"])
+    assert (source[0], source[2]) == ({"images": []}, {"images": [b"a"]})
+    with pytest.raises(RecordError, match=r"line 2.*not valid JSON"):
+        source[1]
+
+
+def test_a_record_keeps_its_name_when_the_manifest_changes(manifest, tmp_path):
+    def names(name, **columns):
+        reader = read_manifest(manifest(name, **columns), files=["path"])._node.reader
+        return reader._record_names(np.arange(len(reader)))
+
+    for name in "a", "é":
+        (tmp_path / name).write_text(name)
+    assert names("full", path=["a", "é"], x=[1, 2]) == ["a", "é"]
+    before = names("before", path=["a", "é", None, None], x=[1, 2, 3, 4])
+    paths = [[], [str(tmp_path / "a")], [unicodedata.normalize("NFD", "./é"), "a"], [], []]
+    after = names("after", path=paths, x=[0.5, 9, 9, 3, 4], note=["new", None, None, None, None])
+    assert len(set(before)) == 4
+    assert after[1:] == before

@@ -35,9 +35,7 @@ class Reading(NamedTuple):
         if self.format in WITH_SPLITS and "split" not in self.arguments | more:
             raise ValueError(f"{redact(self.path)} has the splits {', '.join(self.splits)}. Choose with --split")
         reader = getattr(jl, f"read_{self.format}")
-        source: jl.Source = reader(
-            self.chosen or self.path, **self.arguments, **more, storage_options=self.storage_options
-        )
+        source: jl.Source = reader(self._paths(), **self.arguments, **more, storage_options=self.storage_options)
         return source
 
     def whole(self) -> jl.Source:
@@ -84,8 +82,11 @@ class Reading(NamedTuple):
             return f"jl.concat([{call.replace('{}', 'file', 1)} for file in {files!r}])"
         arguments = [f"{name}={value!r}" for name, value in self.arguments.items()]
         arguments += ["storage_options=options"] * bool(self.storage_options)
-        paths = list(map(redact, self.chosen or [self.path]))
-        return f"jl.read_{self.format}({', '.join([repr(paths if len(paths) > 1 else paths[0]), *arguments])})"
+        shown = redact(paths) if isinstance(paths := self._paths(), str) else list(map(redact, paths))
+        return f"jl.read_{self.format}({', '.join([repr(shown), *arguments])})"
+
+    def _paths(self) -> str | Sequence[str]:
+        return self.chosen[0] if len(self.chosen) == 1 else self.chosen or self.path
 
 
 def open_netcdf(file: str) -> Any:

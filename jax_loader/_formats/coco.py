@@ -84,8 +84,8 @@ class CocoReader(FileReader):
     ) -> None:
         file = find_files(annotations, options, keep=_is_json, what="COCO annotation files")
         if len(file) > 1:
-            names = ", ".join(file.names.take(np.arange(min(len(file), 6))))
-            raise ValueError(f"annotations must be one file, but {file.location} has {len(file)}: {names}")
+            first = ", ".join(file.names.take(np.arange(min(len(file), 6))))
+            raise ValueError(f"annotations must be one file, but {file.location} has {len(file)}: {first}")
         refuse_pointers(file)
         super().__init__(file)
         self._ragged, self._exif = ("boxes", "labels", "crowd") if crowd else ("boxes", "labels"), exif

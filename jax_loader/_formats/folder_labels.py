@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jax_loader._base.threads import run_all
 from jax_loader._formats.classes import Classes, advice_for, counted_up, like_training, some
+from jax_loader._formats.finding.data_files import SeveralSplits
 from jax_loader._formats.finding.siblings import entries_of, sibling_folders
 from jax_loader._formats.finding.split_names import mention_in
 from jax_loader._storage.arrays import decode, encode
@@ -108,12 +109,18 @@ def _refuse_wrapper(files: FileSet, classes: Sequence[str]) -> None:
     if len(classes) > 1:
         return
     inner, mention = {_top(name.partition("/")[2]) for name in files.names}, mention_in(classes[0])
-    if (len(inner) > 1 and all(inner)) or (mention and not mention.rest):
-        raise ValueError(
+    is_split = mention is not None and not mention.rest
+    if is_split or (len(inner) > 1 and all(inner)):
+        path = posixpath.join(files.store.shown(files.root), classes[0])
+        message = (
             f"{files.location} has only the folder {classes[0]!r}, which seems to be a whole dataset or split rather "
-            f"than a class. Read {posixpath.join(files.store.shown(files.root), classes[0])!r}. "
-            f"If it is a class, pass classes={list(classes)}"
+            f"than a class. Read {path!r}. If it is a class, pass classes={list(classes)}"
         )
+        if not is_split:
+            raise ValueError(message)
+        error = SeveralSplits(message)
+        error.splits, error.everything = {classes[0]: [path]}, [path]
+        raise error
 
 
 def _top(name: str) -> str:

@@ -56,7 +56,9 @@ class FolderReader(FileReader):
         lookalike = starting_with(media.magic)
         super().__init__(find_data(root, options, keep=keep, what=what, lookalike=lookalike, classes=listed or ()))
         labelled = label_by_folder(self.files, listed, keep)
-        self.classes, self._labels, self._changed_default = labelled or (None, None, None)
+        self._labels = None if labelled is None else labelled.labels
+        if labelled is not None:
+            self.classes, self._changed_default = labelled.classes, labelled.changed_default
         self.kind, self._field = media.kind, media.field
 
     def __len__(self) -> int:

@@ -94,13 +94,11 @@ def list_files(
     sizes, stamps = np.array([found[name] for name in names], np.int64).T.copy()
     whole_folder = not _is_several(paths) and targets == [(to_path(texts[0]), [])]
     row_of = {name: row for row, name in enumerate(names)} if searched and len(targets) > 1 else None
-    searches = [
-        Search(
-            *where, np.array(sorted(map(row_of.__getitem__, kept)), int) if row_of else np.arange(len(names)), others
-        )
-        for *where, kept, others in searched
-        if not (kept and named.issuperset(kept))
-    ]
+    searches = []
+    for shown, folder, glob, kept, left in searched:
+        if not (kept and named.issuperset(kept)):
+            rows = np.array(sorted(map(row_of.__getitem__, kept)), int) if row_of else np.arange(len(names))
+            searches.append(Search(shown, folder, glob, rows, left))
     return FileSet(store, root, Strings.of(names), sizes, stamps, location, whole_folder), searches
 
 

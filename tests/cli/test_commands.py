@@ -38,7 +38,7 @@ SHARED = {
     "rlds/bridge_dataset": ("tfds", 25),
     "arrow/hf_pusht_image": ("arrow", 161),
     "parquet/hf_audio": ("parquet", 300),
-    "parquet/c4": ("parquet", 240),
+    "parquet/c4": ("parquet", 200),
     "text/tinyshakespeare": ("text", 40_000),
     "coco": ("coco", 50),
     "audio/fsdd": ("audio", 300),
@@ -61,6 +61,12 @@ def test_inspect_prints_splits_classes_and_harmless_names(cli, tmp_path):
     assert re.search(r"image +encoded image\n +label +int32", output)
     exec(output[output.index("import") :], names := {})
     assert names["batch"]["image"].shape == (32, 224, 224, 3)
+
+
+def test_inspect_looks_inside_a_lone_split_and_knows_a_class_from_one(cli, tmp_path):
+    write_photos(tmp_path / "one/train", 4), write_photos(tmp_path / "things", 4, ("toy train", "test tube"))
+    assert cli("inspect", tmp_path / "one", "--json")["splits"] == {"train": 4}
+    assert cli("inspect", tmp_path / "things", "--json")["classes"] == ["test tube", "toy train"]
 
 
 def test_inspect_asks_for_what_it_cannot_know(cli, tmp_path):

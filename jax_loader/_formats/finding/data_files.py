@@ -32,7 +32,7 @@ _POINTERS_SAMPLED = 32
 
 
 class SeveralSplits(ValueError):
-    """`splits` has the paths or patterns of each split, and `everything` is a list that reads them as one."""
+    """A folder holds splits. `splits` has the paths or patterns of each, and `everything` reads them as one."""
 
     splits: dict[str, list[str]]
     everything: list[str]

@@ -13,7 +13,7 @@ class Series(NamedTuple):
     """The shards that one run of a writer made. What follows the count may differ, as a hash does."""
 
     before: str
-    count: int
+    total: int
 
 
 def series_in(names: Iterable[str]) -> dict[Series, dict[int, re.Match[str]]]:

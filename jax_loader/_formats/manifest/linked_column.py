@@ -56,8 +56,10 @@ class LinkedColumn:
             return self.files.read_files(self.bounds[indices])
         ends = bounds_of(counts)
         found = self.files.read_files(np.arange(ends[-1]) + (self.bounds[indices] - ends[:-1]).repeat(counts))
-        lists = [found[start:stop] for start, stop in itertools.pairwise(ends.tolist())]
-        return lists if self.has_lists else [own[0] if own else None for own in lists]
+        spans = itertools.pairwise(ends.tolist())
+        if self.has_lists:
+            return [list(map(bytes, found[start:stop])) for start, stop in spans]
+        return [found[start] if start < stop else None for start, stop in spans]
 
 
 def _has_lists(cells: Strings) -> bool:

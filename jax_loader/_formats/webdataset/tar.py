@@ -37,12 +37,12 @@ def members(window: Window, shown: str) -> Iterator[tuple[bytes, Extent | None]]
     folders: set[bytes] = set()
     for name, content in entries:
         if isinstance(content, bytes):
-            target = _resolved(_plain(name), by_path)
-            if target is not None and target not in by_path:
+            reached = _resolved(_plain(name), by_path)
+            if reached is not None and reached not in by_path:
                 folders = folders or {path[: it.start()] for path in by_path for it in re.finditer(b"^|/", path)}
-                if target in folders:  # Its files are read under their own names.
+                if reached in folders:  # Its files are read under their own names.
                     continue
-            content = None if target is None else by_path.get(target)
+            content = None if reached is None else by_path.get(reached)
         yield name, None if isinstance(content, bytes) else content
 
 

@@ -163,6 +163,7 @@ def test_lists_of_paths_give_lists_of_bytes(manifest, tmp_path):
     source = pickle.loads(pickle.dumps(read_manifest(tmp_path, files=["images"])))
     expected = [own for x in (b"x", b"y") for own in ([x + b"a", x + b"i", x + b"a"], [], [x + b"a"], [], [x + b"i"])]
     assert [row["images"] for row in rows(source._node.reader)] == expected
+    assert set(map(type, source[0]["images"])) == {bytes}
     assert source._node.reader.lengths(np.arange(10), "images").tolist() == list(map(len, expected))
     with source.map(lambda record: {"size": len(b"".join(record["images"]))}).compiled(5) as loader:
         assert loader.step(loader.init())[0]["size"].tolist() == [6, 0, 2, 0, 2]

@@ -13,6 +13,7 @@ from jax_loader._storage.arrays import locate
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import refuse_oversized
 from jax_loader._storage.index import shard_index
+from jax_loader._storage.indexing.migrations import earlier_surveyed_lines
 from jax_loader._storage.scanning import Spans
 from jax_loader._storage.unpack import Unpacked
 
@@ -26,7 +27,7 @@ class Lines:
             functools.partial(scan_file, data, encoding, skip_blank, survey),
             by_record=("offsets", "kept", *(survey.by_record if survey else ())),
             spans=Spans(data.is_plain, joined_scans),
-            released=[plain, (survey.kind, 1, data.files)] if survey else [],
+            released=earlier_surveyed_lines(plain, survey.kind) if survey else [],
         )
         self._encodings = list(self.index["encoding"])
         self._skips = skip_blank

@@ -25,6 +25,7 @@ from jax_loader._storage.arrays import Strings, groups
 from jax_loader._storage.cache_folder import atomic_write, cache_folder, file_lock
 from jax_loader._storage.files import FileSet, Window, fill, range_file
 from jax_loader._storage.index import Found, fingerprint, shard_index
+from jax_loader._storage.indexing.migrations import earlier_compression
 from jax_loader._storage.local import LocalStore
 from jax_loader._storage.store import Data, FileChanged
 
@@ -50,7 +51,7 @@ class Unpacked:
         self.files, self._sniff = files, functools.partial(_sniff, is_plain)
         self._codecs, kind = np.full(len(files), _UNKNOWN), f"compression {is_plain and is_plain.__name__}"
         if not lazily:
-            released = [] if b".zst" in files.names.data.tobytes() else [(kind, 1, files)]  # It took zstd for plain.
+            released = earlier_compression(kind, files)
             self._codecs[:] = shard_index(kind, 2, files, self._sniff, quick=True, released=released)["codecs"]
         self._copies: dict[int, FileSet] = {}
         self._unpacked_again = 0
@@ -119,7 +120,8 @@ class Unpacked:
 
     def _unpack(self, number: int) -> FileSet:
         shown, file = self.files.path(number), self.files.file(number)
-        path = cache_folder("unpacked") / f"{fingerprint(shown, file.size, file.stamp)}.unpacked"
+        stamp = file.stamp ^ int(self.files.change_times[number]) << 1
+        path = cache_folder("unpacked") / f"{fingerprint(shown, file.size, stamp)}.unpacked"
         try:
             with file_lock(path):
                 size = _sealed_size(path)

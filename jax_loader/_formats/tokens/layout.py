@@ -20,6 +20,7 @@ from jax_loader._state.cursor import digest
 from jax_loader._storage.arrays import Strings, encode
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found, Index, shard_index
+from jax_loader._storage.indexing.migrations import earlier_megatron
 from jax_loader._storage.listing import Options, Paths
 from jax_loader._storage.store import ABSENT, File
 
@@ -110,14 +111,9 @@ def megatron_index(data: FileSet, indexes: FileSet) -> Index:
     stamps = np.array(
         list(map(digest, data.stamps.tolist(), indexes.sizes.tolist(), indexes.stamps.tolist())), np.int64
     )
-    pairs, scan = dataclasses.replace(data, stamps=stamps), functools.partial(_read_index, indexes)
-    released = [("megatron", 1, _joined(indexes, data))]
+    pairs, scan = dataclasses.replace(data, stamps=stamps, partners=indexes), functools.partial(_read_index, indexes)
+    released = earlier_megatron(data, indexes)
     return shard_index("megatron", 2, pairs, scan, by_record=("bounds",), quick=True, released=released)
-
-
-def _joined(first: FileSet, second: FileSet) -> FileSet:
-    sizes, stamps = np.concatenate([first.sizes, second.sizes]), np.concatenate([first.stamps, second.stamps])
-    return dataclasses.replace(first, names=Strings.of([*first.names, *second.names]), sizes=sizes, stamps=stamps)
 
 
 def _read_index(indexes: FileSet, data: FileSet, number: int) -> Found:

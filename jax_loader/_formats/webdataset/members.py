@@ -18,6 +18,7 @@ from jax_loader._storage.arrays import Strings, bounds_of, decode, groups, locat
 from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.files import FileSet, Window
 from jax_loader._storage.index import Found, expects_index, shard_index
+from jax_loader._storage.indexing.migrations import upgrade_tar
 from jax_loader._storage.scanning import MOST_AT_ONCE
 from jax_loader._storage.store import is_system_file
 from jax_loader._storage.unpack import Unpacked
@@ -28,7 +29,6 @@ _ADVICE = "Run `jax-loader index` on the shards, or pass size_files=False"
 _METADATA = re.compile(rb"__[^/]*__(/|$)|(.*/)?(__MACOSX|\.ipynb_checkpoints)/")
 _MOST_FIELDS = 4096
 _MOST_GAPS = 1 << 22
-_BLOCK, _LONGEST_PADDING = 512, 1 << 15
 
 
 class Members:
@@ -186,13 +186,3 @@ def index_tar(window: Window, shown: str) -> Found:
     table[:, rows * len(columns) + places] = starts, stops
     names = {"keys": Strings.of(keys), "fields": Strings.of(columns), "links": Strings.of(links)}
     return {**names, "starts": table[0], "stops": table[1]}
-
-
-def upgrade_tar(shards: Unpacked, old: Found, number: int) -> Found | None:
-    """Version 1 passed over symbolic links. It still holds for a shard whose members leave no room for one."""
-    starts, first = np.unique(old["starts"], return_index=True)
-    ends = -(old["stops"][first][starts > 0] // -_BLOCK) * _BLOCK
-    edges = np.append(0, ends)
-    if (starts[starts > 0] != edges[:-1] + _BLOCK).any() or shards.size(number) - edges[-1] > _LONGEST_PADDING:
-        return None
-    return None if any(shards.read(number, int(edges[-1]))) else {**old, "links": Strings.of([])}

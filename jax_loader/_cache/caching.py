@@ -13,11 +13,12 @@ from jax_loader._base.checks import one_of, whole_number
 from jax_loader._base.columns import Record, kind_of
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.processes import usable_cores
-from jax_loader._cache.manifest import Manifest, recipe_of, sample, stamps_of, summarise
+from jax_loader._cache.freshness import Freshness
+from jax_loader._cache.manifest import Manifest, difference, recipe_of, sample, summarise
 from jax_loader._cache.memory import InMemory
-from jax_loader._cache.reader import Cached, CacheReader
+from jax_loader._cache.reader import Cached, CacheReader, Listing, list_cache
 from jax_loader._cache.values import to_bytes
-from jax_loader._cache.writing import Writer, claim
+from jax_loader._cache.writing import Shards, Writer, claim, stale, tidy
 from jax_loader._images.header import format_of
 from jax_loader._images.recoding import Sides
 from jax_loader._plan.graph import classes_of, walk
@@ -72,9 +73,8 @@ def cached(node: Node, request: Request) -> Node:
         raise ValueError("This source is empty, so there is nothing to cache")
     if request.folder is None:
         return _in_memory(node, request)
-    folder = Path(request.folder).expanduser()
-    _write(node, folder, request)
-    return node if request.shard else Cached(CacheReader(folder))
+    listing = _write(node, Path(request.folder).expanduser(), request)
+    return node if request.shard else Cached(CacheReader(listing.finished()))
 
 
 def _in_memory(node: Node, request: Request) -> Node:
@@ -84,9 +84,10 @@ def _in_memory(node: Node, request: Request) -> Node:
     return InMemory(node, request.memory or 0, images, request.sides)
 
 
-def _write(node: Node, folder: Path, request: Request) -> None:
+def _write(node: Node, folder: Path, request: Request) -> Listing:
     if request.shard:
         index_length(node, "cache(shard=...)")
+    freshness = Freshness(node, folder, request.version, request.shard)
     with Runtime(1) as runtime:
         samples = sample(node, Scope(runtime))
     images = chosen_fields(samples, request.images, needed=True) if any(request.sides) else []
@@ -96,14 +97,26 @@ def _write(node: Node, folder: Path, request: Request) -> None:
     wanted = Manifest(
         recipe_of(node, **sides, images=images, version=request.version, on_error=request.on_error),
         [summarise(record) for record in samples],
-        stamps_of(node),
         None if classes is None else list(classes),
         node.length() if node.indexed else None,
         request.shard_records or _records_in_a_shard(samples, images, request.sides),
     )
-    manifest = claim(folder, wanted, request.rebuild)
+
+    def staleness(found: Manifest) -> str | None:
+        if (reason := difference(found, wanted)) and found.format_version == 1:
+            return ". ".join([reason, *filter(None, (step.changed_default for step in walk(node)))])
+        return reason or freshness.difference(found)
+
+    manifest = claim(folder, lambda: freshness.stamped(wanted), staleness, request.rebuild)
+    if (listing := freshness.listing) and listing.lacking is None:
+        tidy(folder)
+        return listing
     with Runtime(usable_cores()) as runtime:
-        Writer(node, Scope(runtime), folder, manifest).write(*(request.shard or (0, 1)))
+        writer = Writer(Shards(node, Scope(runtime), manifest), folder, freshness.key(manifest))
+        writer.write(*(request.shard or (0, 1)))
+    if reason := freshness.difference(manifest, just_written=True):  # Another program may have written some shards.
+        raise stale(folder, reason)
+    return freshness.listing or list_cache(folder)
 
 
 def _records_in_a_shard(samples: Sequence[Record | None], images: Sequence[str], sides: Sides) -> int:

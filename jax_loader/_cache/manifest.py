@@ -10,6 +10,7 @@ import numpy as np
 from jax_loader._base.columns import Record, to_records
 from jax_loader._base.errors import LoaderError, RecordError
 from jax_loader._cache.values import to_bytes
+from jax_loader._fingerprint.hashing import fingerprint
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._plan.graph import outline, walk
@@ -17,10 +18,9 @@ from jax_loader._plan.indexed import locate_records
 from jax_loader._plan.node import Node
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import digest, flat_outlines
-from jax_loader._storage.index import fingerprint
 
 MANIFEST = "jax_loader_cache.json"
-VERSION = 1
+VERSION = 2
 SAMPLES = 8
 _FLOAT_TOLERANCE = 1e-5  # Another processor rounds a `map`'s arithmetic differently.
 _NAMES = {
@@ -35,29 +35,33 @@ _NAMES = {
 class Manifest:
     recipe: dict[str, Any]  # All that decides the records.
     samples: list[Any]  # Summaries of a few records, as the source gave them.
-    stamps: dict[str, str]  # When the source's files were last modified, by a digest of their place.
     classes: list[str] | None
     records: int | None  # Of the source. `None` for a stream, whose last shard says that it is the last.
     shard_records: int
+    stamp: str = ""  # A digest of where the source's files were, and of when they changed.
+    content: str | None = None  # A digest of their bytes.
+    stamps: dict[str, str] = dataclasses.field(default_factory=dict)  # Format 1's, as `released_stamps` gives them.
+    format_version: int = VERSION
 
     @property
     def id(self) -> str:
         """Each shard holds it, so one from another cache cannot slip in."""
         exact = [sample and {name: summary[0] for name, summary in sample.items()} for sample in self.samples]
-        return fingerprint(json.dumps([self.recipe, exact, self.records, self.shard_records], sort_keys=True))
+        later = [self.classes, self.content] if self.format_version > 1 else []
+        return fingerprint(json.dumps([self.recipe, exact, self.records, self.shard_records, *later], sort_keys=True))
 
     @property
     def shards(self) -> int | None:
         return None if self.records is None else -(-self.records // self.shard_records)
 
     def encode(self) -> bytes:
-        return json.dumps({"format_version": VERSION, **dataclasses.asdict(self)}, indent=1).encode() + b"\n"
+        return json.dumps(dataclasses.asdict(self), indent=1).encode() + b"\n"
 
 
 def parse_manifest(data: bytes, shown: str) -> Manifest:
     try:
         entries = json.loads(data)
-        if (version := entries.pop("format_version")) > VERSION:
+        if (version := entries["format_version"]) > VERSION:
             raise LoaderError(
                 f"{shown} has format version {version}, and this release reads up to {VERSION}. Upgrade jax_loader"
             )
@@ -115,13 +119,13 @@ def summarise(record: Record | None) -> dict[str, list[Any]] | None:
     return summaries
 
 
-def stamps_of(node: Node) -> dict[str, str]:
+def released_stamps(node: Node) -> dict[str, str]:
     held = [it.reader.files for it in walk(node) if isinstance(it, Leaf) and isinstance(it.reader, FileReader)]
     return {fingerprint(files.root, files.names.data): fingerprint(files.stamps) for files in held}
 
 
 def difference(old: Manifest, new: Manifest) -> str | None:
-    """Why the records in a cache are not those that its source gives now."""
+    """Why a cache is stale, where its manifest alone tells."""
     for part in {**new.recipe, **old.recipe}:
         if (then := old.recipe.get(part)) != (now := new.recipe.get(part)):
             subject = _NAMES.get(part, f"{part} was")
@@ -145,8 +149,3 @@ def _alike(then: list[Any] | None, now: list[Any] | None) -> bool:
         return False
     pairs = zip(then[1:], now[1:], strict=False)
     return all(math.isclose(a, b, rel_tol=0, abs_tol=_FLOAT_TOLERANCE * then[1]) for a, b in pairs)
-
-
-def touched(old: Manifest, new: Manifest) -> bool:
-    """Whether files in the same place have been written to. They may just have been copied there again."""
-    return any(old.stamps.get(place, stamp) != stamp for place, stamp in new.stamps.items())

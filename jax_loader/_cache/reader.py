@@ -1,10 +1,13 @@
 """Reading a finished cache: views of mapped shards, found through one index."""
 
+from __future__ import annotations
+
+import contextlib
 import functools
 import json
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -13,9 +16,10 @@ from numpy.typing import NDArray
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned
 from jax_loader._base.errors import BadRecord, LoaderError, Origin
 from jax_loader._base.threads import run_io
-from jax_loader._cache.manifest import MANIFEST, VERSION, Manifest, parse_manifest
-from jax_loader._cache.shard import HEADER, ORIGINS, decode_origins, field_of, opened, shard_name, widened
+from jax_loader._cache.manifest import MANIFEST, Manifest, parse_manifest
+from jax_loader._cache.shard import HEADER, ORIGINS, checksums_of, decode_origins, field_of, opened, shard_name, widened
 from jax_loader._cache.values import ABSENT, BYTES, Form, rebuild
+from jax_loader._fingerprint.data import Unsampled
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._plan.rows import Origins
@@ -27,31 +31,95 @@ from jax_loader._storage.index import Found, shard_index
 from jax_loader._storage.listing import Options, Path, find_files
 
 SHARD = re.compile(r"shard-\d{5,}\.npz")
+_CHECKED_WHOLE = 1 << 30  # Bytes. Format 1 has no checksum for each record.
 _NONSENSE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError)
+
+
+class Listing(NamedTuple):
+    """A cache's folder as it is now, finished or not."""
+
+    manifest: Manifest
+    files: FileSet
+    headers: list[dict[str, Any]]
+
+    @property
+    def lacking(self) -> int | None:
+        """The first shard that is still to be written."""
+        present = {header["number"] for header in self.headers}
+        last = next((header["number"] for header in self.headers if header["last"]), None)
+        return min(set(range(len(present) + 1)) - present) if last is None or len(present) != last + 1 else None
+
+    def finished(self) -> Listing:
+        if self.lacking is not None:
+            raise LoaderError(
+                f"The cache in {self.files.location} is unfinished: it lacks {shard_name(self.lacking)}. "
+                "Copy the missing shards in, or run .cache or `jax-loader cache` again to write them"
+            )
+        if not any(header["records"] for header in self.headers):
+            skipped = sum(header["skipped"] for header in self.headers)
+            raise LoaderError(f"The cache in {self.files.location} is empty: all {skipped:,} records were bad")
+        return self
+
+    def subset(self, numbers: list[int]) -> Listing:
+        return Listing(self.manifest, self.files.subset(numbers), [self.headers[at] for at in numbers])
+
+
+def list_cache(folder: Path, options: Options = None) -> Listing:
+    what = f"cache ({MANIFEST} and its shards)"
+    files = find_files(folder, options, keep=lambda name: name == MANIFEST or bool(SHARD.fullmatch(name)), what=what)
+    if files.names[0] != MANIFEST:
+        raise FileNotFoundError(f"{files.location} is not the folder of a cache: it has no {MANIFEST}")
+    manifest, files = parse_manifest(files.read(0), files.path(0)), files.subset(range(1, len(files)))
+    headers = run_io(lambda at: read_header(files.open(at, 1 << 14), files.path(at)), range(len(files)))
+    with _reading_headers(files):
+        own = manifest.id
+        for name, header in zip(files.names, headers, strict=True):
+            if header.get("cache") != own or shard_name(header["number"]) != name:
+                raise LoaderError(
+                    f"{name} in {files.location} belongs to another cache, or was renamed, or {MANIFEST} is damaged. "
+                    "Delete the shard, or the folder"
+                )
+            if missing := {"last", "records", "skipped"} - header.keys():
+                raise KeyError(missing.pop())
+    return Listing(manifest, files, headers)
+
+
+@contextlib.contextmanager
+def _reading_headers(files: FileSet) -> Iterator[None]:
+    try:
+        yield
+    except _NONSENSE as error:
+        raise LoaderError(
+            f"The cache in {files.location} has a damaged header ({error!r}). Delete it, and write it again"
+        ) from error
+
+
+class _Checked:
+    """For each field, which records have matched their checksums in this process."""
+
+    def __init__(self, members: list[str], records: int) -> None:
+        self._arguments = members, records
+        self.by_member = {member: np.zeros(records, bool) for member in members}  # Untouched pages take no memory.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Checked, self._arguments
 
 
 class CacheReader(FileReader):
     kind = "cache"
 
-    def __init__(self, folder: Path, storage_options: Options = None) -> None:
-        self.manifest, files = _listed(folder, storage_options)
+    def __init__(self, cache: Path | Listing, storage_options: Options = None) -> None:
+        listing = cache if isinstance(cache, Listing) else list_cache(cache, storage_options).finished()
+        self.manifest, files, headers = listing
         super().__init__(files)
         self.classes = None if self.manifest.classes is None else tuple(self.manifest.classes)
-        headers = run_io(lambda at: read_header(files.open(at, 1 << 14), files.path(at)), range(len(files)))
-        try:
+        with _reading_headers(files):
             self._open(headers)
-        except _NONSENSE as error:
-            raise LoaderError(
-                f"The cache in {self.location} has a damaged header ({error!r}). Delete it, and write it again"
-            ) from error
 
     def _open(self, headers: list[dict[str, Any]]) -> None:
-        _check_whole(self.manifest, self.files, headers)
         self.skipped = sum(header["skipped"] for header in headers)
         self._sources = [header["sources"] for header in headers]
         self.bounds = bounds_of(header["records"] for header in headers)
-        if not len(self):
-            raise LoaderError(f"The cache in {self.location} is empty: all {self.skipped:,} records were bad")
         self._layouts = layouts_of(headers)
         self._members = {field_of(member): member for member in self._layouts if member != ORIGINS}
         self._widths = {member: layout.widths for member, layout in self._layouts.items()}
@@ -59,7 +127,14 @@ class CacheReader(FileReader):
             field: next(filter(None, (form.kind for form in self._layouts[member].forms)), "object")
             for field, member in self._members.items()
         }
-        self._index = shard_index(self.kind, VERSION, self.files, functools.partial(scan_tables, self._layouts))
+        version = self.manifest.format_version
+        self._index = shard_index(
+            self.kind, version, self.files, functools.partial(scan_tables, self._layouts, version)
+        )
+        self._checked = _Checked(list(self._layouts), len(self)) if version > 1 else None
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return (Unsampled(self.files),)  # Origins differ between two caches of the same records.
 
     def identity(self) -> Identity:
         sizes = {field: self._layouts[member].size for field, member in self._members.items()}
@@ -80,7 +155,8 @@ class CacheReader(FileReader):
             return {field: self._column(self._members[field], indices) for field in wanted or self._members}
         except _NONSENSE as error:
             raise BadRecord(
-                f"its copy in {self.location} is damaged. `jax-loader cache --verify` finds the shard"
+                f"its copy in {self.files.path(self.place(int(indices[0]))[0])} is damaged. Delete that shard, and "
+                ".cache will write it again. `jax-loader cache --verify` looks for more damage"
             ) from error
 
     def origins(self, index: int, prefix: str) -> Origins:
@@ -108,16 +184,26 @@ class CacheReader(FileReader):
         stops = starts + shapes.prod(1, dtype=np.int64) * self._widths[member][numbers]
         ranges = locate(self.bounds, indices), starts, stops
         if others or not (form == BYTES or fixed or (form.type == "array" and form.rank == 1)):
-            views = self.files.read_ranges(*ranges)
+            views = self._intact(member, indices, self.files.read_ranges(*ranges))
             return list(map(rebuild, map(forms.__getitem__, numbers.tolist()), shapes.tolist(), views))
         if form == BYTES:
-            return self.files.read_ranges(*ranges)
-        rows = self.files.read_arrays(*ranges, np.dtype(form.dtype))
+            return self._intact(member, indices, self.files.read_ranges(*ranges))
+        rows = self._intact(member, indices, self.files.read_arrays(*ranges, np.dtype(form.dtype)))
         if fixed is None:
             return rows
         dense = empty_aligned((len(rows), *fixed), form.dtype)
         np.concatenate(rows, out=dense.reshape(-1))
         return dense
+
+    def _intact(self, member: str, indices: Indices, values: list[Any]) -> list[Any]:
+        """A local record is checked when it is first read, and a remote one at every download."""
+        if self._checked is not None and len(rows := np.flatnonzero(~self._checked.by_member[member][indices])):
+            new = values if len(rows) == len(values) else [values[row] for row in rows.tolist()]
+            if (checksums_of(new) != self._index[f"{member}.checksums"][indices[rows]]).any():
+                raise ValueError("a checksum does not match")
+            if self.files.local:
+                self._checked.by_member[member][indices] = True
+        return values
 
 
 class Cached(Leaf):
@@ -127,28 +213,6 @@ class Cached(Leaf):
 
     def origin(self, scope: Scope, index: int) -> Origin:
         return self.reader.origins(index, scope.path)  # type: ignore[return-value]  # Packed: a list.
-
-
-def _listed(folder: Path, options: Options) -> tuple[Manifest, FileSet]:
-    what = f"cache ({MANIFEST} and its shards)"
-    files = find_files(folder, options, keep=lambda name: name == MANIFEST or bool(SHARD.fullmatch(name)), what=what)
-    if files.names[0] != MANIFEST:
-        raise FileNotFoundError(f"{files.location} is not the folder of a cache: it has no {MANIFEST}")
-    return parse_manifest(files.read(0), files.path(0)), files.subset(range(1, len(files)))
-
-
-def _check_whole(manifest: Manifest, files: FileSet, headers: list[dict[str, Any]]) -> None:
-    for number, header in enumerate(headers):
-        if header.get("cache") != manifest.id or shard_name(header["number"]) != files.names[number]:
-            raise LoaderError(f"{files.path(number)} belongs to another cache, or was renamed. Delete it")
-    present = {header["number"] for header in headers}
-    last = next((header["number"] for header in headers if header["last"]), None)
-    if last is None or len(present) != last + 1:
-        first = min(set(range(len(present) + 1)) - present)
-        raise LoaderError(
-            f"The cache in {files.location} is unfinished: it lacks {shard_name(first)}. "
-            "Copy the missing shards in, or run .cache or `jax-loader cache` again to write them"
-        )
 
 
 class Layout(NamedTuple):
@@ -182,13 +246,19 @@ def layouts_of(headers: list[dict[str, Any]]) -> dict[str, Layout]:
     return layouts
 
 
-def scan_tables(layouts: dict[str, Layout], files: FileSet, number: int) -> Found:
-    """For each field, its values if they are single numbers; or else each value's start, shape and form."""
+def scan_tables(layouts: dict[str, Layout], version: int, files: FileSet, number: int) -> Found:
+    """For each field, its values if they are single numbers; or else each value's start, shape, form and checksum."""
     found = {}
     with opened(files.open(number, 1 << 16), files.path(number)) as archive:
         header = json.loads(archive.read(HEADER))
+        if version == 1 and files.local and files.nbytes <= _CHECKED_WHOLE and (damaged := archive.testzip()):
+            raise ValueError(f"the checksum of {damaged} does not match")
         for member, layout in layouts.items():
             tables = _tables(archive, header, member, layout)
+            if version > 1 and layout.shape != ():
+                held = member in header["fields"]
+                sums = _array(archive, f"{member}.checksums") if held else np.zeros(header["records"])
+                tables["checksums"] = sums.astype(np.uint32)
             if layout.shape == ():
                 values = _array(archive, f"{member}.values") if header["records"] else np.zeros(0, np.uint8)
                 tables = {"values": values.view(np.uint8).reshape(header["records"], layout.widths[0])}

@@ -1,4 +1,4 @@
-"""One shard: an uncompressed `.npz` with each field's values, shapes and forms, and a JSON header."""
+"""One shard: an uncompressed `.npz` with each field's values, shapes, forms and checksums, and a JSON header."""
 
 import contextlib
 import json
@@ -8,7 +8,8 @@ import struct
 import tempfile
 import urllib.parse
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -44,6 +45,10 @@ def widened(shapes: np.ndarray, rank: int) -> np.ndarray:
     return np.pad(shapes, ((0, 0), (0, rank - shapes.shape[1])), constant_values=1)
 
 
+def checksums_of(values: Sequence[Any]) -> NDArray[np.uint32]:
+    return np.fromiter(map(zlib.crc32, values), np.uint32, len(values))
+
+
 class _Spool:
     """One field's values so far, in a file that has no name and so cannot outlive the process."""
 
@@ -52,11 +57,13 @@ class _Spool:
         self.forms: dict[Form, int] = {}
         self._numbers: list[NDArray[np.uint16]] = []
         self._shapes: list[NDArray[np.int64]] = []
+        self._checksums: list[NDArray[np.uint32]] = []
 
     def add(self, column: Column) -> None:
         if not isinstance(column, list) and is_flat(dense := np.asarray(column)):
             form, shape, data = to_bytes(self.field, dense)
             forms, shapes = [form._replace(rank=form.rank - 1)], np.array([shape[1:]], np.int64)
+            parts: Any = np.frombuffer(data, np.uint8).reshape(len(dense), len(data) // len(dense))
             self.file.write(data)
         else:
             forms, ragged, parts = zip(*(to_bytes(self.field, value) for value in column), strict=True)  # type: ignore[assignment]
@@ -66,6 +73,7 @@ class _Spool:
         numbers = np.array([self.forms.setdefault(form, len(self.forms)) for form in forms], np.uint16)
         self._numbers.append(np.broadcast_to(numbers, len(column)))
         self._shapes.append(np.broadcast_to(shapes, (len(column), shapes.shape[1])))
+        self._checksums.append(checksums_of(parts))
         self.rows += len(column)
 
     def store(self, archive: zipfile.ZipFile, file: BinaryIO, member: str) -> dict[str, Any]:
@@ -81,7 +89,8 @@ class _Spool:
         self.file.close()
         rank = max(form.rank for form in self.forms)
         shapes = np.concatenate([widened(part, rank) for part in self._shapes])
-        for name, table in (("shapes", shapes), ("forms", np.concatenate(self._numbers))):
+        forms, checksums = np.concatenate(self._numbers), np.concatenate(self._checksums)
+        for name, table in ("shapes", shapes), ("forms", forms), ("checksums", checksums):
             with _member(archive, file, f"{member}.{name}") as out:
                 np.lib.format.write_array(out, table.astype(np.min_scalar_type(table.max(initial=0))))
         same = shapes[0].tolist() if (shapes == shapes[0]).all() else None

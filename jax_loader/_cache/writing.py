@@ -5,7 +5,7 @@ import errno
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import filelock
 from jax_loader._base.columns import Columns, kind_of
 from jax_loader._base.errors import BadRecord, LoaderError, RecordError, isolate_bad_rows
 from jax_loader._base.reporting import progress_bar, warn
-from jax_loader._cache.manifest import MANIFEST, Manifest, difference, parse_manifest, touched
+from jax_loader._cache.manifest import MANIFEST, Manifest, parse_manifest
 from jax_loader._cache.reader import SHARD, read_header
 from jax_loader._cache.shard import ShardWriter, encode_origins, shard_name
 from jax_loader._images.recoding import Sides, shrunk
@@ -23,7 +23,6 @@ from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.user_code import origin_of, record_error
-from jax_loader._state.cursor import Cursor
 from jax_loader._storage.cache_folder import atomic_write, file_lock
 from jax_loader._storage.store import is_system_file
 
@@ -31,25 +30,28 @@ _OURS = re.compile(rf"{Path(MANIFEST).stem}\.(lock|\w+\.partial)|lost\+found")
 _CHUNKS_IN_A_SHARD = 64
 
 
-def claim(folder: Path, wanted: Manifest, rebuild: bool) -> Manifest:
-    """The folder's manifest, which is `wanted` unless an earlier call has written one for the same records."""
-    if found := _usable(folder, wanted, rebuild):
+def claim(
+    folder: Path, wanted: Callable[[], Manifest], staleness: Callable[[Manifest], str | None], rebuild: bool
+) -> Manifest:
+    """The folder's manifest, which is `wanted()` unless an earlier call has written one for the same records."""
+    if not (rebuild and (folder / MANIFEST).exists()) and (found := _usable(folder, staleness, rebuild)):
         return found
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with file_lock(folder / MANIFEST):
-            if found := _usable(folder, wanted, rebuild):
+            if found := _usable(folder, staleness, rebuild):
                 return found
+            manifest = wanted()
             for name in filter(SHARD.fullmatch, os.listdir(folder)):
                 (folder / name).unlink()
             with atomic_write(folder / MANIFEST) as file:
-                file.write(wanted.encode())
+                file.write(manifest.encode())
                 file.flush()
                 os.fsync(file.fileno())
-    return wanted
+    return manifest
 
 
-def _usable(folder: Path, wanted: Manifest, rebuild: bool) -> Manifest | None:
+def _usable(folder: Path, staleness: Callable[[Manifest], str | None], rebuild: bool) -> Manifest | None:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. Give the cache a new or empty folder")
     names = sorted(os.listdir(folder)) if folder.exists() else []  # First, since shards follow their manifest.
@@ -61,20 +63,17 @@ def _usable(folder: Path, wanted: Manifest, rebuild: bool) -> Manifest | None:
             )
         return None
     found = parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST))
-    reason = difference(found, wanted)
-    if (reason or touched(found, wanted)) and (rebuild or _is_abandoned(folder)):
+    if not (reason := staleness(found)):
+        return found
+    if rebuild or _is_abandoned(folder):
         return None
-    if reason:
-        raise LoaderError(
-            f"The cache in {folder} is stale: {reason}. Use another folder, or pass rebuild=True to replace it"
-        )
-    if touched(found, wanted):
-        warn(
-            f"The source's files were modified after the cache in {folder} was begun, though their names, their sizes "
-            "and some sample records are unchanged. If their contents changed, pass rebuild=True. "
-            "If not, jl.read_cache(folder) reads the cache without looking at its source"
-        )
-    return found
+    raise stale(folder, reason)
+
+
+def stale(folder: Path, reason: str) -> LoaderError:
+    return LoaderError(
+        f"The cache in {folder} is stale: {reason}. Use another folder, or pass rebuild=True to replace it"
+    )
 
 
 def _is_abandoned(folder: Path) -> bool:
@@ -113,66 +112,28 @@ def writing_to(folder: Path) -> Iterator[None]:
         raise LoaderError(f"Cannot write the cache in {folder}: {error.strerror or error}. {fix}") from error
 
 
-@dataclass
-class Writer:
-    node: Node
-    scope: Scope
-    folder: Path
-    manifest: Manifest
+class Shards:
+    """The records of each shard, from the source."""
 
-    def write(self, part: int, parts: int) -> None:
-        """Every `parts`-th shard, from number `part`."""
-        size, total = self.manifest.shard_records, self.manifest.shards
-        if total is None:
-            with progress_bar(f"Caching in {self.folder}", self.node.length()) as bar:
-                self._write_stream(bar)
-        elif lacking := [number for number in range(part, total, parts) if not self._path(number).exists()]:
-            rows = sum(min(size, (self.manifest.records or 0) - number * size) for number in lacking)
-            with progress_bar(f"Caching in {self.folder}", rows) as bar:
-                later = []
-                for number in lacking:
-                    if is_busy(self._path(number)):
-                        later.append(number)
-                    else:
-                        self._write_shard(number, Cursor(), bar)
-                for number in later:
-                    self._write_shard(number, Cursor(), bar)
-        tidy(self.folder)
+    def __init__(self, node: Node, scope: Scope, manifest: Manifest) -> None:
+        self.node, self.scope, self.manifest = node, scope, manifest
+        self._cursor = node.start(scope)
+        self.passed = 0  # Of the latest shard's records, with the bad ones.
 
-    def _path(self, number: int) -> Path:
-        return self.folder / shard_name(number)
+    @property
+    def ended(self) -> bool:
+        return bool(self._cursor.epoch)
 
-    def _write_stream(self, bar: Any) -> None:
-        cursor = self.node.start(self.scope)
-        for number in itertools.count():
-            cursor = self._write_shard(number, cursor, bar)
-            if read_header(self._path(number).open("rb"), str(self._path(number)))["last"]:
-                return
-
-    def _write_shard(self, number: int, cursor: Cursor, bar: Any) -> Cursor:
-        """`cursor` is any place up to the shard's start. Gives the furthest place reached."""
-        path, size = self._path(number), self.manifest.shard_records
-        if path.exists():
-            return cursor
-        with file_lock(path), ShardWriter(path) as shard:
-            if path.exists():
-                return cursor
-            sources: dict[str, int] = {}
-            cursor, done = self.node.skip(self.scope, cursor, number * size - cursor.offset), 0
-            while done < size and not cursor.epoch:
-                count = min(size - done, max(64, min(4096, size // _CHUNKS_IN_A_SHARD)))
-                span, cursor = self.node.take(self.scope, cursor, count)
-                for rows, columns in self._readable(span.whole()):
-                    origins = [encode_origins(origin, sources) for origin in rows.origins()]
-                    columns = self._with_smaller_images(rows, columns)
-                    with writing_to(self.folder):
-                        shard.add(columns, origins)
-                done += span.size
-                bar.update(span.size)
-            header = {"cache": self.manifest.id, "number": number, "last": bool(cursor.epoch)}
-            with writing_to(self.folder):
-                shard.finish(header | {"skipped": done - shard.rows, "sources": list(sources)})
-        return cursor
+    def chunks(self, number: int) -> Iterator[tuple[Rows, Columns]]:
+        size, self.passed = self.manifest.shard_records, 0
+        cursor = self.node.start(self.scope) if self.ended else self._cursor
+        self._cursor = self.node.skip(self.scope, cursor, number * size - cursor.offset)
+        while self.passed < size and not self.ended:
+            count = min(size - self.passed, max(64, min(4096, size // _CHUNKS_IN_A_SHARD)))
+            span, self._cursor = self.node.take(self.scope, self._cursor, count)
+            for rows, columns in self._readable(span.whole()):
+                yield rows, self._with_smaller_images(rows, columns)
+            self.passed += span.size
 
     def _readable(self, rows: Rows) -> Iterator[tuple[Rows, Columns]]:
         for own, result in isolate_bad_rows(lambda own: rows.pick(own).read(None), len(rows), (RecordError,)):
@@ -200,3 +161,55 @@ class Writer:
         names = [name for name in self.manifest.recipe["images"] if name in columns]
         workers = self.scope.runtime.workers
         return columns | {name: workers.map(smaller, list(enumerate(columns[name]))) for name in names}
+
+
+@dataclass
+class Writer:
+    shards: Shards
+    folder: Path
+    source: str  # Its fingerprint.
+
+    def write(self, part: int, parts: int) -> None:
+        """Every `parts`-th shard, from number `part`."""
+        size, total = (manifest := self.shards.manifest).shard_records, manifest.shards
+        if total is None:
+            with progress_bar(f"Caching in {self.folder}", self.shards.node.length()) as bar:
+                self._write_stream(bar)
+        elif lacking := [number for number in range(part, total, parts) if not self._path(number).exists()]:
+            rows = sum(min(size, (manifest.records or 0) - number * size) for number in lacking)
+            with progress_bar(f"Caching in {self.folder}", rows) as bar:
+                later = []
+                for number in lacking:
+                    if is_busy(self._path(number)):
+                        later.append(number)
+                    else:
+                        self._write_shard(number, bar)
+                for number in later:
+                    self._write_shard(number, bar)
+        tidy(self.folder)
+
+    def _path(self, number: int) -> Path:
+        return self.folder / shard_name(number)
+
+    def _write_stream(self, bar: Any) -> None:
+        for number in itertools.count():
+            self._write_shard(number, bar)
+            if read_header(self._path(number).open("rb"), str(self._path(number)))["last"]:
+                return
+
+    def _write_shard(self, number: int, bar: Any) -> None:
+        if (path := self._path(number)).exists():
+            return
+        with file_lock(path), ShardWriter(path) as shard:
+            if path.exists():
+                return
+            sources: dict[str, int] = {}
+            for rows, columns in self.shards.chunks(number):
+                origins = [encode_origins(origin, sources) for origin in rows.origins()]
+                with writing_to(self.folder):
+                    shard.add(columns, origins)
+                bar.update(len(rows))
+            bar.update(skipped := self.shards.passed - shard.rows)
+            header = {"cache": self.shards.manifest.id, "source": self.source, "number": number}
+            with writing_to(self.folder):
+                shard.finish(header | {"last": self.shards.ended, "skipped": skipped, "sources": list(sources)})

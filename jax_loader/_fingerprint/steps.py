@@ -65,6 +65,10 @@ class Fingerprint:
         return all(isinstance(it, InMemory) and not it.is_mapped for it in self._parts if isinstance(it, Data))
 
     @property
+    def is_in_files(self) -> bool:
+        return not any(isinstance(part, InMemory) for part in self._parts) and bool(self.files)
+
+    @property
     def has_code(self) -> bool:
         """Whether any function or object of the user's decides a value."""
         self.code  # noqa: B018

@@ -71,23 +71,27 @@ def test_a_mask_is_not_smoothed_unasked(tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_interrupted_cache_resumes_and_a_finished_one_does_no_work(stream, tmp_path):
-    seen, failing = [], {61}
+def test_an_interrupted_cache_resumes_and_a_finished_one_does_no_work(stream, tmp_path, monkeypatch):
+    seen, finish = [], shard.ShardWriter.finish
+
+    def interrupted(writer, header):
+        if header["number"] == 2:
+            raise KeyboardInterrupt
+        finish(writer, header)
 
     def work(record):
-        if record["x"] in failing:
-            raise ValueError("interrupted")
         seen.append(int(record["x"]))
         return record
 
     source = (jl.from_iterable(lambda seed: ({"x": at} for at in range(100))) if stream else numbers(100)).map(work)
-    with pytest.raises(jl.RecordError, match="interrupted"):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shard.ShardWriter, "finish", interrupted)
         source.cache(tmp_path, shard_records=25)
     with pytest.raises(jl.LoaderError, match=r"unfinished.*shard-00002"):
         jl.read_cache(tmp_path)
     assert not list(tmp_path.glob("*.partial"))
     for most in (58, 8):  # Eight records are always sampled, to see that the source is the same.
-        failing.clear(), seen.clear()
+        seen.clear()
         assert first_batch(source.cache(tmp_path, shard_records=25))["x"].tolist() == list(range(100))
         assert len(seen) == most
 
@@ -135,9 +139,9 @@ def test_a_file_that_was_rewritten_at_the_same_size_is_noticed(tmp_path):
     lines.write_text("".join(f"{at:03d}\n" for at in range(100)))
     jl.read_text(lines).cache(tmp_path / "cache")
     lines.write_text(lines.read_text().replace("001", "xxx"))
-    with pytest.warns(UserWarning, match="modified after the cache") as caught:
+    with pytest.raises(jl.LoaderError, match="stale: the content"):
         jl.read_text(lines).cache(tmp_path / "cache")
-    assert caught[0].filename == __file__
+    assert jl.read_text(lines).cache(tmp_path / "cache", rebuild=True)[1] == {"text": "xxx"}
 
 
 def test_bad_records_are_left_out_on_request(tmp_path):
@@ -164,7 +168,7 @@ def test_damage_and_newer_formats_are_named(tmp_path):
     with pytest.raises(jl.LoaderError, match=r"shard-00001.npz is damaged"):
         jl.read_cache(tmp_path)
     manifest = tmp_path / "jax_loader_cache.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
     with pytest.raises(jl.LoaderError, match="Upgrade"):
         jl.read_cache(tmp_path)
 

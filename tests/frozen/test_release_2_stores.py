@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jax_loader as jl
-from jax_loader._cache.writing import Writer
+from jax_loader._cache.shard import ShardWriter
 from jax_loader._nodes.passes import Pass
 from jax_loader._storage import index
 from tests.frozen import release_1, release_2_stores
@@ -68,7 +68,7 @@ def test_a_pass_is_taken_over(name, data, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", release_2_stores.caches(""))
 def test_a_cache_keeps_its_records_and_states(name, data, tmp_path, monkeypatch):
     folder = shutil.copytree(STORED / "caches" / name, tmp_path / "cache")
-    forbid(monkeypatch, Writer, "_readable")
+    forbid(monkeypatch, ShardWriter, "finish")
     for source in release_2_stores.caches(data)[name](folder), jl.read_cache(folder):
         loader = source.shuffle().map(release_1.sizes).compiled(4)
         assert release_1.restored(loader, RUNS[name]) == RUNS[name]["batches"]

@@ -134,7 +134,7 @@ class Freshness:
 
 
 class _Memo:
-    """Digests that have passed one slow check. They are kept in the user's cache folder, as a cache may be read-only."""
+    """Digests that have passed one slow check. They go in the user's cache folder: a cache may be read-only."""
 
     def __init__(self, *check: str) -> None:
         self._path, self.seen = cache_folder("checked") / fingerprint(*check), set[str]()

@@ -199,6 +199,8 @@ class CacheReader(FileReader):
         """A local record is checked when it is first read, and a remote one at every download."""
         if self._checked is not None and len(rows := np.flatnonzero(~self._checked.by_member[member][indices])):
             new = values if len(rows) == len(values) else [values[row] for row in rows.tolist()]
+            if isinstance(new[0], np.ndarray) and new[0].dtype.kind in "mMV":  # These have no buffer.
+                new = [row.view(np.uint8) for row in new]
             if (checksums_of(new) != self._index[f"{member}.checksums"][indices[rows]]).any():
                 raise ValueError("a checksum does not match")
             if self.files.local:

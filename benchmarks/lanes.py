@@ -19,8 +19,9 @@ import jax_loader as jl
 from benchmarks import shards
 from jax_loader._native.library import library
 from jax_loader._transform import c_api, keying
+from jax_loader._transform.graph import Graph
 from jax_loader._transform.runner import Runner
-from jax_loader._transform.tracing import Graph, trace
+from jax_loader._transform.tracing import trace
 
 LANES, ROWS = 8, 256
 _STEPS = 10  # In a round.
@@ -86,9 +87,10 @@ def microseconds_a_photo(
     with (
         mock.patch("jax_loader._plan.layout._is_nvidia", lambda device: True),
         mock.patch(
-            "jax_loader._transform.stage.Runner", lambda graph, rows, threads, _: Runner(graph, rows, threads, None)
+            "jax_loader._transform.graph_executor.Runner",
+            lambda graph, rows, threads, _: Runner(graph, rows, threads, None),
         ),
-        mock.patch("jax_loader._loader.host_work.trace", _screening),
+        mock.patch("jax_loader._loader.preparation.trace", _screening),
         source.compiled(LANES * ROWS, transform=_undecoded, sharding=sharding, prefetch=0) as loader,
     ):
         # One lane at a time, so that no thread is slowed by waiting for a core or the GIL.

@@ -17,7 +17,7 @@ from PIL import Image
 from benchmarks.harness import NotRun
 from benchmarks.recipes import LARGE_BATCH
 from benchmarks.work import BATCH, RATIO, SCALE, SIDE, THREADS, delivered, listing, random_window
-from jax_loader.vision._augment import NAMED
+from jax_loader.vision._augment import RandAugment, TrivialAugment, host_suite
 from jax_loader.vision._canvas import Canvas, cv2
 from jax_loader.vision._output import MEAN, STD, checked_output
 from jax_loader.vision._resample import levels
@@ -78,7 +78,7 @@ class OpenCv:
 
     def __init__(self, recipe: str) -> None:
         self.recipe = recipe
-        self.rand, self.trivial = (NAMED[name](_OUTPUT).suite for name in ("rand_augment", "trivial_augment"))
+        self.rand, self.trivial = (host_suite(it, _OUTPUT.size) for it in (RandAugment(), TrivialAugment()))
         cv2.setNumThreads(0)
 
     def __call__(self, path: str) -> np.ndarray:

@@ -13,7 +13,7 @@ from PIL import Image
 import jax_loader as jl
 from benchmarks import dali
 from benchmarks.work import BATCH, RATIO, SCALE, SIDE, THREADS, listing, on_gpu, stepped
-from jax_loader.vision._augment import augmented
+from jax_loader.vision._augment import NAMED
 from jax_loader.vision._output import MEAN, STD, checked_output
 
 STEPS = {
@@ -48,7 +48,10 @@ def bare(folder: Path, recipe: str) -> Iterator[int]:
     files, labels = listing(folder)
 
     def view(window: Any) -> Any:
-        return _OUTPUT.finished(augmented(_OUTPUT.resized(window), STEPS[recipe], _OUTPUT), fn.random.coin_flip())
+        image = _OUTPUT.resized(window)
+        for name in STEPS[recipe]:
+            image = NAMED[name].in_dali(image, _OUTPUT, *NAMED[name].draw(_OUTPUT))
+        return _OUTPUT.finished(image, fn.random.coin_flip())
 
     def define(device: str) -> Any:
         encoded, label = fn.readers.file(files=files, labels=labels, shuffle_after_epoch=True)

@@ -18,8 +18,9 @@ from jax_loader._base.threads import run_all
 from jax_loader._sounds.decoding import as_wav, dali_decodes
 from jax_loader._sounds.wav import finished_wav
 from jax_loader._transform.dali import dali, fn
-from jax_loader._transform.presets import field_of, number_in, on_device, with_others
-from jax_loader._transform.tracing import Preset, Transform, field_kind, prepared
+from jax_loader._transform.graph import Transform
+from jax_loader._transform.presets import Preset, field_of, number_in, on_device, with_others
+from jax_loader._transform.recording import field_kind, prepared
 
 __all__ = ["log_mel", "whisper"]
 

@@ -34,6 +34,13 @@ def opened(data: Any, name: str) -> Any:
     return Image.OPEN[name][0](io.BytesIO(data), "")
 
 
+def as_stored(data: Any, name: str) -> Any:
+    """The first frame, decoded."""
+    with as_bad_record(name):
+        (image := opened(data, name)).load()
+        return image
+
+
 def upright(data: Any, name: str, at_least: int | None = None) -> Any:
     """The first frame, decoded and turned as its EXIF says. A JPEG may shrink until its longer side is `at_least`."""
     with as_bad_record(name):

@@ -70,6 +70,13 @@ def decoded(data: Any, sides: Sides) -> NDArray[np.uint8]:
     return np.asarray(_picture(data, checked_format(data), sides))
 
 
+def decoded_whole(data: Any, upright: bool) -> NDArray[np.uint8]:
+    name = checked_format(data)
+    whole = with_end_marker(data) if name == "JPEG" else data
+    with pillow.as_bad_record(name):
+        return np.asarray(pillow.as_rgb(pillow.upright(whole, name) if upright else pillow.as_stored(whole, name)))
+
+
 def _picture(data: Any, name: str, sides: Sides) -> Any:
     whole = with_end_marker(data) if name == "JPEG" else data
     longer = max(size := declared_size(data, name))

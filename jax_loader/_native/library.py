@@ -22,7 +22,7 @@ _linking = Lock()
 def library() -> Any:
     loaded: Any = ctypes.CDLL(str(library_path()))
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    loaded.render.argtypes = pointer, number, number, pointer, pointer, number, pointer
+    loaded.render.argtypes = pointer, number, number, pointer
     loaded.normalise.argtypes = pointer, pointer, pointer
     loaded.read_jpeg_headers.argtypes = pointer, number, pointer
     loaded.locate_buffers = ctypes.PYFUNCTYPE(None, ctypes.py_object, number, pointer)(("locate_buffers", loaded))

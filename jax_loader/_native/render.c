@@ -14,26 +14,30 @@ static const struct {
     int transposed, reversed[2];
 } TURNS[9] = {[2] = {0, {0, 1}}, {0, {1, 1}}, {0, {1, 0}}, {1, {0, 0}}, {1, {0, 1}}, {1, {1, 1}}, {1, {1, 0}}};
 
-static double shrinkage(const Image *view, const Target *target, int axis) {
-    return (view->stop[axis] - view->start[axis]) / target->sides[axis];
+static double shrinkage(const Image *view, int axis) {
+    return (view->stop[axis] - view->start[axis]) / side_of(view->box, axis);
 }
 
 /* libjpeg can shrink an image by 2, 4 or 8 in the DCT. The view that shrinks least decides. */
-static int reduction_for(const Image *views, int64_t count, const Target *target) {
+static int reduction_for(const Image *views, int64_t count) {
     int reduction = views->sides[0] * views->sides[1] < FEWEST_PIXELS_TO_REDUCE ? 1 : 8;
     for (const Image *view = views; view < views + count; view++)
         for (int axis = 0; axis < 2; axis++)
-            while (reduction > 1 && reduction * MARGIN > shrinkage(view, target, axis)) reduction /= 2;
+            while (reduction > 1 && (!view->target->may_reduce || reduction * MARGIN > shrinkage(view, axis)))
+                reduction /= 2;
     return reduction;
 }
 
+/* A window in a reduced image is not whole pixels, so it cannot be cut out. */
+static int is_cut(const Image *view, int reduction) { return view->target->cut && reduction == 1; }
+
 /* What the views' filters reach, in the pixels of the stored image once that is reduced. */
-static Region region_for(const Image *views, int64_t count, const Target *target, int reduction, int cut) {
+static Region region_for(const Image *views, int64_t count, int reduction) {
     Region region;
     for (int axis = 0; axis < 2; axis++) {
         int64_t side = views->sides[axis], start = side, stop = 0, stored = axis ^ TURNS[views->orientation].transposed;
         for (const Image *view = views; view < views + count; view++) {
-            int64_t reach = cut ? 0 : 2 * larger(shrinkage(view, target, axis) + 1, reduction) + 1;
+            int64_t reach = is_cut(view, reduction) ? 0 : 2 * larger(shrinkage(view, axis) + 1, reduction) + 1;
             start = smaller(start, larger(0, view->start[axis] - reach));
             stop = larger(stop, smaller(side, view->stop[axis] + reach));
         }
@@ -73,30 +77,30 @@ static Image cut_out(Image image) {
     return image;
 }
 
-static int resize_view(Image view, int cut, const Target *target, int64_t number, uint8_t *row) {
-    if (cut) view = cut_out(view);
-    return resize(&view, target, row + number * target->sides[0] * target->sides[1] * CHANNELS * target->item_size);
+static int resize_view(Image view, int reduction) {
+    if (is_cut(&view, reduction)) view = cut_out(view);
+    return resize(&view);
 }
 
 /* The views are of one file. */
-static int render_jpeg(const Image *views, int64_t count, const Target *target, uint8_t *row, char *message) {
-    int reduction = reduction_for(views, count, target), cut = target->cut && reduction == 1;
+static int render_jpeg(const Image *views, int64_t count, char *message) {
+    int reduction = reduction_for(views, count);
     int64_t orientation = views->orientation;
-    Region region = region_for(views, count, target, reduction, cut);
+    Region region = region_for(views, count, reduction);
     Image image = {0};
     uint8_t *memory = NULL;
     int status = decode_jpeg(views, reduction, region, &image, &memory, message);
     if (status == DONE && orientation > 1) status = turn_upright(&image, orientation, &memory);
-    for (int64_t at = 0; status == DONE && at < count; at++) {
+    for (const Image *view = views; status == DONE && view < views + count; view++) {
         for (int axis = 0; axis < 2; axis++) {
             /* A reduced image ends in part of a pixel, and turning it can bring that end first. */
             int stored = axis ^ TURNS[orientation].transposed, reversed = TURNS[orientation].reversed[axis];
-            double origin = reversed ? (double)views->sides[axis] / reduction - region.stop[stored] : region.start[stored];
-            image.start[axis] = views[at].start[axis] / reduction - origin;
-            image.stop[axis] = views[at].stop[axis] / reduction - origin;
+            double origin = reversed ? (double)view->sides[axis] / reduction - region.stop[stored] : region.start[stored];
+            image.start[axis] = view->start[axis] / reduction - origin;
+            image.stop[axis] = view->stop[axis] / reduction - origin;
         }
-        image.mirror = views[at].mirror;
-        status = resize_view(image, cut, target, at, row);
+        image.mirror = view->mirror, image.target = view->target, image.out = view->out, image.box = view->box;
+        status = resize_view(image, reduction);
     }
     free(memory);
     return status;
@@ -107,17 +111,15 @@ typedef struct {
     char message[LONGEST_MESSAGE];
 } Failure;
 
-/* Writes `rows` rows of `per_row` results, `stride` bytes apart. Each window must be inside its image, and not empty. */
-int render(const Image *images, int64_t rows, int64_t per_row, const Target *target, uint8_t *batch, int64_t stride,
-           Failure *failure) {
+/* Makes `per_row` views of each of `rows` images. Each window and each box must be in bounds, and not empty. */
+int render(const Image *images, int64_t rows, int64_t per_row, Failure *failure) {
     int status = DONE;
-    for (int64_t row = 0; status == DONE && row < rows; row++, images += per_row, batch += stride) {
+    for (int64_t row = 0; status == DONE && row < rows; row++, images += per_row) {
         failure->row = row;
         if (images->file_size) {
-            status = render_jpeg(images, per_row, target, batch, failure->message);
+            status = render_jpeg(images, per_row, failure->message);
         } else {
-            for (int64_t at = 0; status == DONE && at < per_row; at++)
-                status = resize_view(images[at], target->cut, target, at, batch);
+            for (int64_t at = 0; status == DONE && at < per_row; at++) status = resize_view(images[at], 1);
         }
     }
     return status;

@@ -170,9 +170,12 @@ AVX2 static void turn_avx2(const uint8_t *in, int64_t rows, int64_t columns, uin
 }
 #endif
 
-static void store(const uint8_t *line, int64_t length, int64_t item_size, const void *table, void *restrict out) {
+/* Normalises `length` values, which are whole pixels and at most a line. */
+static void store(const uint8_t *line, int64_t length, const Target *target, void *restrict out) {
+    int64_t item_size = target->item_size;
+    const void *table = target->table;
     if (item_size == 4) {
-        const float *means = table, *scales = means + length;
+        const float *means = table, *scales = means + target->sides[1] * CHANNELS;
         for (int64_t at = 0; at < length; at++) ((float *)out)[at] = (line[at] - means[at]) * scales[at];
     } else if (item_size == 2) {
         for (int64_t at = 0; at < length; at += CHANNELS)
@@ -192,14 +195,28 @@ static inline void fetch_ahead(const uint8_t *bytes, int64_t count) {
     for (int64_t at = 0; at < count; at += 64) __builtin_prefetch(bytes + at, 0, 2);
 }
 
-static void fill(const Image *image, const Target *target, const Taps *down, const Taps *across, uint8_t *scratch,
-                 int64_t room, uint8_t *out) {
+static uint8_t *pixel_at(const Image *image, int64_t row, int64_t column) {
+    return image->out + (row * image->target->sides[1] + column) * CHANNELS * image->target->item_size;
+}
+
+static void draw_border(const Image *image) {
+    const Target *target = image->target;
+    for (int64_t row = 0, width = target->sides[1]; row < target->sides[0]; row++) {
+        int beside = image->box.start[0] <= row && row < image->box.stop[0];
+        int64_t left = beside ? image->box.start[1] : width, right = beside ? image->box.stop[1] : width;
+        store(target->border, left * CHANNELS, target, pixel_at(image, row, 0));
+        store(target->border, (width - right) * CHANNELS, target, pixel_at(image, row, right));
+    }
+}
+
+static void fill(const Image *image, const Taps *down, const Taps *across, uint8_t *scratch, int64_t room) {
+    const Target *target = image->target;
     Blend *blend = blend_plain;
     Turn *turn = turn_plain;
 #ifdef __x86_64__
     if (has_avx2 && !target->plain) blend = blend_avx2, turn = turn_avx2;
 #endif
-    int64_t height = target->sides[0], width = target->sides[1];
+    int64_t height = side_of(image->box, 0), width = side_of(image->box, 1);
     int64_t left = across->first, stride = image->stride, length = width * CHANNELS;
     int64_t used = columns_used(across, width) * CHANNELS;
     uint8_t *upright = scratch, *turned = scratch + room;
@@ -213,30 +230,33 @@ static void fill(const Image *image, const Target *target, const Taps *down, con
         int64_t next = down[smaller(top + STRIP, height - 1)].first;
         int64_t later = down[smaller(top + 2 * STRIP, height - 1)].first;
         int64_t written = rows * CHANNELS * target->item_size;
+        uint8_t *out = pixel_at(image, image->box.start[0] + top, image->box.start[1]);
         for (int64_t column = 0, line = next; column < width; column++) {
             /* The next strip's lines, a few at a time. */
             for (; (line - next) * width < (later - next) * column; line++)
                 fetch_ahead(image->pixels + line * stride + left * CHANNELS, used);
-            fetch_ahead(out + top * length * target->item_size + column * written, written);
+            fetch_ahead(out + column * written, written);
             Taps taps = across[image->mirror ? width - 1 - column : column];
             blend(turned + (taps.first - left) * COLUMN, COLUMN, taps, COLUMN, upright + column * COLUMN);
         }
         turn(upright, padded(length), STRIP, turned);
         for (int64_t row = 0; row < rows; row++)
-            store(turned + row * padded(length), length, target->item_size, target->table,
-                  out + (top + row) * length * target->item_size);
+            store(turned + row * padded(length), length, target,
+                  pixel_at(image, image->box.start[0] + top + row, image->box.start[1]));
     }
 }
 
-int resize(const Image *image, const Target *target, uint8_t *out) {
-    int64_t height = target->sides[0], width = target->sides[1];
+int resize(const Image *image) {
+    const Target *target = image->target;
+    int64_t height = side_of(image->box, 0), width = side_of(image->box, 1);
     Taps *down = plan_axis(image->sides[0], image->start[0], image->stop[0], height, target->cubic);
     Taps *across = plan_axis(image->sides[1], image->start[1], image->stop[1], width, target->cubic);
     uint8_t *scratch = NULL;
     if (down && across) {
         int64_t room = STRIP * padded(CHANNELS * larger(columns_used(across, width), width));
-        if ((scratch = aligned_alloc(64, 2 * room))) fill(image, target, down, across, scratch, room, out);
+        if ((scratch = aligned_alloc(64, 2 * room))) fill(image, down, across, scratch, room);
     }
+    if (height < target->sides[0] || width < target->sides[1]) draw_border(image);
     int status = scratch ? DONE : NO_MEMORY;
     free(scratch), free(across), free(down);
     return status;
@@ -246,5 +266,5 @@ int resize(const Image *image, const Target *target, uint8_t *out) {
 void normalise(const uint8_t *pixels, const Target *target, uint8_t *out) {
     int64_t length = target->sides[1] * CHANNELS;
     for (int64_t at = 0; at < target->sides[0] * length; at += length)
-        store(pixels + at, length, target->item_size, target->table, out + at * target->item_size);
+        store(pixels + at, length, target, out + at * target->item_size);
 }

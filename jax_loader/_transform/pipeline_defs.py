@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_loader._base.checks import name_of
-from jax_loader._base.reporting import warn
 from jax_loader._transform import keying
 
 REWRITE = (
@@ -14,7 +13,10 @@ REWRITE = (
     'parameter, s; replace its reader with `images, labels = s["image"], s["label"]`; bind other parameters with '
     "functools.partial; and use jl.read_images(folder).shuffle().compiled(batch_size, transform=...)"
 )
-_SEED = "has no effect here, since draws are keyed by the loader's seed. Delete it, and pass it to loader.init(seed)"
+_SEED = (
+    "would have no effect, since draws are keyed by the loader's seed. Delete it, which changes no draw, and choose "
+    "the seed with loader.init(seed)"
+)
 # By DALI's reader, the source that replaces it and the fields that take the place of its outputs.
 _SOURCES = {
     "file": ("jl.read_images(file_root)", 's["image"], s["label"]'),
@@ -52,7 +54,7 @@ def definition_of(transform: Callable[..., Any]) -> Definition:
     decorated = decorated and hasattr(inner, "__wrapped__")
     options = inspect.getclosurevars(inner).nonlocals if decorated else {}
     if (seed := options.get("pipeline_kwargs", {}).get("seed")) not in (None, -1):
-        warn(f"seed={seed} in the decorator of {name_of(inner)} {_SEED}")
+        raise ValueError(f"seed={seed} in the decorator of {name_of(inner)} {_SEED}")
     if decorated:
         transform = inspect.unwrap(inner, stop=lambda fn: fn is not inner)
         transform = functools.partial(transform, *partial.args, **partial.keywords) if partial else transform
@@ -109,5 +111,5 @@ def sharing_seeds(random: Sequence[Any]) -> dict[int, Any]:
             by_seed.setdefault(str(seed), []).append(operator)
     for seed, (first, *others) in by_seed.items():
         if not others:
-            warn(f"seed={seed} in {keying.display_name(first)} {_SEED}")
+            raise ValueError(f"seed={seed} in {keying.display_name(first)} {_SEED}")
     return {id(other): first for first, *others in by_seed.values() for other in others}

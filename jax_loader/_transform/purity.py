@@ -4,42 +4,38 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from jax_loader._base.reporting import warn
+from jax_loader._base.errors import LoaderError
 from jax_loader._transform import keying
+from jax_loader._transform.graph import HardwareDecoding
 from jax_loader._transform.pipeline_defs import reader_rewrite
 
 _NESTING = {"_conditional__Split": 1, "_conditional__Merge": -1}
 _ACROSS_ROWS = "mixes the rows of a batch, so a row would depend on the batch size. Do that in jax_transform"
 _OWN_POSITION = "keeps a position of its own, which no state could restore"
 ON_HARDWARE = (
-    "so a row's pixels depend on its place in the batch, and G2 does not hold. Leave that out, or accept it with "
-    "hardware_decoding=True"
+    "so a row's pixels would depend on its place in the batch. Leave that out, or accept it with hardware_decoding=True"
 )
 
 
-def check_pure(operators: Sequence[Any], own_inputs: Collection[int]) -> None:
-    @functools.cache
-    def branches_around_inputs(operator: Any) -> int:
-        sources = [node.source for node in keying.inputs_of(operator)]
-        return max((branches_around_inputs(op) + _NESTING.get(keying.schema_name(op), 0) for op in sources), default=0)
+class Inexact(LoaderError, ValueError):
+    """The transform has to change, so `on_error` never hides this."""
 
-    for operator in operators:
-        in_branch = branches_around_inputs(operator) > 0
+
+def check_pure(operators: Sequence[Any], own_inputs: Collection[int]) -> None:
+    for operator, in_branch in zip(operators, _in_branches(operators), strict=True):
         if id(operator) not in own_inputs and (problem := _problem(operator, keying.schema_name(operator), in_branch)):
             raise ValueError(f"The transform cannot use {keying.display_name(operator)}: it {problem}")
-        if "Function" in keying.schema_name(operator):
-            _warn_of_python(operator)
 
 
-def _warn_of_python(operator: Any) -> None:
-    """DALI's operators that call the user's code, which cannot be looked into."""
-    whole = keying.argument(operator, "batch_processing") == "True" or "Jax" in keying.schema_name(operator)
-    warn(
-        f"The transform's {keying.display_name(operator)} runs code that jax_loader cannot key. G1 does not hold if "
-        "that code keeps state or draws random numbers of its own"
-        + ", and since it is given whole batches, G2 does not hold if one row affects another" * whole
-        + ". Use .map or .random_map, or pass it draws from fn.random; jl.testing.check_source tests the result"
-    )
+def _in_branches(operators: Sequence[Any]) -> list[bool]:
+    """Whether each takes data inside an `if` branch, and so sees only part of a run."""
+
+    @functools.cache
+    def depth(operator: Any) -> int:
+        sources = [node.source for node in keying.inputs_of(operator)]
+        return max((depth(op) + _NESTING.get(keying.schema_name(op), 0) for op in sources), default=0)
+
+    return [depth(operator) > 0 for operator in operators]
 
 
 def _problem(operator: Any, name: str, in_branch: bool) -> str | None:
@@ -89,16 +85,23 @@ def asks_for_a_window(name: str) -> bool:
     return name.endswith(("Crop", "Slice")) and "Random" not in name
 
 
-def keep_off_hardware(decoders: Sequence[Any]) -> None:
-    """Sends all of a `mixed` decoder's images to CUDA.
+def route_decoders(decoders: Sequence[Any], hardware_decoding: HardwareDecoding) -> bool:
+    """Sends all of a `mixed` decoder's images one way, unless `hardware_decoding` is true. True for the hardware.
 
-    The hardware JPEG decoder rounds differently, and takes its share of a batch by position. Giving it everything is
-    not exact either: nvImageCodec fixes its share, in rows, at the size of a pipeline's first run.
+    The hardware JPEG decoder rounds unlike CUDA, and takes its share of a run by position. A share of 1 is exact only
+    in runs no larger than the pipeline's first, which fixes it in rows. The runner sees to that, but cannot know how
+    many rows enter an `if` branch.
     """
-    for decoder in decoders:
-        if keying.device_of(decoder) != "mixed":
-            continue
+    mixed = [decoder for decoder in decoders if keying.device_of(decoder) == "mixed" and hardware_decoding is not True]
+    on_hardware = False
+    for decoder, in_branch in zip(mixed, _in_branches(mixed), strict=True):
+        exact_share = float(hardware_decoding == "exact" and not in_branch)
         if (share := keying.argument(decoder, "hw_decoder_load")) is None:
-            keying.add_argument(decoder, "hw_decoder_load", 0.0)
-        elif float(share):
-            warn(f"{keying.display_name(decoder)} has hw_decoder_load={float(share):g}, {ON_HARDWARE}")
+            keying.add_argument(decoder, "hw_decoder_load", exact_share)
+        elif float(share) not in (0, exact_share):
+            raise ValueError(
+                f"The transform cannot use {keying.display_name(decoder)}: it has hw_decoder_load={float(share):g}, "
+                + ON_HARDWARE
+            )
+        on_hardware |= bool(exact_share if share is None else float(share))
+    return on_hardware

@@ -16,8 +16,8 @@ from jax_loader._base.errors import BadRecord, LoaderError, SetupError
 from jax_loader._base.threads import Latch, Lock
 from jax_loader._transform import c_api, keying
 from jax_loader._transform.dali import dali, dali_reason
+from jax_loader._transform.graph import Graph
 from jax_loader._transform.tensors import Files, as_tensors, form_of
-from jax_loader._transform.tracing import Graph
 
 _OUT_OF_MEMORY = (
     "DALI ran out of GPU memory. JAX takes 75% of it at start-up, and DALI must fit in the rest. Set "
@@ -72,8 +72,8 @@ def translated(error: Exception, gpu: int | None, what: str = "the transform fai
 class _RunQueue:
     """A pipeline and its runs in flight, which finish in the order in which they were fed."""
 
-    def __init__(self, pipeline: Any, forms: tuple[Any, ...]) -> None:
-        self.pipeline, self.forms = pipeline, forms
+    def __init__(self, pipeline: Any, forms: tuple[Any, ...], most_rows: int) -> None:
+        self.pipeline, self.forms, self.most_rows = pipeline, forms, most_rows
         self.handle = c_api.is_usable() and c_api.handle_of(pipeline)
         # The inputs of each run not yet collected. DALI has not copied them, so they live as long as it may read them.
         self.pending: deque[Any] = deque()
@@ -132,9 +132,10 @@ class Runner:
             if self._closed:
                 raise CancelledError
             queue = self._queue
-            if queue is None or queue.broken or queue.forms != forms or count > self._capacity:
+            if queue is None or queue.broken or queue.forms != forms or count > queue.most_rows:
                 self._capacity = max(self._capacity, count)  # A smaller last batch may be divided differently.
-                queue = self._queue = _RunQueue(self._build(), forms)
+                most_rows = count if self._graph.bound_by_first_run else self._capacity
+                queue = self._queue = _RunQueue(self._build(), forms, most_rows)
             try:
                 queue.pending.append(tensors)
                 for name, data in tensors.items():

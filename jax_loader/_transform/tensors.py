@@ -13,6 +13,7 @@ from jax_loader._base.byte_ranges import ByteRanges
 from jax_loader._base.columns import Column, Indices
 from jax_loader._base.conversion import check_present, narrowed_floats, numbers, ragged, to_array
 from jax_loader._base.errors import FieldError
+from jax_loader._images.arrays import as_ppm, is_pixels
 from jax_loader._native.library import spans_of
 from jax_loader._plan.user_code import common_dtype
 from jax_loader._transform.dali import dali
@@ -71,6 +72,13 @@ def as_files(column: Any) -> Files | None:
         return files
     files = Files(np.ascontiguousarray(file).data if _is_flat_bytes(file) else file for file in files)
     return files if set(map(type, files)) <= BUFFERS else None
+
+
+def with_arrays_encoded(name: str, column: Column) -> Column:
+    """A column for an image decoder, in which rows that are already pixels have become files."""
+    if not isinstance(column, list | np.ndarray) or set(map(type, column)) <= BUFFERS:
+        return column
+    return [as_ppm(name, value) if is_pixels(value) else value for value in column]
 
 
 def _is_flat_bytes(value: Any) -> bool:

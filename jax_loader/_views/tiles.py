@@ -17,7 +17,7 @@ from jax_loader._plan.graph import classes_of, walk
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, flat_origins
 from jax_loader._state.state import LoaderState
-from jax_loader._transform.tracing import Preset
+from jax_loader._transform.presets import Preset
 from jax_loader._views.picture import Picture, Tile
 
 _Row = dict[str, np.ndarray]
@@ -98,11 +98,11 @@ class _Painter:
     def image(self, row: _Row) -> Any:
         if strips := _token_strips(row):
             return segments(strips)
-        photos = [value for value in row.values() if value.ndim >= 3 and value.shape[-1] <= 4 and value.size]
+        photos = [name for name, value in row.items() if value.ndim >= 3 and value.shape[-1] <= 4 and value.size]
         planes = {name: value for name, value in row.items() if value.ndim == 2 and min(value.shape) > 4}
         if photos:
-            masks = [p for p in planes.values() if p.dtype.kind in "iub" and p.shape == photos[0].shape[-3:-1]]
-            return self._photo(row, self._pixels(photos[0]), masks[0].astype(int) if masks else None)
+            masks = [p for p in planes.values() if p.dtype.kind in "iub" and p.shape == row[photos[0]].shape[-3:-1]]
+            return self._photo(row, self._pixels(photos[0], row[photos[0]]), masks[0].astype(int) if masks else None)
         for name, plane in planes.items():
             if name == "audio" or self._preset.spectrogram:
                 return spectrogram(plane)
@@ -118,10 +118,10 @@ class _Painter:
         names = [self._class(label) if labels_name in row else "" for label in labels]
         return with_boxes(photo(pixels, mask, large=True), boxes, labels, names)
 
-    def _pixels(self, values: np.ndarray) -> np.ndarray:
+    def _pixels(self, name: str, values: np.ndarray) -> np.ndarray:
         if values.dtype == np.uint8:
             return values
-        if (scaling := self._preset.normalisation()) and values.shape[-1] == 3:
+        if (scaling := self._preset.mean_and_std(name)) and values.shape[-1] == 3:
             levels = (np.nan_to_num(values.astype(np.float32)) * scaling[1] + scaling[0]) * 255
             return levels.round().clip(0, 255).astype(np.uint8)
         return stretched(values)

@@ -1,10 +1,32 @@
 """Ready-made transforms for images and video."""
 
+from jax_loader.vision._augment import Blur, ColorJitter, Erase, Grayscale, RandAugment, Solarize, TrivialAugment
 from jax_loader.vision._classification import eval, train, views
+from jax_loader.vision._compose import compose
 from jax_loader.vision._detection import detection
 from jax_loader.vision._mixing import cutmix, mixup
 from jax_loader.vision._resize import resize
 from jax_loader.vision._segmentation import segmentation
+from jax_loader.vision._size import size
 from jax_loader.vision._video import video
 
-__all__ = ["cutmix", "detection", "eval", "mixup", "resize", "segmentation", "train", "video", "views"]
+__all__ = [
+    "Blur",
+    "ColorJitter",
+    "Erase",
+    "Grayscale",
+    "RandAugment",
+    "Solarize",
+    "TrivialAugment",
+    "compose",
+    "cutmix",
+    "detection",
+    "eval",
+    "mixup",
+    "resize",
+    "segmentation",
+    "size",
+    "train",
+    "video",
+    "views",
+]

@@ -1,23 +1,26 @@
 """A preset that moves boxes with the pixels."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jax_loader._base.checks import whole_number
+from jax_loader._base.checks import one_of, whole_number
 from jax_loader._base.columns import Column
 from jax_loader._base.conversion import check_present, numbers
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._transform.dali import dali, fn
-from jax_loader._transform.presets import field_of, number_in, with_others
-from jax_loader._transform.tracing import Transform, prepared
-from jax_loader.vision._augment import Augment, Step, augmented, checked_augment
-from jax_loader.vision._host import Renderer, View, from_start, runs_on_host, whole
-from jax_loader.vision._input import RandomCrop, checked_crop, decoded
-from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
-from jax_loader.vision._pictures import pictures_of
+from jax_loader._transform.graph import Transform
+from jax_loader._transform.presets import field_of, number_in
+from jax_loader._transform.recording import padded_with, prepared, unconverted
+from jax_loader.vision._augment import Augment, Step, checked_augment
+from jax_loader.vision._geometry import IN_DALI, Layout, Window
+from jax_loader.vision._input import RandomCrop, checked_crop
+from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output
+from jax_loader.vision._painting import Painter
+from jax_loader.vision._preset import ImagePreset
 
 _SLACK = 0.05  # Annotations poke over the edge by about this much. Beyond it, they are in other units.
 
@@ -39,6 +42,10 @@ def detection(
     upright: bool = True,
     mean: Channels = MEAN,
     std: Channels = STD,
+    interpolation: str = "bilinear",
+    fit: str = "stretch",
+    fill: Channels = 0,
+    box_format: str | None = None,
 ) -> Transform:
     """A random crop that keeps an object in view, a resize and a flip, applied to an image and its boxes alike.
 
@@ -47,7 +54,7 @@ def detection(
     are those of `train`.
 
     Args:
-        size: The side of the output, or `(height, width)`. The crop is stretched to it.
+        size: The side of the output, or `(height, width)`.
         train: If false, the whole image is resized, and nothing is random.
         max_boxes: A record with more is a bad record.
         augment: As in `train`, less the choices that move pixels.
@@ -59,64 +66,63 @@ def detection(
         flip: The probability of a flip.
         min_visible: A box is kept if this share of its area lies in the crop.
         upright: Turns a photo as its EXIF tag says. Pass false if the boxes describe the pixels as they are stored.
+        fit: As in `train`. The boxes become fractions of the output, padding included.
+        box_format: The order in the records: `"xyxy"` for left, top, right and bottom, or `"yxyx"` for top, left,
+            bottom and right. The default is the first, or the second for boxes from `read_tfds`.
     """
     steps = checked_augment(augment, beside="boxes")
     if steps and not train:
         raise ValueError("augment is for training, and train=False was given")
     return Detection(
-        (field, boxes, labels),
-        checked_output(size, dtype, mean, std),
+        field,
+        boxes,
+        labels,
+        checked_output(size, dtype, mean, std, interpolation).fitted(fit, fill),
         checked_crop(scale, ratio, flip) if train else None,
         steps,
         whole_number("max_boxes", max_boxes, 1),
         number_in("min_visible", min_visible, 0, 1),
         upright,
+        None if box_format is None else one_of("box_format", box_format, ("xyxy", "yxyx")),
     )
 
 
 @dataclass(frozen=True)
 class Detection(ImagePreset):
-    names: tuple[str, str, str]
+    field: str
+    boxes: str
+    labels: str
     output: Output
     crop: RandomCrop | None
     augment: tuple[Step, ...]
     max_boxes: int
     min_visible: float
     upright: bool
+    box_format: str | None
 
     @property
     def box_fields(self) -> tuple[str, str]:  # type: ignore[override]
-        return self.names[1:]
+        return self.boxes, self.labels
 
-    def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        image = decoded(field_of(fields, self.names[0]), upright=self.upright)
+    def steps(self) -> Sequence[Step]:
+        return self.augment
+
+    def made(self, fields: Mapping[str, Any], painter: Painter) -> dict[str, Any]:
+        image = painter.open(field_of(fields, self.field), upright=self.upright)
         window, boxes, labels = self._cropped_boxes(fields)
-        if window:
-            start, extent = (fn.stack(part[1], part[0]) for part in window)
-            image = augmented(self.output.of_window(image, start, extent), self.augment, self.output)
-        else:
-            image = self.output.resized(image)
-        flip = self.crop and self.crop.flips()
-        return self._fields(fields, self.output.finished(image, flip), boxes, labels, flip)
+        view = painter.augmented(painter.resized(image, self.output, window), self.output, self.augment)
+        flip = None if self.crop is None else self.crop.flips()
+        layout = self.output.fit.layout(IN_DALI, self.output.size, image.shape[:2], window)
+        return {self.field: painter.finished(view, self.output, flip), **self._placed(boxes, labels, layout, flip)}
 
-    def on_cpu(self) -> Transform | None:
-        return self._on_host if runs_on_host(self.augment) else None
-
-    def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        pictures, _ = pictures_of(field_of(fields, self.names[0]), upright=self.upright)
-        window, boxes, labels = self._cropped_boxes(fields)
-        renderer = Renderer(self.output, _corners if window else whole, self.augment)
-        draws, flip = renderer.draws(), self.crop and self.crop.flips()
-        image = renderer.finish(pictures, View(window, flip, draws))
-        return self._fields(fields, image, boxes, labels, flip)
-
-    def _cropped_boxes(self, fields: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any, Any]:
-        """The window, if there is one, as a start and an extent in fractions of the width and the height."""
-        boxes = prepared(field_of(fields, self.names[1], "boxes"), self._checked_boxes, "number")
-        labels = prepared(field_of(fields, self.names[2], "labels"), _checked_labels, "number")
+    @unconverted
+    def _cropped_boxes(self, fields: Mapping[str, Any]) -> tuple[Window | None, Any, Any]:
+        """The window, and the boxes that are left, as fractions of it."""
+        boxes = prepared(field_of(fields, self.boxes, "boxes"), self._checked_boxes, "number")
+        labels = prepared(field_of(fields, self.labels, "labels"), _checked_labels, "number")
         labels = fn.reshape(labels, shape=boxes.shape(dtype=dali.types.INT32)[:1])  # Fails if they differ.
         if self.crop is None:
-            return (), boxes, labels
+            return None, boxes, labels
         start, extent, boxes, labels = fn.random_bbox_crop(
             boxes,
             labels,
@@ -129,19 +135,25 @@ class Detection(ImagePreset):
             total_num_attempts=200,
             quiet=True,
         )
-        return (start, extent), boxes, labels
+        return Window(start[::-1], extent[::-1], "fractions"), boxes, labels
 
-    def _fields(self, fields: Mapping[str, Any], image: Any, boxes: Any, labels: Any, flip: Any) -> dict[str, Any]:
-        image_name, boxes_name, labels_name = self.names
+    @unconverted
+    def _placed(self, boxes: Any, labels: Any, layout: Layout | None, flip: Any) -> dict[str, Any]:
+        if layout:
+            resized, shift = (fn.cat(pair[::-1], pair[::-1]) for pair in (layout.resized, layout.offset - layout.start))
+            boxes = (boxes * resized + shift) / dali.types.Constant([*self.output.size[::-1]] * 2, device="cpu")
+        if self.output.fit.mode == "crop":  # A turn by nothing is DALI's way to clip boxes and drop the hidden ones.
+            visible = max(self.min_visible, 1e-6)
+            boxes, labels = fn.bbox_rotate(
+                boxes, labels, angle=0.0, input_shape=self.output.size, keep_size=True, remove_threshold=visible
+            )
         if flip is not None:
             boxes = fn.bb_flip(boxes, horizontal=flip, ltrb=True)
-        made = {
-            image_name: image,
-            boxes_name: fn.pad(boxes, shape=(self.max_boxes, 4), axes=(0, 1)),
-            labels_name: fn.pad(labels, shape=(self.max_boxes,), axes=(0,), fill_value=-1),
-            boxes_name + "_length": boxes.shape(dtype=dali.types.INT32)[0],
+        return {
+            self.boxes: fn.pad(boxes, shape=(self.max_boxes, 4), axes=(0, 1)),
+            self.labels: padded_with(fn.pad(labels, shape=(self.max_boxes,), axes=(0,), fill_value=-1), -1),
+            self.boxes + "_length": boxes.shape(dtype=dali.types.INT32)[0],
         }
-        return with_others(fields, made)
 
     def _checked_boxes(self, name: str, column: Column) -> Column:
         check_present(name, values := list(column))
@@ -151,6 +163,7 @@ class Detection(ImagePreset):
             if boxes.size and boxes.shape[1:] != (4,):
                 raise FieldError(f"The field {name!r} must have the shape (n, 4), not {boxes.shape}. Use .map")
             boxes = boxes.reshape(-1, 4)
+            boxes = boxes[:, [1, 0, 3, 2]] if (self.box_format or _marked_format(name, value)) == "yxyx" else boxes
             if len(boxes) > self.max_boxes:
                 raise BadRecord(f"it has {len(boxes)} boxes, past max_boxes={self.max_boxes}. Raise that")
             sound = (abs(boxes - 0.5) <= 0.5 + _SLACK).all(1) & (boxes[:, :2] <= boxes[:, 2:]).all(1)
@@ -163,8 +176,18 @@ class Detection(ImagePreset):
         return checked
 
 
-def _corners(sides: np.ndarray, start: np.ndarray, extent: np.ndarray) -> np.ndarray:
-    return from_start(sides, start[:, ::-1] * sides, extent[:, ::-1] * sides)
+def _marked_format(name: str, boxes: Any) -> str:
+    """`read_tfds` marks its boxes' dtype with their order and a checksum, since the mark outlasts a swap of columns."""
+    first = boxes[0] if isinstance(boxes, list) and boxes else boxes
+    if not isinstance(first, np.ndarray) or not first.size or "box_format" not in (mark := first.dtype.metadata or {}):
+        return "xyxy"
+    if zlib.crc32(np.ascontiguousarray(boxes)) != mark.get("as_read"):
+        raise FieldError(
+            f"The field {name!r} comes from TFDS, whose boxes are top, left, bottom and right, and a later step has "
+            'changed it. Pass box_format="yxyx" to jl.vision.detection if the boxes are still in that order, or '
+            'box_format="xyxy" if they are now left, top, right and bottom'
+        )
+    return str(mark["box_format"])
 
 
 def _checked_labels(name: str, column: Column) -> Column:

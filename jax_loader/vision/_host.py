@@ -1,33 +1,33 @@
-"""The presets' path on a CPU. DALI draws; the loader's threads decode, resize, augment and normalise."""
+"""The presets' executor on a CPU. It opens the images, lets DALI draw, and renders on the loader's threads."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_loader._base.errors import among
+from jax_loader._base.columns import Column, Columns
 from jax_loader._base.reporting import warn
-from jax_loader._base.threads import Workers
 from jax_loader._native.library import is_built
-from jax_loader._transform.dali import dali
-from jax_loader._transform.tracing import Empty, Finish
-from jax_loader.vision._augment import NAMED, Step
-from jax_loader.vision._canvas import Canvas, cv2
+from jax_loader._plan.scope import Runtime
+from jax_loader._transform.executor import Capacities, Executor, Positions, Runs, lanes_of
+from jax_loader._transform.frames import Frame, by_frame
+from jax_loader._transform.graph import Feed, Graph, HostField, is_feed
+from jax_loader._transform.graph_executor import Pipelines
+from jax_loader._transform.recording import opened
+from jax_loader.vision._augment import Augmentation, Step
+from jax_loader.vision._canvas import cv2
+from jax_loader.vision._geometry import Window
 from jax_loader.vision._output import Output
-from jax_loader.vision._pictures import Pictures
-from jax_loader.vision._resample import jobs_of, normalise, resample, within
-
-# Those of the images, and of each step's results. Fewer cost too much Python, and more would delay `close`.
-_PIXELS_PER_TASK = 1 << 20, 1 << 23
+from jax_loader.vision._painting import Image, Painter
+from jax_loader.vision._pictures import Opener, Pictures
+from jax_loader.vision._rendering import Renderer, View, add_views
 
 
 def runs_on_host(steps: Sequence[Step]) -> bool:
     """A user's function among the steps is DALI code, so the whole preset then stays in DALI."""
-    if not all(isinstance(step, str) for step in steps) or not is_built():
+    if not all(isinstance(step, Augmentation) for step in steps) or not is_built():
         return False
     try:
         if steps:
@@ -38,85 +38,84 @@ def runs_on_host(steps: Sequence[Step]) -> bool:
     return True
 
 
-class View(NamedTuple):
-    """The draws for one result. They are DALI's nodes while the graph is built, and arrays for each run."""
+def host_field(output: Output, make: Callable[..., np.ndarray], *inputs: Any) -> HostField:
+    """A field that is `make(renderer, empty, *inputs)` for each run of rows.
 
-    window: Sequence[Any] = ()  # The arguments of the renderer's `corners`.
-    flip: Any = None
-    augment: Sequence[Sequence[Any]] = ()  # For each step.
-
-
-def whole(sides: np.ndarray) -> np.ndarray:
-    return np.hstack([np.zeros_like(sides), sides])
-
-
-def from_start(sides: np.ndarray, start: np.ndarray, extent: np.ndarray) -> np.ndarray:
-    return np.hstack([start, start + extent])
-
-
-class Renderer:
-    """Makes one field of a batch from images and their views.
-
-    Args:
-        output: The size and the dtype.
-        corners: From the images' heights and widths, and a view's `window`, to its top, left, bottom and right.
-        steps: The names in `augment=`.
-        cut: Whether the window is cut out before the resize, which then sees nothing around it.
+    `make` returns `empty(shape, dtype)`, which may be uint8 whatever it asks for, and whose rows may have gaps between
+    them. It fills that array, or leaves it to the renderer. `inputs` are pytrees. In them, a computed node becomes
+    DALI's output, a field its column, and an opened field its `Pictures`.
     """
-
-    def __init__(
-        self, output: Output, corners: Callable[..., np.ndarray], steps: Sequence[Any] = (), *, cut: bool = False
-    ) -> None:
-        self._output, self._corners, self._cut = output, corners, cut
-        self._steps = [NAMED[step](output) for step in steps]
-
-    def draws(self) -> list[Sequence[Any]]:
-        return [step.draw() for step in self._steps]
-
-    def finish(self, image: Any, views: View | list[View]) -> Finish:
-        """The field. A list of views, or an image with frames, gives it an axis after the rows."""
-        return Finish(self._rendered, (image, views))
-
-    def _rendered(self, workers: Workers, empty: Empty, images: Any, views: Any) -> np.ndarray:
-        jobs, frames = (images.jobs, ()) if isinstance(images, Pictures) else (jobs_of(images), images[0].shape()[:-3])
-        shape = len(jobs), *([len(views)] if isinstance(views, list) else frames)
-        drawn = jax.tree.map(functools.partial(_by_row, len(jobs)), views if isinstance(views, list) else [views])
-        sides = jobs["sides"][:, 0]
-        jobs = within(jobs.repeat(len(drawn), 1), np.stack([self._corners(sides, *view.window) for view in drawn], 1))
-        if drawn[0].flip is not None:
-            jobs["mirror"] = np.stack([view.flip for view in drawn], 1) != 0
-        result = empty((*shape, *self._output.size, 3), jnp.dtype(self._output.dtype))
-        batch = result if shape[1:] else result[:, None]
-        draws = [jax.tree.map(np.ndarray.tolist, view.augment) for view in drawn]
-
-        def work(rows: slice, memory: Any = images) -> None:
-            """A thread keeps the `memory` alive, even if its caller is interrupted."""
-            with among(range(rows.start, rows.stop)):
-                if self._steps:
-                    self._augmented(jobs[rows], draws, rows.start, batch[rows])
-                else:
-                    resample(jobs[rows], self._output, batch[rows], cut=self._cut)
-
-        workers.map(work, _tasks(sides.prod(1) + batch[0].size // 3 * (1 + len(self._steps)), workers.count))
-        return result
-
-    def _augmented(self, jobs: np.ndarray, draws: list[Any], first: int, out: np.ndarray) -> None:
-        resample(jobs, self._output, resized := np.empty(out.shape, np.uint8), cut=self._cut)
-        for (row, view), mirrored in np.ndenumerate(jobs["mirror"]):
-            canvas = Canvas(resized[row, view], bool(mirrored))
-            for step, own in zip(self._steps, draws[view], strict=True):
-                step.on_host(canvas, *[draw[first + row] for draw in own])
-            normalise(canvas.pixels, self._output, out[row, view])
+    return HostField(HostExecutor, make, inputs, output.normalisation)
 
 
-def _tasks(pixels: np.ndarray, threads: int) -> list[slice]:
-    """Two for each thread, so that one which is held up leaves its second to another."""
-    fewest, most = _PIXELS_PER_TASK
-    size = min(max(fewest, int(pixels.sum()) // (2 * threads) + 1), most)
-    starts = np.flatnonzero(np.diff((pixels.cumsum() - pixels) // size)) + 1
-    return list(itertools.starmap(slice, itertools.pairwise([0, *starts.tolist(), len(pixels)])))
+class _Plan(NamedTuple):
+    image: Any
+    view: View
 
 
-def _by_row(count: int, value: Any) -> np.ndarray:
-    """From DALI's output, a field's column or a constant."""
-    return value.as_array() if isinstance(value, dali.tensors.TensorListCPU) else np.broadcast_to(value, count)
+class HostPainter(Painter):
+    def open(self, field: Any, *, upright: bool = True) -> Image:
+        return Image(node := opened(field, "upright" if upright else "stored"), node)
+
+    def resized(self, image: Image, output: Output, window: Window | None = None) -> _Plan:
+        return _Plan(image.node, View(window))
+
+    def augmented(self, view: _Plan, output: Output, steps: Sequence[Any]) -> _Plan:
+        return _Plan(view.image, View(view.view.window, None, [step.draw(output) for step in steps], tuple(steps)))
+
+    def finished(self, view: _Plan, output: Output, flip: Any = None) -> HostField:
+        return host_field(output, functools.partial(add_views, output), view.image, view.view.flipped(flip))
+
+    def stacked(self, views: Sequence[_Plan], output: Output, flips: Sequence[Any]) -> HostField:
+        each = [plan.view.flipped(flip) for plan, flip in zip(views, flips, strict=True)]
+        return host_field(output, functools.partial(add_views, output), views[0].image, each)
+
+
+class HostExecutor(Executor):
+    """For a transform of which some field is a `host_field`."""
+
+    def __init__(self, graph: Graph, capacities: Capacities, runtime: Runtime, host: Sequence[str]) -> None:
+        super().__init__(graph, runtime, host)
+        lane = lanes_of(capacities, runtime.workers.count)[None]
+        self._draws = Pipelines(graph, {None: lane})
+        self._feeds = list(dict.fromkeys((*graph.feeds, *graph.host_feeds)))
+        self._openers = {how: Opener(lane, upright=how == "upright") for it in self._feeds if (how := it.opened)}
+
+    def run(self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int) -> Runs:
+        columns, inputs, sources = self.listed(columns), {}, {}
+
+        def fields_of(frame: Frame) -> Runs:
+            for feed in self._feeds:
+                # A field that is not a window is opened once, for all the frames of one that is.
+                if sources.get(feed) is not (column := feed.plain.column(frame.columns)):
+                    sources[feed], inputs[feed] = column, self._open(feed, frame.columns)
+            fed = {feed: inputs[feed].shapes() if feed.opened else inputs[feed] for feed in self.graph.feeds}
+            runs = self._draws.run(fed, Positions(None, seed, position, count), frame)
+            return [(rows, self._render(frame, rows, inputs, outputs)) for rows, outputs in runs]
+
+        return self.completed(by_frame(fields_of, self.graph, columns, count, self.runtime.meter), columns, count)
+
+    def _open(self, feed: Feed, columns: Sequence[Columns]) -> Column | Pictures:
+        column = feed.column(columns)
+        return self._openers[feed.opened].open(feed.field, column) if feed.opened else column
+
+    def _render(self, frame: Frame, rows: slice, inputs: dict[Feed, Any], outputs: Columns) -> Columns:
+        given = {feed: inputs[feed][rows] for feed in self.graph.host_feeds}
+
+        def value(leaf: Any) -> Any:
+            return given[leaf] if is_feed(leaf) else outputs[leaf] if isinstance(leaf, str) else leaf
+
+        def empty(name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+            return frame.empty(name, rows, shape, np.uint8 if name in self.graph.normalisations else dtype)
+
+        renderer, fields = Renderer(self.runtime.workers), self._draws.fields(outputs)
+        for name, field in self.graph.on_host.items():
+            if frame.needs(name):
+                values = jax.tree.map(value, field.inputs, is_leaf=is_feed)
+                fields[name] = field.make(renderer, functools.partial(empty, name), *values)
+        renderer.render()
+        return fields
+
+    def close(self) -> None:
+        for part in (self._draws, *self._openers.values()):
+            part.close()

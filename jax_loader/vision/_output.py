@@ -1,5 +1,6 @@
 """The last steps of every image preset: resize, flip, normalise."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,7 +10,10 @@ import numpy as np
 
 from jax_loader._base.checks import one_of, whole_number
 from jax_loader._transform.dali import dali, fn
-from jax_loader._transform.tracing import Preset, delivered_as
+from jax_loader._transform.graph import Normalisation
+from jax_loader._transform.presets import number_in
+from jax_loader._transform.recording import delivered_as
+from jax_loader.vision._geometry import FITS, Fit
 
 Size: TypeAlias = int | tuple[int, int]
 Channels: TypeAlias = float | Sequence[float]
@@ -28,14 +32,13 @@ class Output:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     interpolation: str
+    fit: Fit = dataclasses.field(default_factory=Fit)
+    fill: tuple[int, ...] = (0, 0, 0)  # The colour around a letterboxed image.
+    may_reduce: bool = True  # Whether the host may decode a large JPEG at a fraction of its size.
 
     def resized(self, image: Any, **where: Any) -> Any:
         interpolation = getattr(dali.types, _DALI_FILTERS[self.interpolation])
         return fn.resize(image, **{"size": self.size, **where}, interp_type=interpolation, antialias=True)
-
-    def of_window(self, image: Any, start: Any, extent: Any) -> Any:
-        """Resizes the part at `start`. Both are fractions of the height and the width."""
-        return self.resized(image, roi_start=start, roi_end=start + extent, roi_relative=True)
 
     def finished(self, image: Any, flip: Any = None, layout: str = "HWC") -> Any:
         if self.dtype == "uint8":
@@ -55,12 +58,28 @@ class Output:
         """The colour that normalises to zero."""
         return [float(min(255, max(0, round(255 * value)))) for value in self.mean]
 
+    def means_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+        mean, std = ((255 * np.array(values)).astype(np.float32) for values in (self.mean, self.std))
+        return mean, 1 / std
 
-class ImagePreset(Preset):
-    output: Output
+    @property
+    def normalisation(self) -> Normalisation | None:
+        mean, scale = (tuple(values.tolist()) for values in self.means_and_scales())
+        return None if self.dtype == "uint8" else Normalisation(mean, scale, self.dtype)
 
-    def normalisation(self) -> tuple[Any, Any]:
-        return self.output.mean, self.output.std
+    def fitted(self, fit: str, fill: Channels = 0, resize: Size | None = None) -> "Output":
+        """With the user's `fit=`, `fill=` and `resize=`."""
+        frame = self.size if resize is None else height_and_width("resize", resize)
+        if frame[0] < self.size[0] or frame[1] < self.size[1]:
+            raise ValueError(f"resize must be at least as large as size, {self.size}, not {resize!r}")
+        colour = tuple(round(number_in("fill", level, 0, 255)) for level in _per_channel("fill", fill))
+        return dataclasses.replace(
+            self, fit=Fit(one_of("fit", fit, FITS), None if frame == self.size else frame), fill=colour
+        )
+
+    def centre_cropped(self) -> "Output":
+        """With the usual margin of evaluation: 224 pixels of 256."""
+        return self.fitted("crop", resize=(round(self.size[0] * 256 / 224), round(self.size[1] * 256 / 224)))
 
 
 def checked_output(size: Size, dtype: Any, mean: Channels, std: Channels, interpolation: str = "bilinear") -> Output:

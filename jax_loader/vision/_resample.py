@@ -6,6 +6,7 @@ trusts its jobs, so they are made and checked here.
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ _JOB = np.dtype(
     [
         *(("address", "u8"), ("file_size", "i8"), ("orientation", "i8")),
         *(("sides", "i8", 2), ("stride", "i8"), ("mirror", "i8"), ("window", "f8", 4)),
+        *(("target", "u8"), ("out", "u8"), ("box", "i8", 4)),
     ]
 )
 _PLAIN = False  # Tests set it, to run the code for CPUs without AVX2.
@@ -27,10 +29,12 @@ _NO_PIXELS = "the part of the image to resize has no pixels"
 _NO_MEMORY = 1
 
 
-class _Target(ctypes.Structure):
+class Target(ctypes.Structure):
+    """What the kernel makes of a job. It must outlive the jobs that are aimed at it."""
+
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("height", "width", "cubic", "cut", "plain", "item_size")),
-        ("table", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("height", "width", "cubic", "cut", "may_reduce", "plain", "item_size")),
+        *(("table", ctypes.c_void_p), ("border", ctypes.c_void_p)),
     )
 
 
@@ -65,12 +69,20 @@ def jobs_of(images: Any) -> np.ndarray:
     return _jobs_at(np.array([[image.data_ptr()] for image in images]) + frames * 3 * sides.prod(2), sides)
 
 
-def job_of_pixels(pixels: np.ndarray) -> np.ndarray:
-    """For the whole of one uint8 RGB image, whose rows may have gaps between them."""
-    assert pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and pixels.strides[1:] == (3, 1)
-    job = _jobs_at(np.array([[pixels.ctypes.data]]), np.array(pixels.shape[:2]))
-    job["stride"] = pixels.strides[0]
-    return job
+def jobs_of_pixels(images: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+    """For the whole of each uint8 RGB image, with a row for each. Their lines may have gaps between them."""
+    if isinstance(images, np.ndarray):
+        addresses, each = images.ctypes.data + images.strides[0] * np.arange(len(images)), [images[0]]
+    else:
+        addresses, each = np.array([image.ctypes.data for image in images]), list(images)
+    assert all(it.dtype == np.uint8 and it.shape[2:] == (3,) and has_packed_lines(it) for it in each)
+    jobs = _jobs_at(addresses, np.array([image.shape[:2] for image in each]))
+    jobs["stride"] = [image.strides[0] for image in each]
+    return jobs[:, None]
+
+
+def has_packed_lines(pixels: np.ndarray) -> bool:
+    return pixels.flags.c_contiguous or pixels.strides[-2:] == (3, 1)
 
 
 def within(jobs: np.ndarray, corners: np.ndarray) -> np.ndarray:
@@ -82,45 +94,63 @@ def within(jobs: np.ndarray, corners: np.ndarray) -> np.ndarray:
     return jobs
 
 
-def resample(jobs: np.ndarray, output: Output, out: np.ndarray, *, cut: bool = False) -> None:
-    """Fills `out`, with normalised values unless it is uint8. It releases the GIL.
+def aim(jobs: np.ndarray, target: Target, out: np.ndarray) -> np.ndarray:
+    """Makes the jobs fill `out`. One with no `box` fills all of its result."""
+    size, boxes = (target.height, target.width), jobs["box"]
+    assert out.shape == (*jobs.shape, *size, 3) and out[:1].flags.c_contiguous and out.itemsize == target.item_size
+    if not boxes.any():
+        boxes[..., 2:] = size
+    else:
+        assert ((boxes[..., :2] >= 0) & (boxes[..., :2] < boxes[..., 2:]) & (boxes[..., 2:] <= size)).all()
+    jobs["target"] = ctypes.addressof(target)
+    jobs["out"] = (
+        out.ctypes.data + np.arange(len(out))[:, None] * out.strides[0] + np.arange(out.shape[1]) * out.strides[1]
+    )
+    return jobs
 
-    Pixels around a window count towards its edge, unless it is whole pixels that are `cut` out first.
-    """
-    assert jobs.flags.c_contiguous and out[:1].flags.c_contiguous and out.shape == (*jobs.shape, *output.size, 3)
-    target, failure = ctypes.byref(_target(output, out.itemsize, cut, _PLAIN)), _Failure()
-    rows = out.ctypes.data, out.strides[0]
-    if (status := library().render(jobs.ctypes.data, *jobs.shape, target, *rows, ctypes.byref(failure))) == _NO_MEMORY:
+
+def run_jobs(jobs: np.ndarray) -> None:
+    """All jobs of a row must be of one image, which is decoded once. It releases the GIL."""
+    assert jobs.flags.c_contiguous and jobs.dtype == _JOB
+    failure = _Failure()
+    if (status := library().render(jobs.ctypes.data, *jobs.shape, ctypes.byref(failure))) == _NO_MEMORY:
         raise MemoryError("There is no memory left to decode or resize an image")
     if status:
         with suspecting(failure.row):
             raise damaged("JPEG", failure.message.decode() or "it is not as large as its header says")
 
 
-def normalise(pixels: np.ndarray, output: Output, out: np.ndarray) -> None:
+def resample(jobs: np.ndarray, output: Output, out: np.ndarray) -> None:
+    """Fills `out`, with normalised values unless it is uint8."""
+    target = target_of(output, out.itemsize)
+    run_jobs(aim(jobs, target, out))
+
+
+def normalise(pixels: np.ndarray, target: Target, out: np.ndarray) -> None:
     """For one uint8 image. To float32, this is five times as fast as a lookup in `levels`."""
-    assert pixels.flags.c_contiguous and out.flags.c_contiguous and pixels.shape == out.shape == (*output.size, 3)
-    target = _target(output, out.itemsize, False, _PLAIN)
+    assert pixels.flags.c_contiguous and out.flags.c_contiguous and out.itemsize == target.item_size
+    assert pixels.shape == out.shape == (target.height, target.width, 3)
     library().normalise(pixels.ctypes.data, ctypes.addressof(target), out.ctypes.data)
-
-
-def _means_and_scales(output: Output) -> tuple[np.ndarray, np.ndarray]:
-    mean, std = ((255 * np.array(values)).astype(np.float32) for values in (output.mean, output.std))
-    return mean, 1 / std
 
 
 @functools.lru_cache(maxsize=16)
 def levels(output: Output) -> np.ndarray:
     """What each of the 256 levels becomes in each channel. Floats of 16 bits are given as their bits."""
-    (mean, scale), raw = _means_and_scales(output), np.arange(256, dtype=np.float32)[:, None].repeat(3, 1)
+    (mean, scale), raw = output.means_and_scales(), np.arange(256, dtype=np.float32)[:, None].repeat(3, 1)
     values = (raw if output.dtype == "uint8" else (raw - mean) * scale).astype(jnp.dtype(output.dtype))
     return values.view(np.uint16) if values.itemsize == 2 else values
 
 
-@functools.lru_cache(maxsize=16)
-def _target(output: Output, item_size: int, cut: bool, plain: bool) -> _Target:
-    """The size, and how to normalise, as the kernel's `Target` describes."""
-    table = np.tile(_means_and_scales(output), output.size[1]) if item_size == 4 else levels(output).T.copy()
-    target = _Target(*output.size, output.interpolation == "bicubic", cut, plain, item_size, table.ctypes.data)
-    target.keeps_alive = table
+def target_of(output: Output, item_size: int, *, cut: bool = False) -> Target:
+    """Pixels around a window count towards its edge, unless it is whole pixels that are `cut` out first."""
+    return _target(output, item_size, cut, _PLAIN)
+
+
+@functools.lru_cache(maxsize=64)
+def _target(output: Output, item_size: int, cut: bool, plain: bool) -> Target:
+    table = np.tile(output.means_and_scales(), output.size[1]) if item_size == 4 else levels(output).T.copy()
+    border = np.tile(np.array(output.fill, np.uint8), output.size[1])
+    options = output.interpolation == "bicubic", cut, output.may_reduce, plain, item_size
+    target = Target(*output.size, *options, table.ctypes.data, border.ctypes.data)
+    target.keeps_alive = table, border
     return target

@@ -15,18 +15,22 @@ from jax_loader._base.columns import Column
 from jax_loader._base.conversion import check_present
 from jax_loader._base.errors import FieldError, SetupError, suspecting
 from jax_loader._base.processes import usable_cores
-from jax_loader._base.threads import Workers, run_all
+from jax_loader._base.threads import run_all
 from jax_loader._images.containers import VideoFile, av, is_file
 from jax_loader._images.video import Display, Orientation, RgbConverter, displayed_frames
 from jax_loader._images.video_index import VideoIndex, index_of
 from jax_loader._transform.dali import dali, fn
-from jax_loader._transform.presets import field_of, with_others
-from jax_loader._transform.tracing import Empty, Finish, Transform, decoder_device, drawing_like, finished_as, prepared
-from jax_loader.vision._classification import centre_corners, centre_window, checked_cover
-from jax_loader.vision._host import runs_on_host
+from jax_loader._transform.graph import Transform
+from jax_loader._transform.presets import field_of
+from jax_loader._transform.recording import decoder_device, drawing_like, or_on_host, prepared
+from jax_loader.vision._geometry import IN_DALI, IN_NUMPY, Arithmetic, corners_in_pixels
+from jax_loader.vision._host import host_field, runs_on_host
 from jax_loader.vision._input import RandomCrop, checked_crop
-from jax_loader.vision._output import MEAN, STD, Channels, ImagePreset, Output, Size, checked_output
-from jax_loader.vision._resample import job_of_pixels, resample, within
+from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output
+from jax_loader.vision._painting import Painter
+from jax_loader.vision._preset import ImagePreset
+from jax_loader.vision._rendering import Empty, Renderer
+from jax_loader.vision._resample import jobs_of_pixels, resample, within
 
 _DALI_CODECS = {"cpu": ("vp8", "vp9", "mjpeg"), "mixed": ("h264", "hevc", "vp9", "mpeg4", "vp8", "av1")}
 _LARGE = 1 << 19  # A frame with more pixels is reduced before it becomes RGB,
@@ -68,7 +72,7 @@ class Video(ImagePreset):
     output: Output
     crop: RandomCrop | None
 
-    def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+    def made(self, fields: Mapping[str, Any], painter: Painter) -> dict[str, Any]:
         encoded = field_of(fields, self.field)
         shape = prepared(encoded, _shapes, "number")
         total = fn.cast(shape[0], dtype=dali.types.INT32)
@@ -84,12 +88,9 @@ class Video(ImagePreset):
             flip = self.crop.flips()
         clip = self._in_dali(encoded, start, windows, flip)
         if decoder_device() == "cpu" and runs_on_host(()):
-            clip = finished_as(clip, Finish(self._on_host, (encoded, start, windows, flip)))
+            clip = or_on_host(clip, host_field(self.output, self._clips, encoded, start, windows, flip))
         real = dali.math.min((total - 1) // self.stride + 1, self.frames)
-        return with_others(fields, {self.field: clip, self.field + "_length": real})
-
-    def on_cpu(self) -> Transform | None:
-        return self.__call__
+        return {self.field: clip, self.field + "_length": real}
 
     def _in_dali(self, encoded: Any, start: Any, windows: Any, flip: Any) -> Any:
         clip = fn.decoders.video(
@@ -107,14 +108,19 @@ class Video(ImagePreset):
         clip = fn.flip(clip, vertical=mirrored[0], horizontal=mirrored[1])
         if self.crop is None:
             shown = fn.cast(sides * pixel, dtype=dali.types.INT64)
-            window = centre_window(shown, checked_cover(None, self.output), self.output.size)
-            first, last = window[:2] * (sides / shown), window[2:] * (sides / shown)
+            first, last = (corner * (sides / shown) for corner in self._centre(IN_DALI, shown))
         else:
             corner, extent = (windows[0][at] * (1 - turned) + windows[1][at] * turned for at in (0, 1))
             first, last = _reshaped(corner, extent, sides, pixel, dali.math.min)
         return self.output.finished(self.output.resized(clip, roi_start=first, roi_end=last), flip, layout="FHWC")
 
-    def _on_host(self, workers: Workers, empty: Empty, videos: Column, *draws: Any) -> np.ndarray:
+    def _centre(self, xp: Arithmetic, sides: Any) -> tuple[Any, Any]:
+        """The corners of `eval`'s crop, in pixels."""
+        return corners_in_pixels(
+            xp, sides, None, self.output.centre_cropped().fit.layout(xp, self.output.size, sides, None)
+        )
+
+    def _clips(self, renderer: Renderer, empty: Empty, videos: Column, *draws: Any) -> np.ndarray:
         draws = jax.tree.map(lambda output: output.as_array(), draws)
         batch = empty((len(videos), self.frames, *self.output.size, 3), jnp.dtype(self.output.dtype))
 
@@ -122,7 +128,7 @@ class Video(ImagePreset):
             with suspecting(row):
                 self._fill(batch[row], videos[row], *jax.tree.map(lambda drawn: drawn[row], draws))
 
-        workers.map(work, range(len(videos)))
+        renderer.workers.map(work, range(len(videos)))
         return batch
 
     def _fill(self, clip: np.ndarray, data: Any, start: int, windows: Any, flip: Any) -> None:
@@ -142,7 +148,7 @@ class Video(ImagePreset):
         sides = display.sides(index)
         if self.crop is None:
             shown = np.rint(sides * display.pixel()).astype(np.int64)
-            return centre_corners(checked_cover(None, self.output), self.output.size, shown[None]).reshape(2, 2) / shown
+            return np.array(self._centre(IN_NUMPY, shown)) / shown
         return np.array(_reshaped(*windows[display.orientation.transposed], sides, display.pixel(), min)) / sides
 
 
@@ -186,7 +192,7 @@ class _Resizer:
         return int(spare.min() / _MARGIN)
 
     def _job_for(self, pixels: np.ndarray) -> np.ndarray:
-        job = within(job_of_pixels(pixels), (self._window * pixels.shape[:2]).ravel())
+        job = within(jobs_of_pixels([pixels]), (self._window * pixels.shape[:2]).ravel())
         job["mirror"] = self._mirror and self._upright
         return job
 

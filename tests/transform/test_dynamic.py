@@ -78,7 +78,7 @@ def test_without_prefetch_it_sees_real_values_on_the_callers_thread():
     source = jl.from_sequence([{"x": at, "name": f"row {at}"} for at in range(6)])
     loader = source.compiled(3, transform=jl.dynamic(watching), prefetch=0)
     run(loader, loader.init(), 2)
-    assert [values for _, values, _ in seen] == [[0], [2], [0, 2], [0, 2, 4], [6, 8, 10]]
+    assert [values for _, values, _ in seen] == [[0], [2], [0], [2], [0, 2], [0, 2, 4], [6, 8, 10]]
     assert seen[-1] == (threading.current_thread(), [6, 8, 10], ["row 3", "row 4", "row 5"])
 
 
@@ -112,6 +112,7 @@ def test_every_kind_of_field_and_of_output():
 
 def test_only_the_fields_that_it_asks_for_are_read(tmp_path):
     source = jl.read_images(write_photos(tmp_path, 2))
+    source.compiled(1).init()  # Takes the fingerprint, which samples the files.
     for file in tmp_path.rglob("*.jpg"):
         file.unlink()
     assert batch_of(source, lambda batch, rng: {"label": batch["label"] + 1})["label"].tolist() == [1, 2]
@@ -204,7 +205,7 @@ REFUSED = {
     "EvalMode.eager": lambda b, rng: eagerly(b["x"]),
     "ran ndd.random.uniform where its first call did not": lambda b, rng: b["x"].batch_size < 4 or uniform(b, rng),
     "ran ndd.random.uniform in its first call, but not": lambda b, rng: b["x"].batch_size == 4 or uniform(b, rng),
-    "another 'y' alone .*keep nothing between calls": lambda b, rng: next(CALLS),
+    "another 'y' when it was made a second time.*keep nothing between calls": lambda b, rng: next(CALLS),
     "another 'y' alone .*mix rows in jax_transform": lambda b, rng: b["x"] - np.mean(ndd.as_tensor(b["x"])).item(),
     "field 'v', which is not read": lambda b, rng: b["x"].batch_size < 4 or b["v"],
     "field 'z', but the source has only": lambda b, rng: b["z"],

@@ -79,9 +79,10 @@ def test_no_decoder_shares_a_batch_with_the_hardware_unless_asked(transform):
     assert shares(transform, hardware_decoding=True) == [None]
 
 
-def test_a_share_that_the_user_wrote_is_named():
+def test_a_share_that_the_user_wrote_needs_consent():
     def transform(s):
         return {"image": fn.decoders.image(s["image"], device="mixed", hw_decoder_load=0.5)}
 
-    with pytest.warns(UserWarning, match=r"fn.decoders.image has hw_decoder_load=0.5.*G2"):
-        assert shares(transform) == shares(transform, hardware_decoding=True)
+    with pytest.raises(ValueError, match=r"fn.decoders.image: it has hw_decoder_load=0.5.*hardware_decoding=True"):
+        shares(transform)
+    assert list(map(float, shares(transform, hardware_decoding=True))) == [0.5]

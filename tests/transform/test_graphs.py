@@ -3,7 +3,7 @@ import pytest
 from nvidia.dali import fn, types
 
 import jax_loader as jl
-from jax_loader._transform import stage
+from jax_loader._transform import graph_executor
 from tests.support import Counting, first_batch, numbers, run
 
 
@@ -68,14 +68,15 @@ def test_only_the_fields_that_the_graph_reaches_are_read(tmp_path):
     (tmp_path / "cat").mkdir()
     (tmp_path / "cat/a.jpg").write_bytes(b"never opened")
     source = jl.read_images(tmp_path)
+    source.compiled(1, host="image").init()  # Takes the fingerprint, which samples the files.
     (tmp_path / "cat/a.jpg").unlink()
     assert first_batch(source, lambda s: {"label": s["label"] + 1})["label"].tolist() == [1]
 
 
 def test_a_cpu_output_reaches_jax_without_a_copy(monkeypatch):
-    addresses, dense_output = [], stage.dense_output
+    addresses, dense_output = [], graph_executor.dense_output
     monkeypatch.setattr(
-        stage, "dense_output", lambda name, out: addresses.append(out.data_ptr()) or dense_output(name, out)
+        graph_executor, "dense_output", lambda name, out: addresses.append(out.data_ptr()) or dense_output(name, out)
     )
     loader = jl.from_arrays({"x": np.ones((4, 4096), np.float32)}).compiled(
         4, transform=lambda s: {"x": s["x"] + 1}, prefetch=0
@@ -96,12 +97,3 @@ def test_a_cpu_output_reaches_jax_without_a_copy(monkeypatch):
 def test_mistakes(source, transform, error, message):
     with pytest.raises(error, match=message):
         first_batch(source, transform)
-
-
-@pytest.mark.parametrize(("whole", "message"), [(False, "G1 does not hold[^2]*$"), (True, "G1 does not.*G2 does not")])
-def test_python_in_a_graph_warns_by_name(whole, message):
-    def transform(s):
-        return {"x": fn.python_function(s["x"], function=lambda x: x, batch_processing=whole)}
-
-    with pytest.warns(UserWarning, match=rf"fn\.python_function.*{message}"):
-        numbers(4).compiled(2, transform=transform).init()

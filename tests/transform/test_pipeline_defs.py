@@ -70,9 +70,9 @@ def test_operators_with_one_seed_draw_alike_and_move_no_others():
 
 
 def test_a_seed_without_effect_gives_the_rewrite():
-    with pytest.warns(UserWarning, match=r"seed=7 in fn.random.uniform has no effect.*loader.init\(seed\)"):
-        assert_same(draws(7), draws(None))
-    with pytest.warns(UserWarning, match=r"seed=12 in the decorator.*loader.init\(seed\)"):
+    with pytest.raises(ValueError, match=r"seed=7 in fn.random.uniform would have no effect.*loader.init\(seed\)"):
+        draws(7)
+    with pytest.raises(ValueError, match=r"seed=12 in the decorator.*loader.init\(seed\)"):
         first_batch(numbers(2), pipeline_def(seed=12)(lambda s: s["x"] + 1))
 
 

@@ -53,7 +53,7 @@ def test_train_is_within_one_level_of_pillow(shared, path):
 def _drawn(preset, s):
     from nvidia.dali import fn
 
-    crop, flip = preset.crop.of(s["image"]), preset.crop.flips()
+    crop, flip = preset.crop.decoded(s["image"]), preset.crop.flips()
     return {"crop": fn.pad(crop, shape=(2000, 2000), axes=(0, 1)), "shape": crop.shape(), "flip": flip}
 
 

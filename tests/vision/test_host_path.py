@@ -10,9 +10,8 @@ from nvidia.dali.auto_aug import trivial_augment
 from PIL import Image, ImageOps
 
 import jax_loader as jl
-from jax_loader.vision._augment import NAMED
+from jax_loader.vision._augment import NAMED, host_suite
 from jax_loader.vision._canvas import Canvas
-from jax_loader.vision._output import checked_output
 from tests.support import assert_same, first_batch, run
 
 RAW = {"dtype": "uint8"}
@@ -71,8 +70,8 @@ def presets(size):
         "views": jl.vision.views(size, 3, augment=["erase", "grayscale"], **RAW),
         "detection": jl.vision.detection(size, augment="erase", **RAW),
         "whole detection": jl.vision.detection(size, train=False, upright=False, **RAW),
-        "segmentation": jl.vision.segmentation(size, augment="erase", **RAW),
-        "whole segmentation": jl.vision.segmentation(size, train=False, **RAW),
+        "segmentation": jl.vision.segmentation(size, augment="erase", upright=True, **RAW),
+        "whole segmentation": jl.vision.segmentation(size, train=False, upright=True, **RAW),
     }
 
 
@@ -99,7 +98,7 @@ def test_augmentations_are_drawn_as_in_the_graph(small, augment):
 @pytest.mark.parametrize("number", range(14))
 def test_each_operation_at_each_strength_is_dalis(number):
     theirs = trivial_augment.get_trivial_augment_wide_suite()[number]
-    ours = NAMED["trivial_augment"](checked_output(SIZE, "uint8", 0.5, 0.5)).suite[number]
+    ours = host_suite(NAMED["trivial_augment"], SIZE)[number]
     images = np.stack([textured(at, *SIZE) for at in range(31)])
     images[0, ..., 1] = 77  # A channel with no contrast.
     source = jl.from_arrays({"image": images, "bin": np.arange(31, dtype=np.int32)})
@@ -140,7 +139,7 @@ def test_a_reduced_decode_is_within_two_levels_of_pillows_full_one(shared, side)
     tiles = np.array([Image.open(path).convert("RGB").resize((256, 256), Image.LANCZOS) for path in photos])
     sharp = jpeg(tiles.reshape(4, 4, 256, 256, 3).swapaxes(1, 2).reshape(1024, 1024, 3))  # Sharper than any camera's.
     files = [sharp, *((shared / f"exif/Landscape_{at}.jpg").read_bytes() for at in (1, 3, 6, 7))]
-    found = first_batch(scenes(files), jl.vision.segmentation(side + 15, train=False, **RAW))["image"]
+    found = first_batch(scenes(files), jl.vision.segmentation(side + 15, train=False, upright=True, **RAW))["image"]
     for own, data in zip(found, files, strict=True):
         full = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert errors(own, np.array(full.resize(own.shape[:2], Image.BILINEAR))) < 2
@@ -175,7 +174,7 @@ def test_resize_is_dalis_three_operators_only_faster(small, monkeypatch):
     for resize, on_host in (fast, True), (lambda *both: fast(*both) * 1.0, False):
         loader = small.compiled(len(small), transform=own_graph(resize))
         found, _ = run(loader, loader.init(), 1)
-        assert ("image" in loader._compiled._graph.finishes) == on_host
+        assert ("image" in loader._compiled._graph.on_host) == on_host
         assert errors(found["image"], expected["image"]).max() < 1 / 255
         np.testing.assert_array_equal(found["after"], expected["after"])
 
@@ -203,7 +202,7 @@ def test_resize_refuses_what_is_not_rgb():
         jl.vision.train(24, augment=list(NAMED)),
         jl.vision.views(24),
         jl.vision.detection(24, augment="blur"),
-        jl.vision.segmentation(24, augment="color_jitter"),
+        jl.vision.segmentation(24, augment="color_jitter", upright=True),
         own_graph(lambda image, flip: jl.vision.resize(image, 24, flip=flip)),
     ],
     ids=["train", "views", "detection", "segmentation", "resize"],

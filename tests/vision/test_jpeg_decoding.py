@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 import jax_loader as jl
 from jax_loader._native import library
-from jax_loader._transform.stage import TransformStage
+from jax_loader.vision._pictures import Opener
 from tests.support import first_batch
 from tests.vision.test_host_path import RAW, jpeg, textured
 
@@ -37,8 +37,8 @@ def saved(pixels, kind, mode="RGB"):
 
 @pytest.fixture
 def sent_to_dali(monkeypatch):
-    sent, run = set(), TransformStage._run_aside
-    monkeypatch.setattr(TransformStage, "_run_aside", lambda *given: sent.update(given[-1]) or run(*given))
+    sent, run = set(), Opener._decoded
+    monkeypatch.setattr(Opener, "_decoded", lambda *given: sent.update(given[-1]) or run(*given))
     return sent
 
 
@@ -74,7 +74,7 @@ def test_real_files_decode_as_in_dali(shared, folder):
         return {"image": jl.vision.resize(fn.decoders.image(fields["image"]), 800, **RAW)}
 
     source = jl.read_images(shared / folder, classes=[]).map(lambda it: {**it, "mask": np.zeros((1, 1), np.uint8)})
-    found = first_batch(source, jl.vision.segmentation(800, train=False, **RAW), prefetch=0)["image"]
+    found = first_batch(source, jl.vision.segmentation(800, train=False, upright=True, **RAW), prefetch=0)["image"]
     np.testing.assert_array_equal(found, first_batch(source, by_dali, prefetch=0)["image"])
 
 

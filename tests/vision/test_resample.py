@@ -10,8 +10,9 @@ from jax_loader._base.errors import BadRecord
 from jax_loader._base.threads import Workers
 from jax_loader._native import library
 from jax_loader.vision import _resample
-from jax_loader.vision._host import Renderer, View, whole
+from jax_loader.vision._geometry import Window
 from jax_loader.vision._output import checked_output
+from jax_loader.vision._rendering import Renderer, View, add_views
 from tests.support import first_batch
 
 SIDES = [1, 2, 3, 10, 11, 31, 32, 33, 64, 97, 224, 500]
@@ -22,10 +23,14 @@ def resample(images, size, interpolation="bilinear", dtype="uint8", flips=None, 
 
     ragged = TensorListCPU([TensorCPU(image) for image in images], contiguous=False)
     assert [image.data_ptr() for image in ragged] == [image.ctypes.data for image in images]
-    given = [TensorListCPU(np.array(windows))] if windows else []
-    renderer = Renderer(checked_output(size, dtype, 0.5, 0.25, interpolation), (lambda _, own: own) if given else whole)
-    make, inputs = renderer.finish(ragged, View(given, flips and TensorListCPU(np.array(flips))))
-    return make(Workers(1, ""), np.empty, *inputs)
+    window = None
+    if windows:
+        first, last = np.split(np.array(windows, float), 2, axis=1)
+        window = Window(TensorListCPU(first.copy()), TensorListCPU(last - first), "pixels")
+    output, renderer = checked_output(size, dtype, 0.5, 0.25, interpolation), Renderer(Workers(1, ""))
+    out = add_views(output, renderer, np.empty, ragged, View(window, flips and TensorListCPU(np.array(flips))))
+    renderer.render()
+    return out
 
 
 def cases(count):

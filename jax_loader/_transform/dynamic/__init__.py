@@ -1,5 +1,5 @@
 """Transforms in DALI's dynamic mode, which are called for every batch and not traced."""
 
-from jax_loader._transform.dynamic.probe import dynamic
+from jax_loader._transform.dynamic.transform import dynamic
 
 __all__ = ["dynamic"]

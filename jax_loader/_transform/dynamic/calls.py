@@ -23,11 +23,14 @@ from jax_loader._transform import keying, purity
 from jax_loader._transform.dali import ndd
 from jax_loader._transform.dynamic import hooks
 from jax_loader._transform.dynamic.fields import LazyFields, as_input, as_output, own_column
-from jax_loader._transform.dynamic.operators import Inexact, check_operator, refusal, run_operator
+from jax_loader._transform.dynamic.operators import check_operator, refusal, run_operator
+from jax_loader._transform.graph import Feed
+from jax_loader._transform.purity import Inexact
+from jax_loader._transform.recording import CALLED_TWICE, current_call
 from jax_loader._transform.runner import inside_dali
 from jax_loader._transform.screening import ImageScreen, shapes_graph
 from jax_loader._transform.tensors import BUFFERS, as_tensors
-from jax_loader._transform.tracing import CALLED_TWICE, Feed, current_call, returned_fields
+from jax_loader._transform.tracing import returned_fields
 
 _SAME_DRAWS = (
     "Random operators are keyed by their order, so every call must run the same ones. Draw outside the `if` or the "
@@ -95,7 +98,7 @@ class Caller:
             with context:
                 yield
         except BaseException:
-            hooks.forget_operators(context)  # A random one that failed would repeat that call before its next.
+            hooks.forget_operators(context)
             raise
         self._idle.append(context)
 

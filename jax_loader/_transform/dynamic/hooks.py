@@ -4,11 +4,12 @@ DALI has no hook for this, so three of its methods are wrapped. Outside a transf
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_loader._transform.dali import dali, ndd
-from jax_loader._transform.tracing import current_call
+from jax_loader._transform.recording import current_call
 
 
 class Step(NamedTuple):
@@ -52,7 +53,11 @@ def install() -> None:
             return proceed(inputs, arguments, batch_size)
         described = _name(operator), operator._schema, operator._backend, operator._init_args
         build = functools.partial(operator._init_backend, context, inputs, arguments)
-        return call.run(Step(*described, inputs, arguments, batch_size, build, proceed))
+        try:
+            return call.run(Step(*described, inputs, arguments, batch_size, build, proceed))
+        except BaseException:
+            _release(operator)
+            raise
 
     def checked_pull(source: Any, *args: Any, **kwargs: Any) -> Any:
         if call := current_call.get():
@@ -61,6 +66,14 @@ def install() -> None:
 
     base._process_params, base._run = classmethod(keyed_process), checked_run
     ndd.ExternalSource.__call__ = functools.wraps(pull)(checked_pull)
+
+
+def _release(operator: Any) -> None:
+    """Lets an operator that has failed be freed, with its decoder and its batch.
+
+    DALI keeps it in a finaliser of its call, which puts it back in its cache. A random one keeps that call in turn.
+    """
+    operator._last_invocation, operator._cache = None, weakref.WeakValueDictionary()
 
 
 def storage(data: Any) -> Any:

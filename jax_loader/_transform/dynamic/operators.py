@@ -4,18 +4,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord
 from jax_loader._images.recoding import repaired
 from jax_loader._transform import purity
 from jax_loader._transform.dali import ndd
 from jax_loader._transform.dynamic.hooks import Step, batch_of, storage
+from jax_loader._transform.purity import Inexact
 from jax_loader._transform.runner import translated
 from jax_loader._transform.screening import PREPARED_ON_ONE_THREAD, ImageScreen, check_sounds
 from jax_loader._transform.tensors import as_tensors
-
-
-class Inexact(LoaderError, ValueError):
-    """The transform has to change, so `on_error` never hides this."""
 
 
 def refusal(name: str, problem: str) -> Inexact:
@@ -31,7 +28,7 @@ def check_operator(step: Step, *, on_gpu: bool, hardware_decoding: bool) -> None
         raise refusal(step.name, problem)
     if step.backend != "cpu" and not on_gpu:
         raise Inexact(
-            f"The transform puts {step.name} on the GPU, but this loader delivers to a CPU or a TPU. "
+            f"The transform puts {step.name} on the GPU, but this loader runs it on the CPU. "
             "Use device=jl.decoder_device(), and call .gpu() only if that is 'gpu'"
         )
     uses_hardware = step.backend == "mixed" and purity.is_decoder(name, "image") and not hardware_decoding

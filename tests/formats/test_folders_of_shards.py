@@ -203,6 +203,12 @@ def test_a_git_lfs_pointer_is_named(kind, tmp_path):
         refusal(read, path, jl.LoaderError, rf"b\.{kind} is a Git LFS pointer.*git lfs pull")
 
 
+def test_data_that_is_named_like_a_notice_is_read(tmp_path):
+    for name in "a.txt", "license_plates.txt", "readme-corpus.txt", "LICENSE-APACHE-2.0.txt", "README_zh.md":
+        (tmp_path / name).write_text(name)
+    assert [record["text"] for record in jl.read_text(tmp_path)] == ["a.txt", "license_plates.txt", "readme-corpus.txt"]
+
+
 def test_one_pointer_among_many_small_files_is_found(tmp_path):
     for number in range(40):
         (tmp_path / f"{number:02}.txt").write_text(POINTER if number == 1 else "x" * 130)

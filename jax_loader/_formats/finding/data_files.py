@@ -20,9 +20,10 @@ from jax_loader._storage.listing import NothingFound, Options, Paths, Search, li
 # Given the files that were found and one that was passed over, whether that one holds data too.
 Lookalike: TypeAlias = Callable[[FileSet, FileSet], object]
 
+# Only capitals take a further word: `LICENSE-MIT` is a notice, and `license_plates.txt` is data.
 DOCUMENTATION = re.compile(
-    r"(^|/)((?i:readme|licen[cs]e)([-_][^/]*?)?|NOTICE|COPYING|CHANGELOG|(?i:(md5|sha\d+|check)sums?))"
-    r"(?i:\.(txt|md|rst))?$"
+    r"(^|/)((README|LICEN[CS]E)[-_][^/.]*(\.\d+)*|NOTICE|COPYING|CHANGELOG"
+    r"|(?i:readme|licen[cs]e|(md5|sha\d+|check)sums?))(?i:\.(txt|md|rst))?$"
 )
 METADATA = re.compile(r"\.(json|ya?ml|toml|ini|cfg|xml|pbtxt|idx|index|tfindex|crc|md5|sha\d+|py|sh|ipynb)$", re.I)
 _COMPRESSION = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)

@@ -1,5 +1,6 @@
 """Runs in a process of its own, so that Ray neither forks the tests' JAX nor outlives them."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -73,9 +74,12 @@ def start_a_local_cluster(_):
     assert list(map_on(whole_cluster(), lambda x: (x, os.environ["JAX_PLATFORMS"]), [1])) == [(1, "cpu")]
     assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
     processes = psutil.Process().children(recursive=True)
-    assert not [process for process in processes if "dashboard.py" in " ".join(process.cmdline())]
-    ends = [end for process in processes for own in process.net_connections() for end in (own.laddr, own.raddr) if end]
-    assert {end.ip.removeprefix("::ffff:") for end in ends} <= {LOOPBACK, "::1"}
+    ends = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # The actor of `map_on` is ending.
+            assert "dashboard.py" not in " ".join(process.cmdline())
+            ends += [end for own in process.net_connections() for end in (own.laddr, own.raddr) if end]
+    assert ends and {end.ip.removeprefix("::ffff:") for end in ends} <= {LOOPBACK, "::1"}
     ray.shutdown()
     try:
         loader.step(state)

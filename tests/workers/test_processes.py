@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jax_loader as jl
+from jax_loader._base.pool.shared_memory import SharedMemory
 from tests.support import numbers, write_photos
 from tests.workers.support import assert_all_end, assert_same_batches, pids_of, with_pid
 
@@ -96,3 +97,10 @@ def test_stats_say_when_the_gil_is_the_bound(cores_used, bound, monkeypatch):
         list(loader.iterate(loader.init(), 4))
         stats = loader.stats()
     assert stats.gil_bound == bound == ("GIL: use processes, with compiled(workers=4)" in repr(stats))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_shared_memory_is_anonymous_on_a_python_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    memory = SharedMemory()
+    assert os.readlink(f"/proc/self/fd/{memory.fd}").startswith("/memfd:") and not os.get_inheritable(memory.fd)

@@ -1,9 +1,9 @@
 """Anonymous shared memory, so that nothing is left behind however its processes end."""
 
+import ctypes
 import itertools
 import mmap
 import os
-import sys
 import tempfile
 import weakref
 
@@ -13,6 +13,7 @@ from jax_loader._base.errors import LoaderError
 from jax_loader._base.pool.messages import Frames
 
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class SharedMemory:
@@ -54,7 +55,9 @@ def _starts(sizes: list[int]) -> list[int]:
 
 
 def _anonymous_file() -> int:
-    if sys.platform == "linux":
-        return os.memfd_create("jax_loader")  # Unlike /dev/shm, which Docker makes 64 MB, it has no limit of its own.
+    """Unlike /dev/shm, which Docker makes 64 MB, it has no limit of its own."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)  # Conda's Pythons are built without `os.memfd_create`.
+    if create and (fd := create(b"jax_loader", _CLOSE_ON_EXEC)) >= 0:
+        return int(fd)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

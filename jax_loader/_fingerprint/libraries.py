@@ -64,7 +64,8 @@ def is_library(module: str | None) -> bool:
 
 def is_library_class(kind: type) -> bool:
     if kind.__module__ == "builtins":  # So is that of a class which `exec` made.
-        return not any(isinstance(member, types.FunctionType) for member in vars(kind).values())
+        members = vars(kind)
+        return not ("__weakref__" in members or any(isinstance(it, types.FunctionType) for it in members.values()))
     return is_library(kind.__module__)
 
 

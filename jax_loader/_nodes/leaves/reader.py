@@ -27,6 +27,7 @@ class ReaderTraits:
     chunk_rows: int | None = None  # So many records are stored together, so a shuffle goes by blocks of them.
     cheap_rereads: bool = False  # Reading a record again costs less than remembering it.
     caches_blocks: bool = False  # It reads whole blocks of its files, and keeps them for later records.
+    left_out: int = 0  # Partial records that its settings drop, for statistics.
 
 
 class Reader(abc.ABC):

@@ -10,7 +10,7 @@ typedef struct {
 
 /* Pairs hold the vertical axis, and then the horizontal one. `vision/_resample.py` declares the next two too. */
 typedef struct {
-    int64_t sides[2], cubic, cut, may_reduce, plain;
+    int64_t sides[2], cubic, cut, may_reduce, plain, as_torch;
     int64_t item_size;
     const void *table; /* For float32, a line of means and one of scales. For 16 bits, each channel's 256 results. */
     const uint8_t *border; /* A line of the colour around a letterboxed image. */

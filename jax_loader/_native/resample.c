@@ -17,7 +17,7 @@ enum { STRIP = 32, COLUMN = STRIP * CHANNELS, WEIGHT_BITS = 14, ONE = 1 << WEIGH
 
 /* The neighbouring rows or columns that make one of the output's. A zero follows the last weight. */
 typedef struct {
-    int64_t first, count;
+    int32_t first, count, bits; /* The weights have so many fractional bits. */
     const int16_t *weights;
 } Taps;
 
@@ -31,8 +31,30 @@ static double response(double x, int cubic) {
     return x < 2 ? ((2.5 - 0.5 * x) * x - 4) * x + 2 : 0;
 }
 
+/* Rounds each weight alone, to as many bits as the largest allows. So does PyTorch's antialiased resize of uint8. */
+static void round_as_torch(Taps *axis, int64_t outputs, double start, double step, double inverse, int cubic) {
+    double largest = 0;
+    int32_t bits = 0;
+    for (int rounding = 0; rounding < 2; rounding++) {
+        for (int64_t at = 0; at < outputs; at++) {
+            double centre = start + (at + 0.5) * step, total = 0;
+            Taps taps = axis[at];
+            for (int64_t tap = 0; tap < taps.count; tap++)
+                total += response((taps.first + tap - centre + 0.5) * inverse, cubic);
+            for (int64_t tap = 0; tap < taps.count; tap++) {
+                double weight = response((taps.first + tap - centre + 0.5) * inverse, cubic) / total;
+                largest = weight > largest ? weight : largest;
+                ((int16_t *)taps.weights)[tap] = (int16_t)(weight * (1 << bits) + (weight < 0 ? -0.5 : 0.5));
+            }
+            axis[at].bits = bits;
+        }
+        while (bits < 22 && (int32_t)(0.5 + largest * (2 << bits)) < 1 << 15) bits++;
+    }
+}
+
 /* The taps that stretch `start` to `stop` of an axis over `outputs`, in one allocation. */
-static Taps *plan_axis(int64_t inputs, double start, double stop, int64_t outputs, int cubic) {
+static Taps *plan_axis(int64_t inputs, double start, double stop, int64_t outputs, const Target *target) {
+    int cubic = (int)target->cubic;
     double step = (stop - start) / outputs, spread = step > 1 ? step : 1, inverse = 1 / spread;
     double reach = spread * (cubic ? 2 : 1);
     int64_t room = (int64_t)(2 * reach) + 3;
@@ -53,8 +75,9 @@ static Taps *plan_axis(int64_t inputs, double start, double stop, int64_t output
             given = due;
         }
         weights[count] = 0;
-        axis[at] = (Taps){first, count, weights};
+        axis[at] = (Taps){(int32_t)first, (int32_t)count, WEIGHT_BITS, weights};
     }
+    if (axis && target->as_torch) round_as_torch(axis, outputs, start, step, inverse, cubic);
     return axis;
 }
 
@@ -65,11 +88,11 @@ typedef void Turn(const uint8_t *in, int64_t rows, int64_t columns, uint8_t *out
 
 static inline void blend_part(const uint8_t *lines, int64_t stride, Taps taps, int count, uint8_t *restrict out) {
     int32_t sums[STRIP];
-    for (int x = 0; x < count; x++) sums[x] = ONE / 2;
+    for (int x = 0; x < count; x++) sums[x] = 1 << (taps.bits - 1);
     for (int64_t tap = 0; tap < taps.count; tap++, lines += stride)
         for (int x = 0; x < count; x++) sums[x] += taps.weights[tap] * (int16_t)lines[x];
     for (int x = 0; x < count; x++) {
-        int16_t value = (int16_t)(sums[x] >> WEIGHT_BITS);
+        int16_t value = (int16_t)(sums[x] >> taps.bits);
         value = value < 0 ? 0 : value;
         out[x] = (uint8_t)(value > 255 ? 255 : value);
     }
@@ -114,7 +137,7 @@ __attribute__((constructor)) static void look_for_avx2(void) {
 AVX2 __attribute__((always_inline)) static inline void blend_pairs(const uint8_t *lines, int64_t stride, Taps taps,
                                                                    int64_t pairs, int64_t length,
                                                                    uint8_t *restrict out) {
-    const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(ONE / 2);
+    const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(1 << (taps.bits - 1));
     int64_t last_step = taps.count % 2 ? 0 : stride; /* A lone last line is paired with itself, and a zero weight. */
     for (int64_t next = 0; next < length; next += 32) {
         int64_t at = smaller(next, length - 32); /* The last vector overlaps, so as not to read past the image. */
@@ -132,7 +155,7 @@ AVX2 __attribute__((always_inline)) static inline void blend_pairs(const uint8_t
             sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), weights));
             sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), weights));
         }
-        for (int part = 0; part < 4; part++) sums[part] = _mm256_srai_epi32(sums[part], WEIGHT_BITS);
+        for (int part = 0; part < 4; part++) sums[part] = _mm256_srai_epi32(sums[part], taps.bits);
         __m256i low = _mm256_packs_epi32(sums[0], sums[1]), high = _mm256_packs_epi32(sums[2], sums[3]);
         _mm256_storeu_si256((__m256i *)(out + at), _mm256_packus_epi16(low, high));
     }
@@ -249,8 +272,8 @@ static void fill(const Image *image, const Taps *down, const Taps *across, uint8
 int resize(const Image *image) {
     const Target *target = image->target;
     int64_t height = side_of(image->box, 0), width = side_of(image->box, 1);
-    Taps *down = plan_axis(image->sides[0], image->start[0], image->stop[0], height, target->cubic);
-    Taps *across = plan_axis(image->sides[1], image->start[1], image->stop[1], width, target->cubic);
+    Taps *down = plan_axis(image->sides[0], image->start[0], image->stop[0], height, target);
+    Taps *across = plan_axis(image->sides[1], image->start[1], image->stop[1], width, target);
     uint8_t *scratch = NULL;
     if (down && across) {
         int64_t room = STRIP * padded(CHANNELS * larger(columns_used(across, width), width));

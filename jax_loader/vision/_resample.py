@@ -33,8 +33,8 @@ class Target(ctypes.Structure):
     """What the kernel makes of a job. It must outlive the jobs that are aimed at it."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("height", "width", "cubic", "cut", "may_reduce", "plain", "item_size")),
-        *(("table", ctypes.c_void_p), ("border", ctypes.c_void_p)),
+        *((name, ctypes.c_int64) for name in ("height", "width", "cubic", "cut", "may_reduce", "plain", "as_torch")),
+        *(("item_size", ctypes.c_int64), ("table", ctypes.c_void_p), ("border", ctypes.c_void_p)),
     )
 
 
@@ -120,9 +120,9 @@ def run_jobs(jobs: np.ndarray) -> None:
             raise damaged("JPEG", failure.message.decode() or "it is not as large as its header says")
 
 
-def resample(jobs: np.ndarray, output: Output, out: np.ndarray) -> None:
-    """Fills `out`, with normalised values unless it is uint8."""
-    target = target_of(output, out.itemsize)
+def resample(jobs: np.ndarray, output: Output, out: np.ndarray, *, as_torch: bool = False) -> None:
+    """Fills `out`, with normalised values unless it is uint8. `as_torch` rounds the weights as PyTorch does."""
+    target = _target(output, out.itemsize, False, _PLAIN, as_torch)
     run_jobs(aim(jobs, target, out))
 
 
@@ -147,10 +147,10 @@ def target_of(output: Output, item_size: int, *, cut: bool = False) -> Target:
 
 
 @functools.lru_cache(maxsize=64)
-def _target(output: Output, item_size: int, cut: bool, plain: bool) -> Target:
+def _target(output: Output, item_size: int, cut: bool, plain: bool, as_torch: bool = False) -> Target:
     table = np.tile(output.means_and_scales(), output.size[1]) if item_size == 4 else levels(output).T.copy()
     border = np.tile(np.array(output.fill, np.uint8), output.size[1])
-    options = output.interpolation == "bicubic", cut, output.may_reduce, plain, item_size
+    options = output.interpolation == "bicubic", cut, output.may_reduce, plain, as_torch, item_size
     target = Target(*output.size, *options, table.ctypes.data, border.ctypes.data)
     target.keeps_alive = table, border
     return target

@@ -76,20 +76,33 @@ def read_cache(folder: Path, *, storage_options: Options = None) -> Source:
     return Source(Cached(CacheReader(folder, storage_options)))
 
 
-def zip(sources: Mapping[str, Source]) -> Source:
-    """Sources of equal length side by side, with fields named `name/field`."""
-    return Source(zipped(_nodes(sources, "zip")))
+def zip(sources: Mapping[str, Source], *, paired: bool = True) -> Source:
+    """Sources of equal length side by side, with fields named `name/field`.
+
+    Args:
+        sources: By name.
+        paired: Rows side by side belong together, so sources that were packed separately are refused.
+    """
+    return Source(zipped(_nodes(sources, "zip"), paired))
 
 
-def concat(sources: Sequence[Source]) -> Source:
-    """Sources end to end."""
+def concat(sources: Sequence[Source], *, unify_classes: bool = True) -> Source:
+    """Sources end to end.
+
+    Args:
+        sources: In order.
+        unify_classes: Where the sources have different `classes`, their labels are renumbered to one list of all.
+    """
     if not isinstance(sources, list | tuple):
         raise TypeError(f"concat takes a list of sources, not a {type(sources).__name__}")
-    return Source(concatenated(list(_nodes(dict(enumerate(sources)), "concat").values())))
+    return Source(concatenated(list(_nodes(dict(enumerate(sources)), "concat").values()), unify_classes))
 
 
 def mix(
-    sources: Mapping[str, Source], weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None
+    sources: Mapping[str, Source],
+    weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None,
+    *,
+    unify_classes: bool = True,
 ) -> Source:
     """An endless blend, in which each source cycles through its own epochs.
 
@@ -97,8 +110,9 @@ def mix(
         sources: By name. A name keys its source's cursor in the state.
         weights: Shares of the rows by name, equal by default. Or a schedule: such a dict for row 0, and for each
             later row at which they change. They may differ from those that a state was saved with.
+        unify_classes: As for `concat`.
     """
-    return Source(Mix(_nodes(sources, "mix"), weights))
+    return Source(Mix(_nodes(sources, "mix"), weights, unify_classes))
 
 
 def _nodes(sources: Mapping[Any, Source], action: str) -> dict[Any, Node]:

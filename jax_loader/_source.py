@@ -34,7 +34,8 @@ from jax_loader._nodes.passes import Version, checked_version
 from jax_loader._nodes.sample import sampled
 from jax_loader._nodes.select import Rename, Select
 from jax_loader._nodes.shuffle import Shuffle
-from jax_loader._nodes.split import split
+from jax_loader._nodes.split.node import split
+from jax_loader._nodes.split.sides import Request as SplitRequest
 from jax_loader._nodes.subset import subset
 from jax_loader._nodes.take import taken
 from jax_loader._nodes.tokenize import Tokenize
@@ -44,6 +45,7 @@ from jax_loader._plan.graph import classes_of
 from jax_loader._plan.layout import checked_sharding
 from jax_loader._plan.node import Node
 from jax_loader._plan.probe import fields_of, known_length, record_at, records_of
+from jax_loader._state.keys import seed_number
 from jax_loader._transform.tracing import co_source
 from jax_loader._views.summaries import source_html
 
@@ -85,7 +87,7 @@ class Source:
         Args:
             seed: Used instead of the loader's seed. Sources of one length with the same `seed` get the same order.
             block: Shuffles runs of this many records, then the rows of every 8 runs, so that reads stay local. For
-                chunked arrays it defaults to the rows in a chunk, and 1 gives a global shuffle.
+                chunked arrays it defaults to the rows in a chunk, and `False` gives a global shuffle.
             stripes: With `block` and `batch_size`: cuts each batch into this many runs of rows, each fed by blocks of
                 its own, so that a host fetches only its share. Use a multiple of the most hosts that the job may have.
             batch_size: The global batch size that `stripes` are laid out for. Any other gives the same stream, but
@@ -98,25 +100,31 @@ class Source:
         shares: Mapping[str, float],
         *,
         seed: int | jax.Array = 0,
-        stable: bool = False,
+        stable: bool | Literal["origin"] | None = None,
         by: str | None = None,
         stratify: str | None = None,
+        allow_overlap: bool = False,
         version: Version = None,
     ) -> dict[str, Source]:
-        """Random parts by name, such as `{"train": 0.9, "val": 0.1}`, the same for the same `seed` and records.
+        """Random parts by name, such as `{"train": 0.9, "val": 0.1}`, each in the order in which it is stored.
 
-        Unless it is `stable` or `by` a field, one more or one fewer record deals all of them again, and most held-out
-        records will have been training records.
+        A record's side is a hash of its own name, such as its file's, or else of its content. So it never changes as
+        the data grows, equal records share a side, and the shares are approximate. Rows that come from one record,
+        episode or sequence share a side too.
 
         Args:
             shares: They add up to 1.
             seed: Chooses the members.
-            stable: A record's side is a hash of its name, so it stays as the data grows. Shares are approximate.
+            stable: `False` gives exact shares by position, without reading anything. One more or one fewer record then
+                changes every side. `"origin"` hashes each record's file name and row number, and reads no content.
             by: A record's side is a hash of this field's value, so a group stays together too.
-            stratify: The records with each value of this field are divided in the given shares.
+            stratify: The records with each value of this field are divided in exactly the given shares. A new record
+                can then move one other across each boundary.
+            allow_overlap: Splits single rows even where they share data, as windows do. The parts then overlap.
             version: As for `filter`.
         """
-        parts = split(self._indexed, shares, seed, stable, by, stratify, checked_version(version))
+        request = SplitRequest(shares, seed_number(seed), stable, by, stratify, allow_overlap, checked_version(version))
+        parts = split(self._indexed, request)
         return {name: Source(node) for name, node in parts.items()}
 
     def sample(self, weights: Any = None, *, balance: str | None = None, version: Version = None) -> Source:
@@ -143,23 +151,34 @@ class Source:
         stride: int = 1,
         by: str | None = None,
         edge: Literal["drop", "repeat"] = "drop",
+        cross_boundaries: bool = False,
         version: Version = None,
     ) -> Source:
         """Each row gathers its neighbours, along a new first axis.
+
+        No window crosses the end of an episode, of an exploded record or of a source in a `concat`, nor a gap in a time
+        coordinate or one that `filter` or `split` left.
 
         Args:
             offsets: A length or offsets for all fields, or a dict such as `{"image": [-1, 0], "action": range(16)}`.
                 Fields that a dict leaves out come from the row itself.
             stride: Records from one row to the next.
-            by: No window crosses a change in this field.
+            by: No window crosses a change in this field either.
             edge: `"drop"` leaves out rows that lack a neighbour. `"repeat"` repeats the end record for them, and adds
                 `<field>_valid`.
+            cross_boundaries: Treats all the rows as one sequence, but for `by`.
             version: As for `filter`.
         """
-        return Source(Window(self._indexed, offsets, stride, by, edge, checked_version(version)))
+        return Source(Window(self._indexed, offsets, stride, by, edge, cross_boundaries, checked_version(version)))
 
     def group(
-        self, field: str, size: int, *, remainder: Literal["drop", "repeat"] = "drop", version: Version = None
+        self,
+        field: str,
+        size: int,
+        *,
+        remainder: Literal["drop", "repeat"] | None = None,
+        keep_runs: bool = True,
+        version: Version = None,
     ) -> Source:
         """After `shuffle`: each run of `size` rows shares its value of `field`.
 
@@ -167,10 +186,12 @@ class Source:
             field: Such as an aspect bucket, a task or an identity.
             size: Rows in a run.
             remainder: A value's records that do not fill a run, which are others in each epoch, are left out by
-                `"drop"`. `"repeat"` fills their run with some of the rest.
+                `"drop"`. `"repeat"` fills their run with some of the rest. The default drops them, but refuses if
+                some records would then never come.
+            keep_runs: `mix` keeps the runs whole, and steps that cannot are refused. `False` lets them break runs up.
             version: As for `filter`.
         """
-        return Source(Group(self._indexed, field, size, remainder, checked_version(version)))
+        return Source(Group(self._indexed, field, size, remainder, keep_runs, checked_version(version)))
 
     def map(self, fn: Callable[[Record], Mapping[str, Any]]) -> Source:
         """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure."""
@@ -298,19 +319,21 @@ class Source:
         buckets: Sequence[int] | None = None,
         group: int | None = None,
         side: Literal["right", "left"] = "right",
+        keep_ends: bool = True,
     ) -> Source:
         """Pads the first axis of ragged fields to `length`, and adds `<field>_length` for each.
 
         Args:
             length: The length of every row.
-            value: The padding, or a dict of it by field.
+            value: The padding, or a dict of it by field. Integer `labels` get -100 unless the dict names them.
             fields: The fields to pad. By default, all that hold arrays or lists of numbers.
             truncate: Cuts longer rows. Otherwise they are bad records.
             buckets: Shorter lengths. Each global batch gets the shortest that holds it; `loader.specs` lists them.
             group: Sorts every `group` rows by length first, so that more batches fit a short bucket.
             side: Where the padding goes, and where `truncate` cuts. `"left"` suits generation.
+            keep_ends: A row that is cut keeps the `eos` or `bos` that `tokenize` added.
         """
-        return Source(Pad(self._node, length, value, fields, truncate, buckets, group, side))
+        return Source(Pad(self._node, length, value, fields, truncate, buckets, group, side, keep_ends))
 
     def pack(
         self,
@@ -322,11 +345,12 @@ class Source:
         max_segments: int | None = None,
         value: float | Mapping[str, Any] = 0,
         bos: int | None = None,
+        keep_ends: bool = True,
         version: Version = None,
     ) -> Source:
         """Documents into rows of `length` tokens, with `segment_ids` (from 1; 0 is padding) and `positions`.
 
-        Rows packed from an unshuffled indexed source have an index, so they can be counted, split and shuffled.
+        Rows packed from an unshuffled indexed source have an index, so they can be counted and shuffled.
 
         Args:
             length: Tokens in a row. Every field is laid out alike; a single number is repeated for each token. Or a
@@ -336,12 +360,24 @@ class Source:
             overlong: What `"best_fit"` does with a document longer than a row.
             window: Documents planned at once. A resume rereads at most this many.
             max_segments: The most records in a row. A record's single numbers then arrive with this shape.
-            value: The padding, or a dict of it by field.
+            value: As for `pad`.
             bos: An id to put before the rest of a document that an earlier row began.
+            keep_ends: As for `pad`.
             version: Measures every document once and stores the lengths, so that planning reads none. Change it when
                 you change what your functions do.
         """
-        packing = Packing(length, strategy, overlong, window, max_segments, value, bos, checked_version(version))
+        packing = Packing(
+            self._node,
+            length,
+            strategy,
+            overlong,
+            window,
+            max_segments,
+            value,
+            bos,
+            keep_ends,
+            checked_version(version),
+        )
         return Source(Pack(self._node, packing))
 
     def cache(
@@ -384,7 +420,7 @@ class Source:
         transform_on: Literal["device", "host"] = "device",
         jax_transform: Callable[[dict[str, Any], jax.Array], Mapping[str, Any]] | None = None,
         sharding: jax.sharding.Sharding | Mapping[str, Any] | None = None,
-        last_batch: Literal["fill", "pad", "drop", "partial"] = "fill",
+        last_batch: Literal["fill", "pad", "drop", "partial"] | None = None,
         on_error: Literal["raise", "mask", "replace"] = "raise",
         max_bad_share: float = 0.5,
         threads: int | None = None,
@@ -394,6 +430,7 @@ class Source:
         host: str | Sequence[str] = (),
         nested: bool = False,
         deterministic: bool = True,
+        round_floats: bool = False,
     ) -> Loader:
         """A loader of this source.
 
@@ -403,10 +440,11 @@ class Source:
             transform_on: `"host"` runs the transform on the CPU or in `workers`, though the batch goes to a GPU.
             jax_transform: `(batch, key) -> batch` in JAX, jitted. It may mix rows, and so depend on the batch size.
             sharding: For every field, or a dict by field. By default the active mesh, or else JAX's default device.
-            last_batch: At an epoch's end: `"fill"` runs on into the next; `"pad"` adds zero rows, and `valid` to every
-                batch; `"drop"` skips the tail; `"partial"` gives a smaller batch.
-            on_error: For a bad record: `"raise"` a `RecordError`; `"mask"` its row with zeros, and add `valid` to every
-                batch; or `"replace"` it with a substitute chosen by its place.
+            last_batch: At an epoch's end: `"fill"` runs on into the next; `"pad"` adds rows of padding, and `valid`
+                to every batch; `"drop"` skips the tail; `"partial"` gives a smaller batch. By default `step` and
+                `iterate` fill, and `epoch` and `iterator` end on a smaller batch.
+            on_error: For a bad record: `"raise"` a `RecordError`; `"mask"` its row with padding, and add `valid` to
+                every batch; or `"replace"` it with a substitute chosen by its place.
             max_bad_share: The run stops when more than this share of a host's last 1,000 rows were bad.
             threads: For decoding and for `map`. By default, the cores that this process may use, shared by `workers`.
             workers: This many processes, or `jl.ray_workers(n)`, read, `map` and transform. Batches stay the same.
@@ -418,6 +456,7 @@ class Source:
             nested: Makes nested dicts of batches, `spec` and `jax_transform`'s input: `batch["obs"]["image"]`.
             deterministic: Your functions are tried at first use, and refused if one record gives two results. `False`
                 allows that, and a state then no longer always gives the same batch.
+            round_floats: Rounds float64 to float32 even where a value moves by a whole unit, as timestamps do.
         """
         settings = Settings(
             self._node,
@@ -425,7 +464,7 @@ class Source:
             transform,
             jax_transform,
             checked_sharding(sharding),
-            last_batch,
+            "fill" if last_batch is None else last_batch,
             on_error,
             max_bad_share,
             threads,
@@ -436,6 +475,8 @@ class Source:
             workers,
             deterministic=bool(deterministic),
             transform_on=transform_on,
+            round_floats=bool(round_floats),
+            ends_epochs=last_batch is None,
         )
         return Loader(settings)
 

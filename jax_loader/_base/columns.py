@@ -1,6 +1,7 @@
 """Rows in flight are held by field, so that most work needs no Python for each record."""
 
 import ctypes
+import decimal
 import enum
 import itertools
 import math
@@ -46,7 +47,7 @@ def kind_of(value: Any) -> Kind:
         return "number" if not value or kind_of(value[0]) == "number" else "object"
     if isinstance(value, np.ndarray | np.generic):
         return "number" if is_numeric(value.dtype) else "text" if value.dtype.kind in "UT" else "object"
-    if isinstance(value, int | float | complex):
+    if isinstance(value, int | float | complex | decimal.Decimal):
         return "number"
     return "number" if hasattr(value, "__array_interface__") or hasattr(value, "__array__") else "object"
 

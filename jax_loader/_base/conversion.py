@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import decimal
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,6 @@ import numpy as np
 from jax_loader._base.columns import MISSING, Column, Columns, empty_aligned, flat_columns, is_numeric, kind_of
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.nesting import under_any
-from jax_loader._base.reporting import warn_once
 
 _FLOAT32_EXACT = 2**24  # Every integer up to this is a float32.
 _FIXES = {
@@ -97,18 +97,20 @@ def _owned(value: Any) -> Any:
 
 
 def narrowed_floats(name: str, wide: Any, dtype: np.dtype[Any]) -> Any:
-    """Casts floats to `dtype`, with a warning if that moves a value by a whole unit, as it does ids and timestamps."""
+    """Casts floats to `dtype`, unless that moves a value by a whole unit, as it does ids and timestamps."""
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = wide.astype(dtype, order="C")
         large = narrow.itemsize < wide.itemsize and not abs(narrow).max(initial=0) < _FLOAT32_EXACT
         if large and (lost := abs(narrow - wide) >= 1).any():
-            warn_once(
-                ("precision", name),
-                f"The field {name!r} loses whole units as {dtype}: {wide[lost][0]} becomes "
-                f"{narrow[lost][0].item()}. Subtract an offset or make it an integer with .map, or enable "
-                "jax_enable_x64, which holds outside a DALI transform",
-            )
+            raise _rounded(name, wide[lost][0], narrow[lost][0].item())
     return narrow
+
+
+def _rounded(name: str, value: Any, rounded: Any) -> FieldError:
+    return FieldError(
+        f"The field {name!r} holds {value}, which JAX would round to {rounded}. If that does no harm, pass "
+        f"compiled(round_floats=True). Or subtract an offset with .map, enable jax_enable_x64{_or_on_host(name)}"
+    )
 
 
 @functools.cache
@@ -140,6 +142,14 @@ def _stacked(name: str, values: list[Any]) -> Any:
     return np.stack(arrays, out=empty_aligned((len(arrays), *arrays[0].shape), dtype))
 
 
+def _from_decimals(name: str, decimals: np.ndarray) -> np.ndarray:
+    floats = decimals.astype(np.float64)
+    for exact, near in zip(decimals.flat, floats.flat, strict=True):
+        if exact.is_finite() and abs(decimal.Decimal(float(near)) - exact) >= 1:
+            raise _rounded(name, exact, near)
+    return floats
+
+
 def numbers(name: str, value: Any) -> Any:
     """One row's value as an array."""
     if isinstance(value, list | tuple) and any(item is None for item in value):
@@ -153,6 +163,8 @@ def numbers(name: str, value: Any) -> Any:
             ) from None
         if is_numeric(array.dtype):
             return array
+        if array.dtype.hasobject and all(isinstance(item, decimal.Decimal) for item in array.flat):
+            return _from_decimals(name, array)
         if array.dtype.hasobject and all(type(item) is int for item in array.flat):
             raise _too_wide(name, max(array.flat, key=abs))
         kind = "object"

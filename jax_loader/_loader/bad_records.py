@@ -11,7 +11,7 @@ from jax_loader._loader.executor import Executor, Part
 from jax_loader._plan.rows import flat_origins
 from jax_loader._plan.user_code import record_error
 
-_SUBSTITUTES = 32
+_SUBSTITUTES = 64
 
 
 class Made(NamedTuple):

@@ -15,8 +15,10 @@ from jax_loader._base.jax_settings import jax_settings, may_transfer
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.threads import Lock
 from jax_loader._loader import lifetime
+from jax_loader._loader.agreement import Agreement
 from jax_loader._loader.delivery import Delivered, Delivery, share
 from jax_loader._loader.executor import Executor, ThreadExecutor
+from jax_loader._loader.filling import Filling
 from jax_loader._loader.host_work import HostWork
 from jax_loader._loader.jax_transform import JaxTransform
 from jax_loader._loader.prefetch import Prefetcher
@@ -26,6 +28,7 @@ from jax_loader._loader.stats import Totals
 from jax_loader._loader.traced import arrays_in_use, why_untraceable
 from jax_loader._loader.workers.division import divided
 from jax_loader._loader.workers.executor import WorkerExecutor
+from jax_loader._nodes.rounding import rounded
 from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import outline, walk
 from jax_loader._plan.indexed import fixed_length
@@ -33,8 +36,8 @@ from jax_loader._plan.layout import Placement, checked_sharding
 from jax_loader._plan.matching import Matcher
 from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._state import table
-from jax_loader._state.cursor import Place
-from jax_loader._state.state import LoaderState, at_place
+from jax_loader._state.cursor import Pace, Place
+from jax_loader._state.state import LoaderState, at_place, pace_of
 
 _WAIT_ON_CLOSE = 5.0
 
@@ -62,7 +65,7 @@ class Compiled:
                 threaded = bool(
                     self.settings.workers or (self._graph and (self._graph.computed or self._graph.finishes))
                 )
-                delivery = Delivery(self._host_work(), self.placement, self._gpus)
+                delivery = Delivery(self._host_work(), self.placement, self._gpus, self._agreement, self.filling)
                 self._prefetcher = Prefetcher(delivery, self.settings.prefetch, threaded)
                 lifetime.watch(self._prefetcher)
             return self._prefetcher
@@ -94,10 +97,13 @@ class Compiled:
         self.jax_transform = settings.jax_transform and JaxTransform(
             settings.jax_transform, self.placement, settings.nested
         )
+        self._rounds = settings.round_floats and not self._x64
         self._gpus = self.placement.gpus if settings.transform and settings.transform_on == "device" else []
         self._graph = traced_transform(settings, on_gpu=bool(self._gpus))
         self.batching = batching_of(settings, self._graph)
         self.outlines = tuple(outline(node, name) for name, node in self.batching.nodes.items())
+        self._agreement = Agreement(self.placement, self.batching, self.outlines)
+        self.filling = Filling(settings.root, {})
         if settings.workers:
             self.batching = divided(self.batching, on_gpu=bool(self._gpus))
         self._prepared = True
@@ -106,8 +112,16 @@ class Compiled:
     def runtime(self) -> Runtime:
         return self.opened().delivery.work.runtime
 
-    def state(self, place: Place, step: int) -> LoaderState:
-        return at_place(self.outlines, place, step, self.batching.length)
+    def state(self, place: Place, step: int, pace: Pace) -> LoaderState:
+        place = Place(place.seed, place.cursors) if place.until else place
+        return at_place(self.outlines, place, step, pace, self.batching.length)
+
+    def pace(self, state: LoaderState, place: Place, step: int) -> Pace:
+        """The state's pace, once this loader moves it."""
+        stored, size = pace_of(state), self.settings.batch_size
+        if stored.batch_size == size:
+            return stored
+        return Pace(size, 0 if not stored.batch_size and self.batching.explains(place.cursors[0], step) else step)
 
     def place_of(self, state: LoaderState, allow_changed: Collection[str] | bool = ()) -> tuple[Place, int]:
         """The place and the step, once the state is known to fit this graph."""
@@ -152,7 +166,7 @@ class Compiled:
         return made
 
     def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
-        example, buckets = self.opened().delivery.work.example(), self.settings.root.buckets
+        example, buckets = self.opened().delivery.uniformity.example(), self.settings.root.buckets
         example = self.settings.split_host(example)[0]
         rows, specs = self.settings.batch_size, []
         for arrays in [buckets.cut(example, width) for width in buckets.widths] if buckets else [example]:
@@ -171,7 +185,9 @@ class Compiled:
             if id(array) not in moved:
                 self.prepare()
                 with jax.ensure_compile_time_eval():
-                    moved[id(array)] = self.placement.everywhere(to_array(name, array))
+                    moved[id(array)] = self.placement.everywhere(
+                        to_array(name, rounded(array) if self._rounds else array)
+                    )
         return {key: moved[id(array)] for key, array in found.items()}
 
     @functools.cached_property

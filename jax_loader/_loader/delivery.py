@@ -3,22 +3,25 @@
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import RecordError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.threads import Workers
 from jax_loader._deliver.assembly import Piece, deliver, on_host
+from jax_loader._loader.agreement import Agreement
 from jax_loader._loader.executor import Part
+from jax_loader._loader.filling import Filling
 from jax_loader._loader.host_work import HostWork
-from jax_loader._plan.layout import Lane, Placement
+from jax_loader._loader.settings import LAST_BATCH_FIX
+from jax_loader._loader.uniformity import Uniformity
+from jax_loader._plan.layout import Lane, Placement, check_divides
 from jax_loader._state.cursor import Place
 
 
 class Delivered(NamedTuple):
     batch: dict[str, Any]
     after: Place
+    planned: int  # Rows in the global batch.
     rows: int  # Real rows on this host.
     bad: list[RecordError]
     size: int  # In bytes.
@@ -33,14 +36,20 @@ def share(placement: Placement, gpus: list[Any], size: int) -> tuple[Indices, li
 class Delivery:
     """`gpus` are those that run the transform."""
 
-    def __init__(self, work: HostWork, placement: Placement, gpus: list[Any]) -> None:
+    def __init__(
+        self, work: HostWork, placement: Placement, gpus: list[Any], agreement: Agreement, filling: Filling
+    ) -> None:
         self.work, self._placement, self._gpus, self._meter = work, placement, gpus, work.runtime.meter
+        self._agreement, self._filling, self.uniformity = agreement, filling, Uniformity(work, agreement)
         self._lanes = Workers(max(1, len(gpus)), "jax_loader lane")
 
     def plan(self, place: Place) -> Part:
         """This host's rows of the batch at `place`."""
         with self._meter.timing("plan", self.work.settings.batch_size):
+            self._agreement.check_seed(place.seed)
             plan = self.work.plan(place)
+            if plan.size != self.work.settings.batch_size:
+                check_divides(self._placement.shardings, plan.size, "The last batch", LAST_BATCH_FIX)
             held, lanes = share(self._placement, self._gpus, plan.size)
             return self.work.locate(plan, held, lanes[0].gpu)
 
@@ -53,8 +62,7 @@ class Delivery:
             part = self.work.read(part)
             made = self._lanes.map(self.work.make, [part.share(own, gpu) for gpu, own in lanes])
         with jax_settings(self.work.x64, off_mesh=True):
-            pieces = [piece for own in made for piece in own.pieces]
-            pieces = pieces or [Piece(np.arange(0), self.work.example(plan.seed))]
+            pieces = self.uniformity.checked(part, [piece for own in made for piece in own.pieces])
             if self.work.runtime.workers.closed:
                 raise CancelledError
             with self._meter.timing("deliver", rows):
@@ -64,15 +72,18 @@ class Delivery:
             bad += own.bad
             own.bad.clear()
         size = sum(array.nbytes for piece in pieces for array in piece.arrays.values())
-        return Delivered(batch, plan.after, rows, bad, size)
+        return Delivered(batch, plan.after, plan.size, rows, bad, size)
 
     def _assembled(self, pieces: list[Piece], size: int) -> dict[str, Any]:
         if not self.work.settings.host:
-            return deliver(pieces, size, self._placement)
+            return deliver(self._filled(pieces, size), size, self._placement)
         split = [(rows, *self.work.settings.split_host(arrays)) for rows, arrays in pieces]
-        batch = deliver([Piece(rows, arrays) for rows, arrays, _ in split], size, self._placement)
+        batch = deliver(self._filled([Piece(rows, arrays) for rows, arrays, _ in split], size), size, self._placement)
         held, names = self._placement.share(size)[0], dict.fromkeys(name for *_, kept in split for name in kept)
         return batch | {name: on_host(pieces, name, held) for name in names}
+
+    def _filled(self, pieces: list[Piece], size: int) -> list[Piece]:
+        return self._filling.filled(pieces, self._placement.share(size)[0]) if self.work.settings.marks_rows else pieces
 
     def close(self, wait: float = 0) -> None:
         self.work.close(wait)

@@ -56,6 +56,7 @@ class ThreadExecutor:
         self, settings: Settings, graph: Graph | None, capacities: Mapping[Any, int], runtime: Runtime
     ) -> None:
         self._settings, self.runtime = settings, runtime
+        runtime.tried = set() if settings.deterministic else None
         self._stage = TransformStage(graph, capacities, runtime.workers, settings.host_fields) if graph else None
 
     def wanted(self, source: int) -> Wanted:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -17,14 +18,17 @@ from jax_loader._loader.compiled import Compiled
 from jax_loader._loader.hosts import check_hosts
 from jax_loader._loader.iteration import ScanFn, Steps, scan_batches, scan_nothing
 from jax_loader._loader.jax_transform import Batch
-from jax_loader._loader.settings import Settings
+from jax_loader._loader.settings import LAST_BATCH_FIX, Settings
 from jax_loader._loader.stateful import EpochIterator, LoaderIterator
 from jax_loader._loader.stats import Stats
 from jax_loader._loader.traced import refuse_untraceable, traced_step
 from jax_loader._plan import graph as drawing
+from jax_loader._plan.batches import Batching
+from jax_loader._plan.layout import check_divides
 from jax_loader._plan.probe import length_of
+from jax_loader._state.cursor import Cursor, Pace
 from jax_loader._state.keys import seed_number
-from jax_loader._state.state import LoaderState, from_tree, register_with_flax
+from jax_loader._state.state import LoaderState, from_tree, is_concrete, pace_of, register_with_flax
 from jax_loader._views.picture import Picture
 from jax_loader._views.summaries import loader_html
 from jax_loader._views.tiles import draw_batch
@@ -46,7 +50,7 @@ class Loader:
         register_with_flax()
         runtime = self._compiled.runtime
         with jax.ensure_compile_time_eval():
-            return self._compiled.state(self._compiled.batching.start(runtime, seed_number(seed)), 0)
+            return self._compiled.state(self._compiled.batching.start(runtime, seed_number(seed)), 0, Pace())
 
     @may_transfer
     def step(self, state: LoaderState, indices: Any = None) -> tuple[Batch, LoaderState]:
@@ -57,15 +61,25 @@ class Loader:
             indices: Records of an indexed source, numbered as before any shuffle, to take the planned ones' places.
                 Every host passes those of the whole batch. Randomness is still keyed by the place.
         """
+        return self._step(state, indices, 0)
+
+    @may_transfer
+    def _step_until(self, epoch: int, state: LoaderState) -> tuple[Batch, LoaderState]:
+        """A step of a loop that ends where `epoch` begins."""
+        return self._step(state, None, epoch * self._compiled.settings.ends_epochs)
+
+    def _step(self, state: LoaderState, indices: Any, until: int) -> tuple[Batch, LoaderState]:
         compiled, settings = self._compiled, self._compiled.settings
         if self._arrays is not None or _is_traced(state):
             refuse_untraceable(settings)
             like, arrays = self.init(), self._arrays or compiled.arrays
-            batch, after = traced_step(
-                settings, compiled.placement, compiled.jax_transform, arrays, state, like, indices
-            )
+            if is_concrete(state):
+                with jax.ensure_compile_time_eval():
+                    compiled.place_of(state)
+            batch, after = traced_step(compiled, arrays, state, like, indices)
             return settings.shaped(batch), after
         place, step = compiled.place_of(state)
+        pace, place = compiled.pace(state, place, step), place._replace(until=until) if until else place
         made = compiled.batch_at(place if indices is None else compiled.choosing(place, indices))
         batch = made.batch
         if compiled.jax_transform:
@@ -74,7 +88,9 @@ class Loader:
         for name in compiled.placement.by_field:
             if name not in batch and not under_any([*batch, *made.batch], [name]):
                 raise ValueError(f"sharding names the field {name!r}, but a batch has {list(batch)}")
-        return settings.shaped(batch), compiled.state(made.after, step + 1)
+        if made.planned < settings.batch_size and until:
+            pace = pace._replace(since=step + 1)
+        return settings.shaped(batch), compiled.state(made.after, step + 1, pace)
 
     @may_transfer
     def prepare(self, state: LoaderState, indices: Any) -> None:
@@ -83,11 +99,15 @@ class Loader:
         compiled.opened().prepare(compiled.choosing(compiled.place_of(state)[0], indices))
 
     def epoch(self, state: LoaderState, *, progress: bool = False) -> Iterator[tuple[Batch, LoaderState]]:
-        """`(batch, state)` pairs, up to the batch that holds this epoch's last row."""
+        """`(batch, state)` pairs, up to the batch that holds this epoch's last row.
+
+        Unless `last_batch` was named, that batch is short, so that each record comes once.
+        """
         cursor, batching = self._compiled.place_of(state)[0].cursors[0], self._compiled.batching
         self._refuse_endless()
+        self._check_last_batch(cursor, cursor.epoch + 1)
         steps = None if batching.length is None else batching.steps_in(batching.length - cursor.offset)
-        return Steps(self.step, state, steps, progress, epoch=cursor.epoch)
+        return Steps(functools.partial(self._step_until, cursor.epoch + 1), state, steps, progress, epoch=cursor.epoch)
 
     def iterate(
         self, state: LoaderState, steps: int | None = None, *, progress: bool = False
@@ -102,12 +122,22 @@ class Loader:
         Args:
             state: Where it starts.
             epochs: It ends once its state's `epoch` has reached this, like Grain's `repeat(epochs)`. By default, never.
+                Unless `last_batch` was named, its last batch is short, as is each epoch's under `by_epoch`.
             by_epoch: Each `for` loop over it is one epoch, and it has a `len`, like a PyTorch `DataLoader`.
         """
         if epochs is not None or by_epoch:
             self._refuse_endless()
         epochs = None if epochs is None else whole_number("epochs", epochs)
+        cursor = self._compiled.place_of(from_tree(state))[0].cursors[0]
+        self._check_last_batch(cursor, cursor.epoch + 1 if by_epoch else epochs or 0)
         return (EpochIterator if by_epoch else LoaderIterator)(self, state, epochs)
+
+    def _check_last_batch(self, cursor: Cursor, until: int) -> None:
+        """Refuses at once a loop whose short last batch the sharding cannot take."""
+        compiled, length = self._compiled, self._compiled.batching.length
+        if compiled.settings.ends_epochs and length and until > cursor.epoch:
+            rows = ((until - cursor.epoch) * length - cursor.offset) % self.batch_size
+            check_divides(compiled.placement.shardings, rows, "The last batch", LAST_BATCH_FIX)
 
     def _refuse_endless(self) -> None:
         if self._compiled.settings.root.endless:
@@ -144,26 +174,51 @@ class Loader:
 
         Args:
             state: Where to move from.
-            step: Moves `step - state.step` batches of this loader's size, either way.
+            step: Moves `step - state.step` batches, either way, but not back past a `reset` or another batch size.
             epoch: Goes to that epoch's start. Where the length is known, `step` moves by the batches in between.
         """
         if (step is None) == (epoch is None):
             raise TypeError("seek takes exactly one of step= and epoch=")
         (place, now), batching = self._compiled.place_of(state), self._compiled.batching
+        pace = self._compiled.pace(state, place, now)
         if step is not None:
             step = whole_number("step", step)
-            return self._compiled.state(batching.move(self._compiled.runtime, place, step - now), step)
+            batching = batching if step >= pace.since else self._earlier_batching(place.cursors[0], now, pace)
+            return self._compiled.state(
+                batching.move(self._compiled.runtime, place, step - now),
+                step,
+                pace if step >= pace.since else Pace(),
+            )
         epoch = whole_number("epoch", epoch)
         step = max(0, now + batching.steps_to_epoch(place.cursors[0], epoch))
-        return self._compiled.state(batching.to_epoch(self._compiled.runtime, place, epoch), step)
+        return self._compiled.state(
+            batching.to_epoch(self._compiled.runtime, place, epoch),
+            step,
+            pace._replace(since=min(pace.since, step)),
+        )
+
+    def _earlier_batching(self, cursor: Cursor, step: int, pace: Pace) -> Batching:
+        """The way back through steps that were not whole batches: only a run of `epoch` loops can be retraced."""
+        batching = self._compiled.batching
+        if self._compiled.settings.ends_epochs and batching.length:
+            by_epoch = Batching(batching.root, list(batching.nodes.values())[1:], batching.size, "partial")
+            if by_epoch.explains(cursor, step):
+                return by_epoch
+        raise ValueError(
+            f"This state cannot seek back past step {pace.since:,}: before it, the run had another batch size, a "
+            "reset or a short batch, and the state does not keep those. Seek from an earlier checkpoint or from "
+            "loader.init(seed), with the batch size of that time"
+        )
 
     @may_transfer
     def reset(self, state: LoaderState) -> LoaderState:
         """The start of the next epoch. Unchanged if no whole batch of this one has been taken, as after `epoch()`."""
         place, step = self._compiled.place_of(state)
+        pace = pace_of(state)
         if (cursor := place.cursors[0]).offset >= self.batch_size:
             place = self._compiled.batching.to_epoch(self._compiled.runtime, place, cursor.epoch + 1)
-        return self._compiled.state(place, step)
+            pace = Pace(self.batch_size, step)
+        return self._compiled.state(place, step, pace)
 
     @may_transfer
     def restore(self, tree: Any, *, allow_changed: Collection[str] | bool = ()) -> LoaderState:
@@ -180,7 +235,8 @@ class Loader:
         """
         register_with_flax()
         allowed = [allow_changed] if isinstance(allow_changed, str) else allow_changed
-        return self._compiled.state(*self._compiled.place_of(from_tree(tree), allowed))
+        place, step = self._compiled.place_of(state := from_tree(tree), allowed)
+        return self._compiled.state(place, step, pace_of(state))
 
     @may_transfer
     def origins(self, state: LoaderState) -> list[Origin | list[Origin] | None]:
@@ -231,7 +287,7 @@ class Loader:
         self._compiled.prepare()
         nodes = self._compiled.batching.nodes.items()
         order = [id_ for name, node in nodes for _, id_, _ in drawing.steps(node, name and name + "/")]
-        return self._compiled.totals.stats(order)
+        return self._compiled.totals.stats(order, self._compiled.batching)
 
     @may_transfer
     def show(self, state: LoaderState, rows: int | Iterable[int] = 16) -> Picture:
@@ -276,7 +332,13 @@ class Loader:
 
 def _is_traced(state: Any) -> bool:
     """Also for a concrete state under a trace, whose one batch would otherwise be compiled in."""
-    return isinstance(state, LoaderState) and type(find_top_trace(())).__name__ != "EvalTrace"
+    return isinstance(state, LoaderState) and type(find_top_trace(())) is not _eager_trace()
+
+
+@functools.cache
+def _eager_trace() -> type:
+    with jax.core.eval_context():
+        return type(find_top_trace(()))
 
 
 def _flatten(loader: Loader) -> tuple[list[Any], Compiled]:

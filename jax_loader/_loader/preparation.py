@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 
+import jax
+
 from jax_loader._base.columns import Kind
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import are_related, under_any
 from jax_loader._loader.settings import VALID_TAKEN, Settings
 from jax_loader._nodes.leaves.leaf import with_readers
+from jax_loader._nodes.rounding import RoundFloats
 from jax_loader._plan.batches import Batching
 from jax_loader._plan.graph import walk
 from jax_loader._plan.node import Node
@@ -30,8 +33,10 @@ def traced_transform(settings: Settings, *, on_gpu: bool, fields: Mapping[str, K
 def batching_of(settings: Settings, graph: Graph | None) -> Batching:
     if settings.marks_rows and "valid" in (graph.names if graph else settings.root.fields() or ()):
         raise FieldError(VALID_TAKEN)
-    root, *co_sources = map(_with_views, (settings.root, *graph.co_sources)) if graph else (settings.root,)
-    return Batching(root, co_sources, settings.batch_size, settings.last_batch)
+    roots = list(map(_with_views, (settings.root, *graph.co_sources))) if graph else [settings.root]
+    if settings.round_floats and (graph or not jax.enable_x64.value):
+        roots = [RoundFloats(root, settings.host) for root in roots]
+    return Batching(roots[0], roots[1:], settings.batch_size, settings.last_batch)
 
 
 def _with_views(node: Node) -> Node:

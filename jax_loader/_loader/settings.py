@@ -16,6 +16,7 @@ from jax_loader._plan.layout import check_divides
 from jax_loader._plan.node import Node
 
 ORIGIN_TAKEN = "host='origin' asks for each row's Origin, but the records have a field of that name. Rename theirs"
+LAST_BATCH_FIX = 'Pass last_batch="pad" to get each record once, marked by `valid`, or "fill" or "drop" for training'
 VALID_TAKEN = "The loader marks real rows in the field 'valid', which the records already have. Rename theirs"
 
 
@@ -37,6 +38,8 @@ class Settings:
     workers: int | Backend = 0
     deterministic: bool = True
     transform_on: str = "device"
+    round_floats: bool = False
+    ends_epochs: bool = False  # No `last_batch` was named: steps fill, and a loop over an epoch ends on a short batch.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))
@@ -92,7 +95,7 @@ class Settings:
     def check_sharding(self, sharding: Any) -> None:
         check_divides(sharding, self.batch_size, "A batch")
         if self.last_batch == "partial" and (length := self.root.length()):
-            check_divides(sharding, length % self.batch_size, "The last batch", 'Use last_batch="pad"')
+            check_divides(sharding, length % self.batch_size, "The last batch", LAST_BATCH_FIX)
 
     @property
     def marks_rows(self) -> bool:

@@ -42,8 +42,12 @@ class LoaderIterator(Iterator[Batch]):
     def __next__(self) -> Batch:
         if self._epochs is not None and self._state.epoch >= self._epochs:
             raise StopIteration
-        batch, self._state = self._loader.step(self._state)
+        batch, self._state = self._loader._step_until(self._last_epoch(), self._state)
         return batch
+
+    def _last_epoch(self) -> int:
+        """The epoch before which the loop ends, or 0."""
+        return self._epochs or 0
 
     def state_dict(self) -> dict[str, Any]:
         """For torchdata's callers: the state as plain lists of integers, which `Loader.restore` also takes."""
@@ -110,6 +114,9 @@ class EpochIterator(LoaderIterator):
         epoch, batch = self._state.epoch, super().__next__()
         self._loop_ending, self._in_loop = self._state.epoch != epoch, True
         return batch
+
+    def _last_epoch(self) -> int:
+        return self._state.epoch + 1
 
     def __len__(self) -> int:
         if (steps := self._loader.steps_per_epoch) is None:

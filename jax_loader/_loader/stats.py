@@ -7,12 +7,25 @@ from time import perf_counter, process_time
 
 from jax_loader._base import markup
 from jax_loader._base.errors import LoaderError, Origin, RecordError
-from jax_loader._base.meter import LOSS_TOKENS, LOST_TARGETS, LOST_WORKERS, MASKED_TOKENS, SLOTS, STEPS, TOKENS, Meter
+from jax_loader._base.meter import (
+    DROPPED,
+    LOSS_TOKENS,
+    LOST_TARGETS,
+    LOST_WORKERS,
+    MASKED_TOKENS,
+    SLOTS,
+    STEPS,
+    TOKENS,
+    TRUNCATED,
+    Meter,
+)
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.reporting import warn
 from jax_loader._base.threads import Lock
 from jax_loader._loader.settings import Settings
+from jax_loader._plan.batches import Batching
 from jax_loader._plan.graph import steps
+from jax_loader._plan.indexed import Indexed
 
 _WINDOW = 1000
 _FEWEST_JUDGED = 100
@@ -77,6 +90,22 @@ class Stats(Mapping[str, NodeStats]):
         """Workers that died and were replaced."""
         return self._counts.get(LOST_WORKERS, 0)
 
+    @property
+    def dropped(self) -> dict[str, int]:
+        """Records that were left out on request, by node id, or `"last_batch"` for the tail that `"drop"` skips.
+
+        A step with an index gives the number in each epoch. A stream gives those that it has met so far.
+        """
+        return self._by_node(DROPPED)
+
+    @property
+    def truncated(self) -> dict[str, int]:
+        """Records that this host has cut short on request so far, by node id."""
+        return self._by_node(TRUNCATED)
+
+    def _by_node(self, prefix: str) -> dict[str, int]:
+        return {name.removeprefix(prefix): n for name, n in self._counts.items() if n and name.startswith(prefix)}
+
     def _share(self, part: str, whole: str) -> float | None:
         return self._counts.get(part, 0) / total if (total := self._counts.get(whole)) else None
 
@@ -84,6 +113,8 @@ class Stats(Mapping[str, NodeStats]):
         shares = {"of the rows filled": self.fill, "of the tokens with loss": self.loss_share}
         parts = [f"{share:.1%} {what}" for what, share in shares.items() if share is not None]
         parts += [f"{self.lost_targets:,} records lost every target"] * bool(self.lost_targets)
+        parts += [f"{name} dropped {count:,}" for name, count in self.dropped.items()]
+        parts += [f"{name} truncated {count:,}" for name, count in self.truncated.items()]
         return ["; ".join(parts)] * bool(parts)
 
     @property
@@ -141,9 +172,17 @@ class Totals:
         self.meter.add(STEPS, 1, ended - began[0])
         self._first, self._latest, self._cpu = self._first or began[0], ended, self._cpu + cpu - began[1]
 
-    def stats(self, order: list[str]) -> Stats:
+    def stats(self, order: list[str], batching: Batching) -> Stats:
         totals = self.meter.totals()
         counts, (count, waiting) = {name: own[0] for name, own in totals.items()}, totals.get(STEPS, (0, 0.0))
+        for name, root in batching.nodes.items():
+            own = steps(root, name and name + "/")
+            counts |= {
+                DROPPED + node_id: node.left_out()
+                for _, node_id, node in own
+                if isinstance(node, Indexed) and node.left_out()
+            }
+        counts[DROPPED + "last_batch"] = (batching.length or 0) % batching.size * (batching.policy == "drop")
         totals = {node_id: totals[node_id] for node_id in ("plan", *order, "transform", "deliver") if node_id in totals}
         busy = sum(seconds for _, seconds in totals.values()) or 1
         nodes = {node_id: NodeStats(*total, waiting * total[1] / busy) for node_id, total in totals.items()}

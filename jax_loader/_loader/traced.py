@@ -1,26 +1,32 @@
 """`Loader.step` under `jit` and `lax.scan`, in JAX alone."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
+from jax_loader._base.checks import record_numbers
 from jax_loader._base.columns import Columns, where_rows
 from jax_loader._base.errors import LoaderError, StateMismatchError
-from jax_loader._loader.jax_transform import Batch, JaxTransform, batch_key
+from jax_loader._loader.jax_transform import Batch, batch_key
 from jax_loader._loader.settings import Settings
 from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import walk
 from jax_loader._plan.indexed import fixed_length
-from jax_loader._plan.layout import Placement
+from jax_loader._plan.matching import changed_default
 from jax_loader._plan.node import Node, Stream, cursor_owner
 from jax_loader._plan.scope import TracedCursor, TraceScope
 from jax_loader._state import table
 from jax_loader._state.keys import Words, add_words
 from jax_loader._state.state import LoaderState, from_leaves
+
+if TYPE_CHECKING:
+    from jax_loader._loader.compiled import Compiled
 
 
 def why_untraceable(settings: Settings) -> str | None:
@@ -61,15 +67,14 @@ def arrays_in_use(settings: Settings) -> dict[tuple[str, str], Any]:
 
 
 def traced_step(
-    settings: Settings,
-    placement: Placement,
-    jax_transform: JaxTransform | None,
+    compiled: Compiled,
     arrays: Mapping[tuple[str, str], jax.Array],
     state: LoaderState,
     like: LoaderState,
     indices: Any,
 ) -> tuple[Batch, LoaderState]:
     """`like` is any state of this loader."""
+    settings, placement, jax_transform = compiled.settings, compiled.placement, compiled.jax_transform
     root, size, policy = settings.root, settings.batch_size, settings.last_batch
     header, nodes, payload = (jnp.asarray(leaf) for leaf in state._leaves)
     if [header.shape, nodes.shape, payload.shape] != [leaf.shape for leaf in like._leaves]:
@@ -80,11 +85,12 @@ def traced_step(
     key = batch_key(seed, epoch, offset)
     if indices is not None:  # They take the next places, whatever the policy.
         root, policy = unshuffled(root), "fill"
-        fixed_length(root, "step(indices=...)")
+        length = fixed_length(root, "step(indices=...)")
         if (indices := jnp.asarray(indices)).shape != (size,) or indices.dtype.kind not in "iu":
             raise ValueError(
                 f"Under jit, indices must be {size} integers, not {indices.dtype} of shape {indices.shape}"
             )
+        indices = _in_range(indices, length)
     if not root.indexed and isinstance(source := cursor_owner(root), Stream):
         cursor = TracedCursor(epoch, offset, payload[1:])
         made, real, (epoch, offset, extra) = source.trace_batch(seed, cursor, size, policy)
@@ -93,8 +99,14 @@ def traced_step(
     else:
         batch, real, epoch, offset = _gathered(root, size, policy, arrays, seed, TracedCursor(epoch, offset, indices))
     if settings.marks_rows:
-        batch = {name: where_rows(real, column, jnp.zeros_like(column)) for name, column in batch.items()}
+        batch = {
+            name: where_rows(real, column, compiled.filling.value(name, batch)).astype(column.dtype)
+            for name, column in batch.items()
+        }
         batch["valid"] = real
+    accepted = table.accepted_fingerprints(compiled.outlines, format_1=not changed_default(walk(settings.root)))
+    fits = (table.fingerprints(table.Leaves(header, nodes, payload), jnp) == accepted).all(1).any()
+    batch = {name: jnp.where(fits, column, _impossible(column.dtype)) for name, column in batch.items()}
     batch = {name: _placed(column, placement.sharding(name, column.ndim)) for name, column in batch.items()}
     if jax_transform:
         batch = jax_transform.traced(batch, jnp.stack(key))
@@ -103,6 +115,29 @@ def traced_step(
     # By the difference, so that a damaged state stays recognisable as one.
     change = table.checksum(table.Leaves(header, nodes, payload), jnp) - table.checksum(state._leaves, jnp)
     return batch, from_leaves(header.at[table.CHECKSUM].add(change), nodes, payload)
+
+
+def _impossible(dtype: Any) -> jax.Array:
+    """What a state from other data gives. A callback could raise, but would keep every step out of JAX's cache."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.array(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max, dtype)
+    return jnp.array(False if dtype == np.bool_ else np.nan, dtype)
+
+
+def _in_range(indices: jax.Array, length: int) -> jax.Array:
+    """JAX would clamp the others. The host is called only to raise the error."""
+
+    def checked(values: Any) -> Any:
+        record_numbers("indices", values, length)
+        return np.asarray(values)
+
+    def on_host() -> jax.Array:
+        return jax.pure_callback(
+            checked, jax.ShapeDtypeStruct(indices.shape, indices.dtype), indices, vmap_method="sequential"
+        )
+
+    wide = indices.astype(jnp.result_type(indices.dtype, jnp.int32))
+    return jax.lax.cond(((wide < 0) | (wide >= length)).any(), on_host, lambda: indices)
 
 
 def _pair(words: jax.Array, at: int) -> Words:

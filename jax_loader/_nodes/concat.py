@@ -1,6 +1,7 @@
 """`concat`: sources end to end."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +9,35 @@ import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, where_rows
 from jax_loader._base.errors import FieldError
-from jax_loader._plan.facts import Traits
+from jax_loader._nodes.joining import in_agreement
+from jax_loader._nodes.leaves.leaf import share_records
+from jax_loader._plan.facts import (
+    Facts,
+    RecordKeys,
+    Traits,
+    UnitKeys,
+    Units,
+    common_facts,
+)
 from jax_loader._plan.graph import common_fields, inputs
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, scoped_inputs
 from jax_loader._plan.rows import RowRange, Rows, chain, gather
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._state.cursor import Cursor
-from jax_loader._storage.arrays import bounds_of
+from jax_loader._storage.arrays import bounds_of, groups
 
 
-def concatenated(nodes: Sequence[Node]) -> Node:
+def concatenated(nodes: Sequence[Node], unify_classes: bool = True) -> Node:
     if not nodes:
         raise ValueError("concat needs at least one source")
     children = {str(at): node for at, node in enumerate(nodes)}
     if endless := [name for name, child in children.items() if child.endless]:
         raise ValueError(f"concat's source {endless[0]} is endless. Give it a length with .take(n)")
+    facts = common_facts(node.facts() for node in nodes)
+    if facts.run > 1 and any((node.length() or node.facts().run) % facts.run for node in nodes if node.length() != 0):
+        facts.refuse_to_break_runs("concat", f"Give each source a multiple of {facts.run} rows")
+    children = in_agreement(children, "concat", unify_classes)
     if all(child.indexed for child in nodes):
         return IndexedConcat(children)
     return Concat({name: child for name, child in children.items() if child.length() != 0})
@@ -44,6 +58,10 @@ class Concat(Stream):
 
     def fields(self) -> Mapping[str, Kind] | None:
         return common_fields(self)
+
+    def facts(self) -> Facts:
+        facts = super().facts()
+        return facts.but(overlap=facts.overlap or "concat", repeats=True) if share_records(inputs(self)) else facts
 
     def as_index(self, *, build: bool = True) -> Node | None:
         if self.indexed:
@@ -68,6 +86,23 @@ class IndexedConcat(Indexed, Concat):
 
     def length(self) -> int:
         return Concat.length(self) or 0
+
+    def facts(self) -> Facts:
+        children, bounds = [child.facts() for child in inputs(self)], self._starts
+
+        def units(offsets: Indices, record_keys: RecordKeys) -> UnitKeys:
+            keys, starts = np.empty(len(offsets), np.uint64), bounds()
+            for at, own in groups(starts.searchsorted(offsets, "right") - 1):
+                keys[own] = cast(Units, children[at].units)(offsets[own] - starts[at], record_keys)
+            return keys
+
+        def starts() -> Indices:
+            joined = [first + child.starts() for first, child in zip(bounds(), children, strict=False)]  # type: ignore[operator]
+            return np.union1d(0, (found := np.concatenate(joined))[found < self.length()])
+
+        disorder = next((child.starts for child in children if isinstance(child.starts, str)), None)
+        known = all(child.units for child in children)
+        return super().facts().but(units=units if known else None, starts=disorder or starts)
 
     def _starts(self) -> Indices:
         return bounds_of(child.length() or 0 for child in inputs(self))

@@ -70,6 +70,7 @@ class Explode(Indexed):
             raise FieldError(_PARENT_TAKEN)
         if not upstream.indexed or varies(upstream):
             fixed_length(upstream, "explode")
+        upstream.facts().refuse_to_break_runs("explode", "Explode first")
         self.names, self._version = tuple(sorted(set(names))), version
         self.upstream = _with_frames(upstream, self.names)
 
@@ -86,7 +87,13 @@ class Explode(Indexed):
         return {**known, "parent": "number"}
 
     def facts(self) -> Facts:
-        return self.upstream.facts().but(repeats=True, cheap_rereads=True)
+        facts = self.upstream.facts().at_rows(lambda offsets: self.bounds.searchsorted(offsets, "right") - 1)
+        return facts.but(
+            overlap=facts.overlap or "explode",
+            repeats=True,
+            starts=lambda: np.unique(self.bounds[self.bounds < self.length()]),
+            cheap_rereads=True,
+        )
 
     @functools.cached_property
     def bounds(self) -> Indices:

@@ -12,12 +12,13 @@ from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._nodes.passes import Pass, Version
 from jax_loader._nodes.shuffle import before_shuffles, unshuffled
 from jax_loader._nodes.subset import Listed
-from jax_loader._plan.facts import Traits
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import is_random, node_name, varies
 from jax_loader._plan.node import Node, Stream
+from jax_loader._plan.purity import Generators, for_each_pure
 from jax_loader._plan.rows import BufferedRows, RowRange, Rows, chain
 from jax_loader._plan.scope import Scope
-from jax_loader._plan.user_code import for_each, origin_of, own_copy
+from jax_loader._plan.user_code import origin_of, own_copy
 from jax_loader._state.cursor import Cursor
 
 _AT_ONCE = 256
@@ -28,6 +29,7 @@ def filtered(node: Node, fn: Test, version: Version) -> Node:
     function("filter's fn", fn)
     if is_random(node):
         raise ValueError("filter cannot follow random_map: the records kept would change with the seed. Filter first")
+    node.facts().refuse_to_break_runs("filter", "Filter first")
     tested = unshuffled(node)
     if node.indexed and not varies(tested):
         return before_shuffles(node, lambda inner: IndexedFilter(inner, tested, fn, version))
@@ -42,7 +44,9 @@ def _passing(scope: Scope, rows: Rows, fn: Test, node_id: str) -> tuple[Columns,
     with scope.runtime.meter.timing(node_id, len(rows)):
         what = f"filter({name_of(fn)})"
         origin = functools.partial(origin_of, rows)
-        verdicts = for_each(scope, len(rows), lambda row: bool(fn(own_copy(records[row]))), what, origin)
+        verdicts = for_each_pure(
+            scope, node_id, fn, len(rows), lambda row: bool(fn(own_copy(records[row]))), what, origin
+        )
     return columns, np.flatnonzero(verdicts)
 
 
@@ -55,7 +59,16 @@ class IndexedFilter(Listed):
     @functools.cached_property
     def offsets(self) -> Indices:  # type: ignore[override]
         def verdicts(scope: Scope, rows: Rows) -> np.ndarray:
-            return np.isin(np.arange(len(rows)), _passing(scope, rows, self._fn, self.kind)[1], kind="table")
+            before = (generators := Generators(self._fn)).states()
+            kept = _passing(scope, rows, self._fn, self.kind)[1]
+            if generators.states() != before and not np.array_equal(
+                kept, _passing(scope, rows, self._fn, self.kind)[1]
+            ):
+                raise ValueError(
+                    f"{self.label()} draws random numbers, so each host and each restart would keep other records. "
+                    'For a random share of the records, use .split({"kept": 0.1, "rest": 0.9})["kept"]'
+                )
+            return np.isin(np.arange(len(rows)), kept, kind="table")
 
         passed = Pass(self._tested, self.label(), verdicts, self._version, (self._fn,)).result().each()
         if not passed.any():
@@ -63,6 +76,9 @@ class IndexedFilter(Listed):
                 f"{self.label()} keeps none of the {len(passed):,} records. It must return True for those to keep"
             )
         return np.flatnonzero(passed)
+
+    def left_out(self) -> int:
+        return (self.upstream.length() or 0) - self.length()
 
     def label(self) -> str:
         return f"filter({name_of(self._fn)})"
@@ -81,6 +97,9 @@ class StreamFilter(Stream):
     def label(self) -> str:
         return f"filter({name_of(self._fn)})"
 
+    def facts(self) -> Facts:
+        return self.upstream.facts().but(starts="a filter on a stream")
+
     def is_valid(self, cursor: Cursor) -> bool:
         return not cursor.extra and cursor.children[0].epoch == cursor.epoch
 
@@ -95,6 +114,8 @@ class StreamFilter(Stream):
             columns, kept = _passing(scope, rows, self._fn, scope.path + node_name(self))
             if left and kept.size:
                 spans.append(BufferedRows(columns, kept[:left], functools.partial(origin_of, rows)).span())
+            passed_over = int(kept[left]) - left if len(kept) > left else span.size - len(kept)
+            scope.runtime.meter.count_dropped(scope.path + node_name(self), passed_over)
             if len(kept) > left:
                 inner = self.upstream.skip(scope, inner, int(kept[left]))
                 return chain(spans), Cursor(cursor.epoch, cursor.offset + count, b"", (inner,))

@@ -7,7 +7,6 @@ import numpy as np
 
 from jax_loader._base.checks import one_of, whole_number
 from jax_loader._base.columns import Indices
-from jax_loader._base.reporting import warn
 from jax_loader._nodes.keys import keys_of
 from jax_loader._nodes.passes import Version
 from jax_loader._nodes.select import check_fields
@@ -24,6 +23,8 @@ from jax_loader._state.cursor import digest
 from jax_loader._state.keys import fold, split_words
 from jax_loader._storage.arrays import bounds_of
 
+_TRIES_IN_THE_RUN = 32
+
 
 class Group(Indexed):
     """It takes the place of the shuffle before it: that one's key orders the runs, and the records of each value."""
@@ -31,14 +32,18 @@ class Group(Indexed):
     kind = "group_by"
     upstream: Node
 
-    def __init__(self, upstream: Node, field: str, size: int, remainder: str, version: Version) -> None:
+    def __init__(
+        self, upstream: Node, field: str, size: int, remainder: str | None, keep_runs: bool, version: Version
+    ) -> None:
         check_fields(upstream, [field], "group")
+        upstream.facts().refuse_to_break_runs("group", "Group once, by a field that joins both values")
         self._shuffle = next((cast(Shuffle, step) for step in walk(upstream) if step.traits.permutes), None)
         self.upstream, self.traits = unshuffled(upstream), Traits(reorders=self._shuffle is not None)
         if not upstream.indexed or varies(self.upstream):
             fixed_length(self.upstream, "group")
         self._field, self._size, self._version = field, whole_number("group's size", size, 1), version
-        self.repeats = one_of("remainder", remainder, ("drop", "repeat")) == "repeat"
+        self._may_lose, self._keep_runs = remainder is not None, keep_runs
+        self.repeats = remainder is not None and one_of("remainder", remainder, ("drop", "repeat")) == "repeat"
 
     def label(self) -> str:
         shuffle = f", in place of {self._shuffle.signature()}" if self._shuffle else ""
@@ -56,36 +61,60 @@ class Group(Indexed):
         fix = 'Use a smaller size, or remainder="repeat"'
         if not runs.any():
             raise ValueError(f"{self.label()} is empty: no value has more than {counts.max(initial=0)} records. {fix}")
-        if not runs.all():
-            warn(
-                f"{self.label()} never gives {counts[runs == 0].sum():,} records, whose {np.sum(runs == 0):,} values "
-                f"have fewer than {self._size} each. {fix}"
+        # Under a shuffle, other records are left over in each epoch.
+        if (lost := (counts[runs == 0] if self._shuffle else np.maximum(counts - runs * self._size, 0))).any() and (
+            not self._may_lose
+        ):
+            raise ValueError(
+                f"{self.label()} would never give {lost.sum():,} records, since {np.count_nonzero(lost):,} values have "
+                f'too few left to fill a run. {fix} to keep them all, or pass remainder="drop" to leave them out'
             )
         return np.argsort(keys, kind="stable"), bounds_of(counts), bounds_of(runs)
 
     def facts(self) -> Facts:
-        return (facts := self.upstream.facts()).but(repeats=facts.repeats or self.repeats, cheap_rereads=False)
+        facts = self.upstream.facts().at_rows(lambda offsets: self._records(None, offsets)[0])
+        return facts.but(
+            overlap=facts.overlap or "group" * self.repeats,
+            repeats=facts.repeats or self.repeats,
+            starts="group",
+            run=self._size if self._keep_runs else 1,
+            cheap_rereads=False,
+        )
 
     def length(self) -> int:
         return int(self._table[2][-1]) * self._size
 
-    def substitutes(self, offsets: Indices, draws: Indices) -> Indices:
+    def left_out(self) -> int:
+        return 0 if self.repeats else len(self._table[0]) - self.length()
+
+    def substitutes(self, scope: Scope, epochs: Indices, offsets: Indices, draws: Indices, attempt: int) -> Rows:
+        """Others of the same run, and if those are bad too, any record with the same value."""
         if self._size == 1:
-            return super().substitutes(offsets, draws)
-        return offsets - offsets % self._size + (offsets + 1 + draws % (self._size - 1)) % self._size
+            return super().substitutes(scope, epochs, offsets, draws, attempt)
+        if attempt <= _TRIES_IN_THE_RUN:
+            within = (offsets + 1 + draws % (self._size - 1)) % self._size
+            return self.locate(scope, epochs, offsets - offsets % self._size + within)
+        (records, first, _), value = self._table, self._records(self._keys(scope, epochs), offsets)[1]
+        return self.upstream.locate(scope, epochs, records[first[value] + draws % np.diff(first)[value]])
 
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        return self.upstream.locate(scope, epochs, self._records(self._keys(scope, epochs), offsets)[0])
+
+    def _keys(self, scope: Scope, epochs: Indices) -> Keys | None:
+        return self._shuffle.keys(scope, epochs) if self._shuffle else None
+
+    def _records(self, keys: Keys | None, offsets: Indices) -> tuple[Indices, Indices]:
+        """The record at each offset, and the number of its value."""
         (records, first_record, first_run), (run, row) = self._table, np.divmod(offsets, self._size)
-        if self._shuffle:
-            keys = self._shuffle.keys(scope, epochs)
+        if keys:
             run = permute(run, int(first_run[-1]), keys)
         value = first_run.searchsorted(run, "right") - 1
         count = first_record[value + 1] - first_record[value]
         member = ((run - first_run[value]) * self._size + row) % count
-        if self._shuffle:
+        if keys:
             epoch = 0 if keys.of_row is None else keys.of_row
-            pairs, of_row = np.unique(value * len(epochs) + epoch, return_inverse=True)
-            values, which = np.divmod(pairs, len(epochs))
+            pairs, of_row = np.unique(value * len(offsets) + epoch, return_inverse=True)
+            values, which = np.divmod(pairs, len(offsets))
             high, low = keys.folded(0).words
             member = permute_each(member, count, Keys(fold((high[which], low[which]), split_words(values)), of_row))
-        return self.upstream.locate(scope, epochs, records[first_record[value] + member])
+        return records[first_record[value] + member], value

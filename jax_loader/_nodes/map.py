@@ -9,8 +9,9 @@ from jax_loader._base.checks import function, name_of
 from jax_loader._base.columns import Columns, Record, Wanted, to_columns, to_records
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.node import Node
+from jax_loader._plan.purity import for_each_pure
 from jax_loader._plan.stage import Stage, Staged
-from jax_loader._plan.user_code import checked_record, for_each, origin_of, own_copy
+from jax_loader._plan.user_code import checked_record, origin_of, own_copy
 from jax_loader._state.keys import host_key, join_words
 
 
@@ -37,8 +38,10 @@ class Map(Stage):
     def apply(self, rows: Staged, wanted: Wanted) -> Columns:
         records, what = to_records(rows.inner.read(None), len(rows)), self.label()
         with rows.scope.runtime.meter.timing(rows.node_id, len(rows)):
-            results = for_each(
+            results = for_each_pure(
                 rows.scope,
+                rows.node_id,
+                self.fn,
                 len(rows),
                 lambda row: checked_record(self.call(rows, row, own_copy(records[row])), what),
                 what,

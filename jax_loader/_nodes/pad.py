@@ -23,11 +23,11 @@ from jax_loader._base.columns import (
     to_records,
 )
 from jax_loader._base.errors import FieldError, isolate_bad_rows
-from jax_loader._base.nesting import are_related, by_field, flatten, under_any
+from jax_loader._base.nesting import are_related, flatten, under_any
 from jax_loader._base.threads import Lock
-from jax_loader._nodes.padding import count_tokens, note_truncation, padding_for
+from jax_loader._nodes.padding import Padding, count_tokens, truncated
 from jax_loader._nodes.select import check_fields
-from jax_loader._plan.facts import Traits
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import is_random, node_name
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
@@ -53,12 +53,13 @@ class Pad(Stage):
         buckets: Sequence[int] | None,
         group: int | None,
         side: str,
+        keep_ends: bool,
     ) -> None:
         self._names = (fields,) if isinstance(fields, str) else None if fields is None else tuple(fields)
         self._known = check_fields(upstream, self._names or (), "pad")
         self._names = tuple(self._known) if self._known else self._names
         self._length, self._truncate = whole_number("pad's length", length, 1), truncate
-        self._value = by_field(value)
+        self._padding = Padding(upstream, value, keep_ends)
         self._left = one_of("side", side, ("right", "left")) == "left"
         widths = {whole_number("A bucket", bucket, 1, self._length) for bucket in buckets or ()}
         self.buckets = (
@@ -77,6 +78,13 @@ class Pad(Stage):
             return None
         return {**known, **{f"{name}_length": "number" for name in self._known}}
 
+    def facts(self) -> Facts:
+        return self._padding.facts(super().facts(), self._names)
+
+    @property
+    def changed_default(self) -> str | None:
+        return self._padding.changed_default("pad", self._names, truncates=self._truncate)
+
     def lengths(self, inner: Rows, field: str) -> Indices | None:
         return _stored_longest(inner, self.upstream, self._names) if field == _UNPADDED else None
 
@@ -87,19 +95,23 @@ class Pad(Stage):
             if under_any(chosen, [name]) and (not wanted or any(are_related(name, it) for it in wanted)):
                 columns |= flat_columns({name: columns.pop(name)})
         with (meter := rows.scope.runtime.meter).timing(rows.node_id, len(rows)):
+            whole, cut = dict(columns), set[int]()
             for name in filter(columns.__contains__, chosen):
                 if f"{name}_length" in columns:
                     raise FieldError(
                         f"pad makes the field '{name}_length', which the records already have. Rename theirs"
                     )
-                columns[name], columns[f"{name}_length"] = padded, lengths = self._padded(rows, name, columns[name])
+                columns[name], columns[f"{name}_length"] = padded, lengths = self._padded(rows, name, whole, cut)
                 count_tokens(meter, name, padded, int(lengths.sum()), leads=not self.buckets)
+        if cut:
+            meter.count_truncated(rows.node_id, len(cut))
         return named(columns, wanted, len(rows))
 
-    def _padded(self, rows: Staged, name: str, column: Any) -> tuple[Any, Any]:
-        arrays = as_arrays(rows, name, column)
+    def _padded(self, rows: Staged, name: str, columns: Columns, cut: set[int]) -> tuple[Any, Any]:
+        """One field and its lengths. The rows that it truncates are added to `cut`."""
+        arrays = as_arrays(rows, name, columns[name])
         rest = max(arrays, key=lambda array: (array.size > 0, array.ndim)).shape[1:]
-        value, dtype = padding_for(self._value, name, common_dtype(arrays))
+        value, dtype = self._padding.of(name, common_dtype(arrays))
         padded = empty_aligned((len(rows), self._length, *rest), dtype)
         padded[...] = value
         for row, array in enumerate(arrays):
@@ -114,9 +126,12 @@ class Pad(Stage):
                     f"{name!r} has length {len(array)}, past pad({self._length}). Pad to more, or pass truncate=True. "
                     "To leave a field alone, name the others in fields=",
                 )
-            kept = array[-self._length :] if self._left else array[: self._length]
-            if len(kept) < len(array):
-                note_truncation(rows.scope.runtime.meter, name, array, kept, functools.partial(origin_of, rows, row))
+            if len(kept := array) > self._length:
+                keep_end = len(array) in self._padding.keeps_end(columns, row, left=self._left)
+                kept = truncated(
+                    rows.scope.runtime.meter, name, array, self._length, left=self._left, keep_end=keep_end
+                )
+                cut.add(row)
             if kept.size:
                 padded[row, slice(-len(kept), None) if self._left else slice(len(kept))] = kept
         return padded, np.array([min(len(array), self._length) for array in arrays], np.int32)
@@ -166,6 +181,7 @@ class Grouped(Indexed):
     def __init__(self, upstream: Node, window: int, names: tuple[str, ...] | None) -> None:
         if not upstream.indexed:
             index_length(upstream, "pad(group=...)")
+        upstream.facts().refuse_to_break_runs("pad(group=...)", "Leave group= out")
         self.upstream, self.window, self.names = upstream, window, names
         # Where only reading can tell the fields, as after a map, reading one costs as much as reading all.
         self.measured = None if upstream.fields() is None else names
@@ -173,6 +189,9 @@ class Grouped(Indexed):
 
     def signature(self) -> str:
         return f"group({self.window})"
+
+    def facts(self) -> Facts:
+        return self.upstream.facts().but(units=None, starts="pad(group=...)", cheap_rereads=False)
 
     def length(self) -> int:
         return self.upstream.length() or 0

@@ -22,6 +22,7 @@ from jax_loader._storage.arrays import bounds_of
 def sampled(node: Node, weights: Any, balance: str | None, version: Version) -> Node:
     if (weights is None) == (balance is None):
         raise TypeError('sample takes either weights, one for each record, or a field to balance: balance="label"')
+    node.facts().refuse_to_break_runs("sample", "Sample without them")
     if balance is not None:
         keys = keys_of(node := unshuffled(node), balance, "sample", version).each()
         _, value_of, counts = np.unique(keys, return_inverse=True, return_counts=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Wanted
-from jax_loader._nodes.leaves.leaf import for_blocks
+from jax_loader._nodes.leaves.leaf import for_blocks, leaves_of
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import node_name, varies, with_upstream
 from jax_loader._plan.indexed import Indexed, index_length
@@ -30,7 +30,9 @@ class Shuffle(Indexed):
         if not upstream.indexed:
             index_length(upstream, "shuffle")
         self.seed = None if seed is None else seed_number(seed)
-        block = upstream.facts().chunk_rows if block is None else block
+        (facts := upstream.facts()).refuse_to_break_runs("shuffle", "Shuffle first")
+        self._by_chunks = block is None and facts.chunk_rows is not None
+        block = facts.chunk_rows if block is None else None if block is False else block
         self.block = None if block is None else whole_number("block", block, 1, MOST_RECORDS)
         self.stripes = None if stripes is None and batch_size is None else _checked_stripes(block, stripes, batch_size)
         self.upstream = for_blocks(self.block, upstream) if self.block else upstream
@@ -40,6 +42,11 @@ class Shuffle(Indexed):
         given = [f"{name}={value}" for name, value in (("seed", self.seed), ("block", self.block)) if value is not None]
         given += [f"stripes={self.stripes.number}, batch_size={self.stripes.batch_size}"] if self.stripes else []
         return f"shuffle({', '.join(given)})"
+
+    @property
+    def changed_default(self) -> str | None:
+        given_as_arrays = self._by_chunks and all(leaf.traits.traceable for leaf in leaves_of(self))
+        return "Pass block=False to shuffle, which then ignores the arrays' chunks" if given_as_arrays else None
 
     def facts(self) -> Facts:
         return self.upstream.facts().but(units=None, starts="shuffle")

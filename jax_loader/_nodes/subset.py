@@ -28,6 +28,17 @@ class Subset(Indexed):
     def choose(self, offsets: Any) -> Any:
         """The upstream offsets. Takes NumPy or JAX arrays."""
 
+    def facts(self) -> Facts:
+        facts = self.upstream.facts().at_rows(self.choose)
+        starts = facts.starts
+        return facts if isinstance(starts, str) else facts.but(starts=lambda: self.starts_among(starts()))
+
+    def starts_among(self, starts: Indices) -> Indices:
+        """Its own sequences, given its input's. A gap ends one too."""
+        chosen = self.choose(np.arange(self.length()))
+        ends = (np.diff(chosen) != 1) | (np.diff(starts.searchsorted(chosen, "right")) != 0)
+        return np.flatnonzero(np.append(True, ends))
+
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         return self.upstream.locate(scope, epochs, self.choose(offsets))
 
@@ -47,6 +58,12 @@ class Slice(Subset):
 
     def choose(self, offsets: Any) -> Any:
         return self.kept.start + offsets * self.kept.step
+
+    def starts_among(self, starts: Indices) -> Indices:
+        """Even steps are a lower rate, not gaps."""
+        first, step = self.kept.start, self.kept.step
+        own = -((first - starts) // step) if step > 0 else (first - starts) // -step + 1
+        return np.union1d(0, own[(own > 0) & (own < self.length())])
 
 
 class Listed(Subset):
@@ -91,8 +108,13 @@ def subset(node: Node, part: Any) -> Node:
             "A slice after .shuffle() would hold other records in each epoch, and leak held-out data into training. "
             'Use .split({"train": 0.9, "val": 0.1}), or slice before you shuffle'
         )
+    facts, fix = node.facts(), "Choose the records first"
     if isinstance(part, slice):
-        return Slice(node, range(length)[part])
+        kept = range(length)[part]
+        if kept.step != 1 or kept.start % facts.run or len(kept) % facts.run:
+            facts.refuse_to_break_runs("This slice", fix)
+        return Slice(node, kept)
+    facts.refuse_to_break_runs("Choosing rows by number", fix)
     if (part := np.asarray(part)).dtype == bool:
         if part.shape != (length,):
             raise IndexError(f"A mask needs an entry for each of the {length:,} records, not the shape {part.shape}")

@@ -11,6 +11,8 @@ from jax_loader._state.cursor import Cursor
 
 def taken(node: Node, count: int) -> Node:
     count, length = whole_number("take's n", count, 1), node.length()
+    if min(count, length or count) % (facts := node.facts()).run:
+        facts.refuse_to_break_runs(f"take({count})", f"Take a multiple of {facts.run}")
     if length is None:
         return TakeNext(node, count)
     return Slice(node, range(min(count, length)), "take") if node.indexed else TakeFirst(node, min(count, length))

@@ -13,9 +13,11 @@ from jax_loader._base.checks import name_of, whole_number
 from jax_loader._base.columns import MISSING, Columns, Kind, Wanted
 from jax_loader._base.errors import FieldError
 from jax_loader._nodes.select import check_fields
+from jax_loader._plan.facts import Facts
 from jax_loader._plan.node import Node
+from jax_loader._plan.purity import for_each_pure
 from jax_loader._plan.stage import Stage, Staged
-from jax_loader._plan.user_code import for_each, origin_of, record_error
+from jax_loader._plan.user_code import origin_of, record_error
 from jax_loader._state.cursor import digest
 
 SAMPLE_TEXT = "The 12 quick Foxes don't jump; naïve café, 日本語.\n"
@@ -88,6 +90,9 @@ class Tokenize(Stage):
         known = self.upstream.fields()
         return known and self._replaced(known, "number")
 
+    def facts(self) -> Facts:
+        return super().facts().with_field("tokens", ends=frozenset(self._bos + self._eos))
+
     def _replaced(self, columns: Mapping[str, Any], tokens: Any) -> dict[str, Any]:
         if "tokens" in columns and self._field != "tokens":
             raise FieldError("tokenize makes the field 'tokens', which the records already have. Rename theirs first")
@@ -107,7 +112,9 @@ class Tokenize(Stage):
                 return self._replaced(columns, list(map(self._framed, encodings)))
             origin = functools.partial(origin_of, rows)
             encode, label = self._tokenizer, self.label()
-            tokens = for_each(rows.scope, len(rows), lambda row: self._framed(encode(texts[row])), label, origin)
+            tokens = for_each_pure(
+                rows.scope, rows.node_id, encode, len(rows), lambda row: self._framed(encode(texts[row])), label, origin
+            )
             return self._replaced(columns, tokens)
 
     def _text(self, rows: Staged, row: int, value: Any) -> str:

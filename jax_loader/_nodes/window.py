@@ -31,7 +31,8 @@ from jax_loader._base.nesting import are_related, by_field, flatten, setting_for
 from jax_loader._nodes.keys import keys_of
 from jax_loader._nodes.passes import Version
 from jax_loader._nodes.select import check_fields
-from jax_loader._plan.facts import Facts, Traits
+from jax_loader._nodes.split.record_keys import numbered_keys
+from jax_loader._plan.facts import Facts, NoUnits, RecordKeys, Traits, UnitKeys
 from jax_loader._plan.graph import is_random, node_name, varies
 from jax_loader._plan.indexed import Indexed, fixed_length
 from jax_loader._plan.node import Node
@@ -51,14 +52,29 @@ class Window(Indexed):
     traits = Traits(traceable=True)
     upstream: Node
 
-    def __init__(self, upstream: Node, offsets: Any, stride: int, by: str | None, edge: str, version: Version) -> None:
+    def __init__(
+        self,
+        upstream: Node,
+        offsets: Any,
+        stride: int,
+        by: str | None,
+        edge: str,
+        cross_boundaries: bool,
+        version: Version,
+    ) -> None:
         given = by_field(offsets)
         if not given:
             raise ValueError("window needs the offsets of at least one field")
         check_fields(upstream, [] if by is None else [by], "window")
         if not upstream.indexed or varies(upstream):
             fixed_length(upstream, "window")
-        self.upstream, self._by, self._version = upstream, by, version
+        if isinstance(disorder := upstream.facts().starts, str) and not cross_boundaries:
+            raise ValueError(
+                f"window needs neighbouring records, and after {disorder} they no longer follow each other. Make the "
+                "windows first, split whole sequences with by=, or divide a series by time with slices such as "
+                "source[:n]. To join the rows as they are, pass cross_boundaries=True"
+            )
+        self.upstream, self._by, self._version, self._crosses = upstream, by, version, cross_boundaries
         self.offsets = _shared({name: _checked(name, given[name]) for name in sorted(given)})
         self._stride = whole_number("stride", stride, 1)
         self.repeats_edge = one_of("edge", edge, ("drop", "repeat")) == "repeat"
@@ -82,7 +98,44 @@ class Window(Indexed):
         return self._fields
 
     def facts(self) -> Facts:
-        return self.upstream.facts().but(repeats=True)
+        facts = self.upstream.facts()
+        return facts.but(
+            units=facts.units and self._units,
+            overlap="window",
+            repeats=True,
+            starts=lambda: np.unique(self._runs[1][self._runs[1] < self.length()]),
+            run=1,
+        )
+
+    def _units(self, offsets: Indices, record_keys: RecordKeys) -> UnitKeys:
+        """A window belongs to its sequence, unless its records have a unit of their own or no other window has them."""
+        facts, (own, first, _), bounds = self.upstream.facts(), self.anchors(offsets), self._runs[0]
+        assert facts.units
+        if facts.overlap:
+            keys = facts.units(np.arange(bounds[-1]), record_keys)
+            if (keys == keys[bounds[:-1]].repeat(np.diff(bounds))).all():
+                return keys[first]
+            if not _each_in_one_run(facts.units(np.arange(bounds[-1]), numbered_keys()), bounds):
+                raise NoUnits
+        elif self._stride > np.ptp(np.concatenate([*self.offsets.values(), [0] * (_EVERY_FIELD not in self.offsets)])):
+            return facts.units(own, record_keys)
+        if self._by is not None:
+            return keys_of(self.upstream, self._by, "window", self._version).at(first)
+        return facts.units(first, record_keys)
+
+    @property
+    def changed_default(self) -> str | None:
+        if np.array_equal(self._runs[0], self._bounds_by_field()):
+            return None
+        return "Pass cross_boundaries=True to window, which then runs over the ends of episodes and over gaps"
+
+    def left_out(self) -> int:
+        return int(-(np.diff(self._runs[0]) // -self._stride).sum()) - self.length()
+
+    def _bounds_by_field(self) -> Indices:
+        if self._by is None:
+            return np.array([0, fixed_length(self.upstream, "window")])
+        return np.array(keys_of(self.upstream, self._by, "window", self._version).bounds)
 
     def offsets_of(self, name: str) -> Indices | None:
         return setting_for(self.offsets, name, None)
@@ -100,14 +153,15 @@ class Window(Indexed):
     @functools.cached_property
     def _runs(self) -> tuple[Indices, Indices]:
         """Where each run starts among the records, and among the windows."""
-        records = np.array([0, fixed_length(self.upstream, "window")])
-        if self._by is not None:
-            records = np.array(keys_of(self.upstream, self._by, "window", self._version).bounds)
+        records = self._bounds_by_field()
+        if not self._crosses and callable(starts := self.upstream.facts().starts):
+            records = np.union1d(records, starts())
         span, lengths = self._behind + self._ahead, np.diff(records)
         if not (windows := bounds_of(-(np.minimum(span - lengths, 0) // self._stride)))[-1]:
             raise ValueError(
                 f"{self.label()} spans {span + 1:,} records, and the longest run has {lengths.max(initial=0):,}. "
-                'Use a shorter window, or edge="repeat"'
+                'Use a shorter window, or edge="repeat". A run ends with its episode, file or source, and at a gap, '
+                "unless you pass cross_boundaries=True"
             )
         return records, windows
 
@@ -168,6 +222,12 @@ class Window(Indexed):
         read = functools.partial(self.upstream.trace, scope)
         columns = self.gathered(self.anchors(offsets), self.sources(wanted) or read(offsets, None), read)
         return {name: columns[name] for name in under_any(columns, wanted or columns)}
+
+
+def _each_in_one_run(keys: UnitKeys, bounds: Indices) -> bool:
+    _, first, of_row = np.unique(keys, return_index=True, return_inverse=True)
+    runs = np.arange(len(bounds) - 1).repeat(np.diff(bounds))
+    return bool((runs == runs[first][of_row]).all())
 
 
 def _checked(name: str, given: Any) -> Indices:

@@ -1,14 +1,27 @@
 """`zip`: sources of equal length side by side."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
+from typing import cast
 
 import jax
+import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, named
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.reporting import warn
-from jax_loader._plan.facts import Traits
-from jax_loader._plan.graph import by_name, inputs, walk
+from jax_loader._nodes.leaves.leaf import share_records
+from jax_loader._plan.facts import (
+    Facts,
+    NoUnits,
+    RecordKeys,
+    Traits,
+    UnitKeys,
+    Units,
+    common_facts,
+    mixed_keys,
+)
+from jax_loader._plan.graph import by_name, inputs
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, scoped_inputs
 from jax_loader._plan.rows import Origins, RowRange, Rows, flat_origins
@@ -16,24 +29,27 @@ from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._state.cursor import Cursor
 
 
-def zipped(children: Mapping[str, Node]) -> Node:
+def zipped(children: Mapping[str, Node], paired: bool) -> Node:
     children = by_name(children, "zip")
-    _warn_of_packs(children)
+    if paired:
+        _refuse_separate_packs(children)
     lengths = {name: "endless" if child.endless else child.length() for name, child in children.items()}
     if len(set(lengths.values()) - {None}) > 1:
         raise ValueError(f"zip needs sources of equal length, not {lengths}. Slice them, or use .take(n)")
     return (IndexedZip if all(child.indexed for child in children.values()) else Zip)(children)
 
 
-def _warn_of_packs(children: Mapping[str, Node]) -> None:
-    """Packs of equally many records are likely two sides of the same examples."""
+def _refuse_separate_packs(children: Mapping[str, Node]) -> None:
+    """Packs of equally many records are two sides of the same examples."""
     packed: dict[int, str] = {}
     for name, child in children.items():
-        pack = next((step for step in walk(child) if step.kind == "pack"), None)
-        if pack and (other := packed.setdefault(sum(step.identity().records for step in walk(pack)), name)) != name:
-            return warn(
-                f"zip's {other!r} and {name!r} are packed separately, so a row pairs one example's input with "
-                'another\'s target. Zip first, and give each field a budget: .pack({"inputs": 512, "targets": 128})'
+        if (records := child.facts().packed_records) is not None and (
+            other := packed.setdefault(records, name)
+        ) != name:
+            raise ValueError(
+                f"zip's {other!r} and {name!r} are packed separately, so a row would pair one example's input with "
+                'another\'s target. Zip first, and give each field a budget: .pack({"inputs": 512, "targets": 128}). '
+                "If their rows need not belong together, pass paired=False"
             )
 
 
@@ -53,6 +69,12 @@ class Zip(Stream):
                 return None
             fields.update({f"{name}/{field}": kind for field, kind in own.items()})
         return fields
+
+    def facts(self) -> Facts:
+        facts = common_facts(
+            child.facts().with_fields_moved(f"{name}/".__add__) for name, child in self.children.items()
+        )
+        return facts.but(overlap=facts.overlap or "zip" * share_records(inputs(self)))
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         parts = zip(self.children.items(), cursor.children, strict=True)
@@ -79,6 +101,31 @@ class IndexedZip(Indexed, Zip):
 
     def length(self) -> int:
         return Zip.length(self) or 0
+
+    def facts(self) -> Facts:
+        starts = [child.facts().starts for child in inputs(self)]
+        disorder = next((own for own in starts if isinstance(own, str)), None)
+        return (
+            super()
+            .facts()
+            .but(
+                units=self._units if all(child.facts().units for child in inputs(self)) else None,
+                starts=disorder or (lambda: np.unique(np.concatenate([own() for own in starts if callable(own)]))),
+            )
+        )
+
+    def _units(self, offsets: Indices, record_keys: RecordKeys) -> UnitKeys:
+        """Children whose rows are related decide, and they must agree on which rows those are."""
+        children = inputs(self)
+        related = [child for child in children if child.facts().overlap]
+        keys = {child: cast(Units, child.facts().units)(offsets, record_keys) for child in children}
+        for first, second in itertools.combinations(children, 2):
+            if share_records([first, second]) and not np.array_equal(keys[first], keys[second]):
+                raise NoUnits
+        joined = functools.reduce(np.add, (mixed_keys(keys[child]) for child in related or children))
+        if any(len(np.unique(keys[child])) != len(np.unique(joined)) for child in related):
+            raise NoUnits
+        return joined
 
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         children = self.children.items()

@@ -74,7 +74,7 @@ class Batching:
 
     def plan(self, runtime: Runtime, place: Place) -> BatchPlan:
         scope = Scope(runtime, place.seed)
-        chosen, place = place.chosen, self.settled(runtime, place)
+        chosen, until, place = place.chosen, place.until, self.settled(runtime, place)
         cursor = place.cursors[0]
         marks = [(0, self._position(cursor))]
         if chosen:
@@ -82,10 +82,11 @@ class Batching:
         elif self.policy != "fill":
             span, cursor = self._take(scope, cursor)
         elif self.length is not None:
-            span, cursor = self.root.cycle(scope, cursor, self.size)
+            left = (until - cursor.epoch) * self.length - cursor.offset if until else self.size
+            span, cursor = self.root.cycle(scope, cursor, min(left, self.size))
         else:
             spans, rows = [], 0
-            while rows < self.size:
+            while rows < self.size and not 0 < until <= cursor.epoch:
                 marks.append((rows, self._position(cursor)))
                 span, cursor = self.root.take(scope, cursor, self.size - rows)
                 spans.append(span)
@@ -96,8 +97,8 @@ class Batching:
             extra, own = node.cycle(scope.child(name), own, span.size)
             spans.append(extra)
             cursors.append(own)
-        after = self.settled(runtime, Place(place.seed, tuple(cursors)))
-        size = span.size if self.policy == "partial" else self.size
+        after = self.settled(runtime, Place(place.seed, tuple(cursors), b"", until and max(until, cursor.epoch + 1)))
+        size = span.size if until or self.policy == "partial" else self.size
         return BatchPlan(place.seed, size, tuple(spans), tuple(marks), after)
 
     def _chosen(self, scope: Scope, cursor: Cursor, records: Indices) -> tuple[RowRange, Cursor]:
@@ -168,6 +169,15 @@ class Batching:
         if epoch > cursor.epoch:
             return self.steps_in(self.length - cursor.offset) + (epoch - cursor.epoch - 1) * self.steps_in(self.length)
         return (epoch - cursor.epoch) * self.steps_in(self.length) + (-cursor.offset // self.size)
+
+    def explains(self, cursor: Cursor, steps: int) -> bool:
+        """Whether so many batches from the start can end at `cursor`."""
+        if self.length is None:
+            return bool(cursor.epoch) or cursor.offset == steps * self.size
+        if self.policy == "fill":
+            return cursor.epoch * self.length + cursor.offset == steps * self.size
+        epoch, batches = divmod(steps, self.steps_in(self.length))
+        return cursor[:2] == (epoch, batches * self.size)
 
     def move(self, runtime: Runtime, place: Place, steps: int) -> Place:
         scope, cursor = Scope(runtime, place.seed), place.cursors[0]

@@ -26,6 +26,7 @@ class Traits:
     traceable: bool = False  # It has `trace`.
     selects: bool = False  # It only chooses rows or fields, whatever they hold.
     permutes: bool = False  # It gives each of its input's rows once, in an order drawn from the seed.
+    splits: bool = False  # It gives one part of a split.
     passes_columns: bool = False  # It never looks at the values of a column, so that may be `ByteRanges`.
     reorders: bool = False  # Its order changes with the epoch or the seed.
     randomises: bool = False  # Its values do.
@@ -38,7 +39,6 @@ class Traits:
 @dataclass(frozen=True)
 class FieldFacts:
     classes: tuple[str, ...] | None = None  # The names that its numbers stand for.
-    padding: Any = None  # What fills it in a padded or masked row.
     ends: frozenset[int] = frozenset()  # The ids that `tokenize` put before and after each document.
     dtype: np.dtype[Any] | None = None  # Where it is known without reading.
     mapped: bool = False  # The user's code may have changed its values since these facts were stated.
@@ -50,7 +50,7 @@ class NoUnits(Exception):
 
 @dataclass(frozen=True)
 class Facts:
-    """What a step's rows are. Each step derives them from those of its inputs, and working them out reads nothing.
+    """What a step's rows are. Each step derives them from those of its inputs, and reads nothing for that.
 
     Attributes:
         units: The unit that each row belongs to, which `split` keeps on one side: a record, an episode or a sequence.
@@ -60,8 +60,10 @@ class Facts:
         starts: Gives the first row of each sequence, within which neighbours follow each other. Or else it is text:
             the step that took the rows out of sequence.
         run: Each run of so many rows, from an epoch's start, must stay together.
+        splits: How many splits the rows have been through.
         classes: The names of the labels.
         fields: What is known of single fields, by name.
+        padding: Gives the value with which each padded field is padded. It reads a record, to learn the fields.
         packed_records: How many records were packed to make the rows, if they are packed.
         chunk_rows: So many neighbouring records are stored and decompressed together.
         cheap_rereads: Reading a row again costs less than remembering it.
@@ -72,8 +74,10 @@ class Facts:
     repeats: bool = False
     starts: Callable[[], Indices] | str = dataclasses.field(default=lambda: np.zeros(1, np.int64))
     run: int = 1
+    splits: int = 0
     classes: tuple[str, ...] | None = None
     fields: Mapping[str, FieldFacts] = dataclasses.field(default_factory=dict)
+    padding: Callable[[], Mapping[str, Any]] = dict
     packed_records: int | None = None
     chunk_rows: int | None = None
     cheap_rereads: bool = False
@@ -92,7 +96,11 @@ class Facts:
 
     def with_fields_moved(self, move: Callable[[str], str | None]) -> Facts:
         """`move(name)` gives a field's new name, or `None` if it is dropped."""
-        return self.but(fields={new: own for name, own in self.fields.items() if (new := move(name)) is not None})
+
+        def moved(by_name: Mapping[str, Any]) -> dict[str, Any]:
+            return {new: own for name, own in by_name.items() if (new := move(name)) is not None}
+
+        return self.but(fields=moved(self.fields), padding=lambda: moved(self.padding()))
 
     def at_rows(self, source: Callable[[Indices], Indices]) -> Facts:
         """The facts of a step whose rows at some offsets come from its input's rows at `source(offsets)`."""
@@ -115,7 +123,6 @@ def common_facts(children: Iterable[Facts]) -> Facts:
         first = fields.setdefault(name, own)
         fields[name] = FieldFacts(
             first.classes or own.classes,
-            own.padding if first.padding is None else first.padding,
             first.ends | own.ends,
             first.dtype if first.dtype is not None and first.dtype == own.dtype else None,
             first.mapped or own.mapped,
@@ -126,8 +133,10 @@ def common_facts(children: Iterable[Facts]) -> Facts:
         overlap=next((child.overlap for child in children if child.overlap), ""),
         repeats=any(child.repeats for child in children),
         run=int(np.lcm.reduce([child.run for child in children])),
+        splits=sum(child.splits for child in children),
         classes=classes.pop() if len(classes) == 1 else None,
         fields=fields,
+        padding=lambda: {name: value for child in children[::-1] for name, value in child.padding().items()},
         packed_records=sum(packed) if packed else None,
         cheap_rereads=all(child.cheap_rereads for child in children),
     )

@@ -49,7 +49,8 @@ def outline(node: Node, name: str) -> Outline:
     """The fingerprints that a state stores of this node and all before it."""
     if node.upstream and cursor_owner(node) is not node:
         shared = outline(node.upstream, name)
-        return shared._replace(steps=(*shared.steps, node.signature()), marks=marks_of(node.user_code, shared.marks))
+        steps = *shared.steps, *filter(None, [node.signature()])
+        return shared._replace(steps=steps, marks=marks_of(node.user_code, shared.marks))
     named = {"": node.upstream} if node.upstream else node.children
     children = tuple(map(outline, named.values(), named))
     return Outline(name, (node.signature(),), node.identity(), children, marks_of(node.user_code))

@@ -24,9 +24,14 @@ class Indexed(Node):
     @abc.abstractmethod
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows: ...
 
-    def substitutes(self, offsets: Indices, draws: Indices) -> Indices:
-        """Other rows to stand in for bad ones, from a random number for each."""
-        return (offsets + 1 + draws % max(self.length() - 1, 1)) % self.length()
+    def substitutes(self, scope: Scope, epochs: Indices, offsets: Indices, draws: Indices, attempt: int) -> Rows:
+        """Other rows to stand in for bad ones, from a random number for each. A row of a run gets another of it."""
+        among = run if (run := self.facts().run) > 1 else self.length()
+        return self.locate(scope, epochs, offsets - offsets % among + (offsets + 1 + draws % max(among - 1, 1)) % among)
+
+    def left_out(self) -> int:
+        """How many of its input's rows it drops from each epoch, for `Stats.dropped`."""
+        return 0
 
     def start(self, scope: Scope) -> Cursor:
         return Cursor()
@@ -52,7 +57,7 @@ class Indexed(Node):
             if attempt:
                 key = fold(fold(host_key(scope.seed, scope.path + "replace"), (0, attempt)), split_words(epochs))
                 high, low = fold(key, split_words(offsets))
-                offsets = self.substitutes(offsets, (high >> 2).astype(np.int64) << 32 | low)
+                return self.substitutes(scope, epochs, offsets, (high >> 2).astype(np.int64) << 32 | low, attempt)
             return self.locate(scope, epochs, offsets)
 
         def at(rows: Indices, attempt: int) -> Rows:

@@ -28,7 +28,7 @@ class Matcher:
     def _children(
         self, scope: Scope, nodes: Mapping[str, Node], outlines: Sequence[Outline], saved: Sequence[Saved]
     ) -> tuple[tuple[Cursor, ...], bool]:
-        """The cursors, and whether any child is new, gone or restarted."""
+        """The cursors, and whether any child is gone or restarted."""
         stored = {row.name: row for row in saved}
         cursors, changed = [], False
         for (name, node), outline in zip(nodes.items(), outlines, strict=True):
@@ -42,7 +42,7 @@ class Matcher:
                 if not allowed:
                     raise
                 cursor = afresh(cursor_owner(node), inner, row.cursor) if self._anything and row else node.start(inner)
-                differs = True
+                differs = row is not None
             cursors.append(cursor)
             changed |= differs
         for row in stored.values():
@@ -81,6 +81,10 @@ class Matcher:
         named = {"": owner.upstream} if owner.upstream else owner.children
         children, changed = self._children(scope, named, outline.children, row.children)
         cursor = row.cursor if node.indexed else row.cursor._replace(children=children)
+        stored = {child.name for child in row.children}
+        if any(new := [digest(name) not in stored for name in named]):
+            grown = owner.with_new_children(cursor, new) if isinstance(owner, Stream) and not changed else None
+            cursor, changed = grown or cursor, grown is None
         if changed:
             start = owner.start(scope)
             kept = owner.after_input_change(scope, cursor) if isinstance(owner, Stream) else start

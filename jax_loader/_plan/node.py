@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -82,7 +82,10 @@ class Node(abc.ABC):
         return self if self.indexed else None
 
     def signature(self) -> str:
-        """The step and the settings that decide its rows. States store a digest of it, so it never changes."""
+        """The step and the settings that decide its rows. States store a digest of it, so it never changes.
+
+        It is empty for a step that states need not know of.
+        """
         return self.kind
 
     def label(self) -> str:
@@ -171,6 +174,10 @@ class Stream(Node):
     def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
         """The cursor once `restore` has added, removed or restarted something upstream."""
         return self.start(scope)
+
+    def with_new_children(self, cursor: Cursor, new: Sequence[bool]) -> Cursor | None:
+        """The same place once these children have been added, if it can give the rows that it gave without them."""
+        return None
 
     def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
         """The cursor under the `tunables` now in force, such as new mixing weights."""

@@ -50,7 +50,7 @@ def fields_of(node: Node) -> Mapping[str, Kind]:
     """The fields: as the graph states them, or else those of the first record that can be read."""
     if (known := node.fields()) is not None:
         return known
-    return _kinds(_first_record(node))
+    return _kinds(first_record(node))
 
 
 def flat_fields_of(node: Node) -> Mapping[str, Kind]:
@@ -58,11 +58,11 @@ def flat_fields_of(node: Node) -> Mapping[str, Kind]:
     known = node.fields()
     if known is not None and "object" not in known.values():
         return known
-    found = _kinds(flat_columns(_first_record(node)))
+    found = _kinds(flat_columns(first_record(node)))
     return found | {name: kind for name, kind in (known or {}).items() if kind != "object"}
 
 
-def _first_record(node: Node) -> Columns:
+def first_record(node: Node) -> Columns:
     with Runtime(1) as runtime:
         return first_good_row({Scope(runtime): node}, lambda rows: rows[0].read(None))
 

@@ -101,6 +101,11 @@ def as_arrays(rows: Rows, name: str, column: Any) -> list[np.ndarray]:
         return list(column)
     arrays = []
     for row, value in enumerate(column):
+        if kind_of(value) == "bytes":
+            raise FieldError(
+                f"The field {name!r} holds encoded bytes, not numbers. Decode it first with .map, or leave its length "
+                "to a transform such as jl.audio.log_mel(frames)"
+            )
         try:
             arrays.append(np.asarray(value))
         except ValueError:

@@ -57,6 +57,14 @@ class Place(NamedTuple):
     seed: int
     cursors: tuple[Cursor, ...]
     chosen: bytes = b""  # The int64 records that a user has put in place of the planned ones. No state stores them.
+    until: int = 0  # If not 0, a batch ends short where this epoch would begin. No state stores that either.
+
+
+class Pace(NamedTuple):
+    """How a state's latest steps moved, so that `seek` does not count back through steps that moved otherwise."""
+
+    batch_size: int = 0  # 0 where it is not known.
+    since: int = 0  # The step from which each has moved by one whole batch of that size.
 
 
 class Outline(NamedTuple):

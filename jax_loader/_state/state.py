@@ -12,7 +12,7 @@ import numpy as np
 from jax_loader._base import markup
 from jax_loader._base.errors import StateMismatchError
 from jax_loader._state import table
-from jax_loader._state.cursor import Outline, Place
+from jax_loader._state.cursor import Outline, Pace, Place
 from jax_loader._state.keys import join_words
 from jax_loader._state.table import Leaves
 
@@ -24,7 +24,7 @@ class LoaderState:
     """
 
     # A state from a loader holds its place, and makes its arrays only when asked. One from a pytree holds arrays.
-    _known: tuple[tuple[Outline, ...], Place, int] | None = None
+    _known: tuple[tuple[Outline, ...], Place, int, Pace] | None = None
     _epoch_length: int | None = None  # For display only.
 
     def __init__(self) -> None:
@@ -59,7 +59,13 @@ class LoaderState:
         return join_words(np.asarray(self._leaves.nodes)[0, word:])
 
     def _value(self) -> tuple[Any, ...]:
-        return tuple(np.asarray(leaf).tobytes() if _is_concrete(leaf) else id(leaf) for leaf in self._leaves)
+        """States at one place and step are equal, however they got there."""
+        leaves = self._leaves
+        if all(map(_is_concrete, leaves)) and leaves.nodes.shape[1:] == (table.ROW_WORDS,) and leaves.header.ndim == 1:
+            header, nodes = np.array(leaves.header), np.array(leaves.nodes)
+            header[table.CHECKSUM :], nodes[:1, table.PACE : table.SHAPE] = 0, 0
+            leaves = leaves._replace(header=header, nodes=nodes)
+        return tuple(np.asarray(leaf).tobytes() if _is_concrete(leaf) else id(leaf) for leaf in leaves)
 
     def __eq__(self, other: object) -> bool:
         return self._value() == other._value() if isinstance(other, LoaderState) else NotImplemented
@@ -93,9 +99,19 @@ def _is_concrete(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
-def at_place(outlines: tuple[Outline, ...], place: Place, step: int, epoch_length: int | None) -> LoaderState:
+def is_concrete(state: Any) -> bool:
+    return isinstance(state, LoaderState) and all(map(_is_concrete, state._leaves))
+
+
+def pace_of(state: LoaderState) -> Pace:
+    return state._known[3] if state._known else table.pace_of(state._leaves)
+
+
+def at_place(
+    outlines: tuple[Outline, ...], place: Place, step: int, pace: Pace, epoch_length: int | None
+) -> LoaderState:
     state = object.__new__(LoaderState)
-    state.__dict__["_known"] = (outlines, place, step)
+    state.__dict__["_known"] = (outlines, place, step, pace)
     state.__dict__["_epoch_length"] = epoch_length
     return state
 

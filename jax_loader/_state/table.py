@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._state.cursor import Cursor, Identity, Marks, Outline, Place, digest
+from jax_loader._state.cursor import Cursor, Identity, Marks, Outline, Pace, Place, digest
 from jax_loader._state.keys import join_words, split_words
 
 MAGIC = 0x4A4C5354
@@ -20,6 +20,8 @@ SEED, STEP, CHECKSUM, HEADER_WORDS = 2, 4, 6, 7
 # Words of a node's row.
 PARENT, NAME, LABEL, SHAPE, RECORDS, NAMES, SIZES = 0, 1, 2, 6, 7, 9, 10
 EPOCH, OFFSET, EXTRA, ROW_WORDS = 11, 13, 15, 16
+PACE = LABEL  # The first row has no name. From format 2 on, it keeps the `Pace` in that place.
+_UNKNOWN = Pace()
 _LABEL_BYTES = 4 * (SHAPE - LABEL)
 # Format 2 mixes a mark into the low bits of SHAPE, NAMES and SIZES. The high bits still tell which of the two differs.
 MARK_BITS = (1 << 20) - 1
@@ -56,7 +58,9 @@ def mark_bits(marks: Marks, version: int) -> list[int]:
     return [(mark or 0) & MARK_BITS if version > 1 else 0 for mark in marks]
 
 
-def encode(outlines: Sequence[Outline], place: Place, step: int, version: int = VERSION) -> Leaves:
+def encode(
+    outlines: Sequence[Outline], place: Place, step: int, pace: Pace = _UNKNOWN, version: int = VERSION
+) -> Leaves:
     rows: list[list[int]] = []
     extras: list[bytes] = []
 
@@ -74,6 +78,8 @@ def encode(outlines: Sequence[Outline], place: Place, step: int, version: int = 
 
     for outline, cursor in zip(outlines, place.cursors, strict=True):
         add(outline, cursor, 0)
+    if version > 1:
+        rows[0][PACE : PACE + 3] = pace.batch_size, *split_words(pace.since)
     payload = np.frombuffer(b"".join([bytes(4), *extras]), "<u4").astype(np.uint32)
     payload[0] = payload.size
     header = np.array([MAGIC, version, *split_words(place.seed), *split_words(step), 0], np.uint32)
@@ -92,7 +98,9 @@ def fingerprints(leaves: Leaves, xp: Any = np) -> Any:
 def accepted_fingerprints(outlines: Sequence[Outline], *, format_1: bool) -> Any:
     """Two rows: the `fingerprints` of this graph's states, and of those in format 1 if they still fit."""
     start = Place(0, (Cursor(),) * len(outlines))
-    return np.stack([fingerprints(encode(outlines, start, 0, it)) for it in (VERSION, 1 if format_1 else VERSION)])
+    return np.stack(
+        [fingerprints(encode(outlines, start, 0, version=it)) for it in (VERSION, 1 if format_1 else VERSION)]
+    )
 
 
 def decode(stored: Leaves) -> tuple[int, int, list[Saved]]:
@@ -107,11 +115,16 @@ def decode(stored: Leaves) -> tuple[int, int, list[Saved]]:
         epoch, offset = join_words(row[EPOCH:]), join_words(row[OFFSET:])
         if row[PARENT] > len(rows) or used > leaves.payload.size or max(epoch, offset) >= 2**62:
             raise damaged("its table of nodes is inconsistent")
-        label = np.array(row[LABEL:SHAPE], "<u4").tobytes().rstrip(b"\0").decode("utf-8", "ignore")
+        label = np.array(row[LABEL:SHAPE], "<u4").tobytes().rstrip(b"\0").decode("utf-8", "ignore") if rows else ""
         identity = Identity(join_words(row[RECORDS:]), row[NAMES], row[SIZES])
         rows.append(Saved(row[NAME], label, row[SHAPE], identity, Cursor(epoch, offset, extra), version))
         (rows[row[PARENT] - 1].children if row[PARENT] else roots).append(rows[-1])
     return join_words(leaves.header[SEED:]), join_words(leaves.header[STEP:]), roots
+
+
+def pace_of(leaves: Leaves) -> Pace:
+    words = np.asarray(leaves.nodes)[0, PACE:].tolist()
+    return Pace(words[0], join_words(words[1:]))
 
 
 def damaged(reason: str) -> StateMismatchError:

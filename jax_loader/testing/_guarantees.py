@@ -94,7 +94,9 @@ class _Run:
             require(inside, "G6 unambiguous: an offset is past its epoch")
 
     def compiled(self, size: int | None = None, **options: Any) -> Loader:
-        return self.source.compiled(size or self.size, transform=self.transform, last_batch=self.policy, **options)
+        return self.source.compiled(
+            size or self.size, transform=self.transform, last_batch=self.policy, deterministic=False, **options
+        )
 
     def expect(self, guarantee: str, at: int, batch: Batch, state: LoaderState) -> None:
         where = f"{guarantee}, at {self.states[at]} with {self.policy!r},"

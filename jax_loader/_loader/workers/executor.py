@@ -66,7 +66,9 @@ class WorkerExecutor:
         threads = settings.threads or backend.threads()
         theirs = dataclasses.replace(settings, threads=threads, workers=0, sharding=None, jax_transform=None)
         fields = fields_of(settings.root) if graph else {}
-        setup = replica.Setup(roots, x64, threads, None if self._finishes_here else theirs, fields)
+        setup = replica.Setup(
+            roots, x64, threads, None if self._finishes_here else theirs, settings.deterministic, fields
+        )
         launch = backend.launcher(shipped(functools.partial(replica.Replica, setup)))
         self._pool = Pool(launch, backend.count, meter, watch_stalls=True)
 

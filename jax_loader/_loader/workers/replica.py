@@ -26,6 +26,7 @@ class Setup(NamedTuple):
     x64: bool
     threads: int
     settings: Settings | None  # Unless workers only read.
+    deterministic: bool
     fields: Mapping[str, Kind]  # For tracing a transform: a worker would have to start a stream to learn them.
 
 
@@ -36,6 +37,7 @@ class Replica:
         global _current
         self.nodes, self._shared_readers, self._x64 = nodes_of(setup.roots), used_twice(setup.roots), setup.x64
         self.runtime = Runtime(setup.threads, meter)
+        self.runtime.tried = set() if setup.deterministic else None
         if settings := setup.settings:
             with jax_settings(setup.x64):
                 graph = traced_transform(settings, on_gpu=False, fields=setup.fields)

@@ -1,5 +1,6 @@
 """`from_arrays`: rows of arrays in memory, mapped from disk, in chunked storage, or on a device."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,7 +36,9 @@ class ArrayReader(Reader):
             raise ValueError(f"from_arrays needs the same number of rows in every array, not {lengths}")
         self._length = next(iter(lengths.values()))
         self.is_lazy = any(isinstance(array, LazyArray) for array in self.arrays.values())
-        self._traits = ReaderTraits(cheap_rereads=True)
+        largest = max(self.arrays.values(), key=lambda array: math.prod(array.shape[1:]) * array.dtype.itemsize)
+        chunk_rows = largest.chunk_rows if isinstance(largest, LazyArray) and largest.chunk_rows > 1 else None
+        self._traits = ReaderTraits(chunk_rows=chunk_rows, cheap_rereads=True)
         self._kinds = {name: _kind(array) for name, array in self.arrays.items()}
 
     def __len__(self) -> int:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -71,6 +71,12 @@ class Leaf(Indexed):
         episodes = np.add.reduceat(mixed_keys(record_keys(self, np.arange(self.length()))), starts)
         return episodes[starts.searchsorted(offsets, "right") - 1]
 
+    def as_opened(self) -> Leaf:
+        """With the reader that the user made, which gives plain values and reads no more than it is asked for."""
+        leaf = copy.copy(self)
+        leaf.reader = self.data
+        return leaf
+
     def length(self) -> int:
         return len(self.reader)
 
@@ -111,6 +117,17 @@ def leaves_of(node: Node) -> list[Leaf]:
     return [step for step in walk(node) if isinstance(step, Leaf)]
 
 
+def dataset_of(leaf: Leaf) -> Hashable:
+    """Equal for leaves that read the same records, also where the same files were opened twice."""
+    return (leaf.kind, leaf.reader.location, leaf.length()) if leaf.reader.location else id(leaf.data)
+
+
+def share_records(nodes: Iterable[Node]) -> bool:
+    """Whether two of these graphs read one dataset."""
+    uses = Counter(dataset for node in nodes for dataset in set(map(dataset_of, leaves_of(node))))
+    return max(uses.values(), default=0) > 1
+
+
 def with_readers(node: Node, change: Callable[[Reader], Reader]) -> Node:
     """The graph with `change(reader)`, a reader of the same records, in place of each. It is copied only if need be."""
     changed = {id(leaf): new for leaf in leaves_of(node) if (new := change(leaf.reader)) is not leaf.reader}
@@ -131,20 +148,20 @@ def for_blocks(block: int, node: Node) -> Node:
 
 class _Located(Rows):
     def __init__(self, leaf: Leaf, scope: Scope, indices: Indices) -> None:
-        self._leaf, self._scope, self._indices = leaf, scope, indices
+        self._leaf, self._scope, self.indices = leaf, scope, indices
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.indices)
 
     def pick(self, rows: Indices | slice) -> Rows:
-        return _Located(self._leaf, self._scope, self._indices[rows])
+        return _Located(self._leaf, self._scope, self.indices[rows])
 
     def origins(self) -> list[Origins]:
-        return [self._leaf.origin(self._scope, index) for index in self._indices.tolist()]
+        return [self._leaf.origin(self._scope, index) for index in self.indices.tolist()]
 
     def lengths(self, field: str) -> Indices | None:
         known = self._leaf.fields()
-        return self._leaf.reader.lengths(self._indices, field) if known is None or field in known else None
+        return self._leaf.reader.lengths(self.indices, field) if known is None or field in known else None
 
     def read(self, wanted: Wanted) -> Columns:
         known = None if wanted is None else self._leaf.fields()
@@ -155,14 +172,14 @@ class _Located(Rows):
         shared = _seen.get()
         if shared and (seen := shared.get(id(self._leaf.data))) is not None:
             return self._read_once(seen, wanted)
-        return self._fetch(self._indices, wanted)
+        return self._fetch(self.indices, wanted)
 
     def _fetch(self, indices: Indices, wanted: Wanted) -> Columns:
         with self._scope.runtime.meter.timing(self._scope.path + self._leaf.kind, len(indices)):
             return self._leaf.fetch(self._scope, indices, wanted)
 
     def _read_once(self, seen: dict[int, dict[str, Any]], wanted: Wanted) -> Columns:
-        known, indices = self._leaf.fields(), self._indices.tolist()
+        known, indices = self._leaf.fields(), self.indices.tolist()
         names = None if known is None else wanted or tuple(known)
         lacking: dict[Wanted, list[int]] = {}
         for index in dict.fromkeys(indices):

@@ -10,8 +10,9 @@ from jax_loader._base.retry import is_transient
 from jax_loader._fingerprint.data import InMemory
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._plan.purity import for_each_pure
 from jax_loader._plan.scope import Scope
-from jax_loader._plan.user_code import as_record, checked_record, for_each
+from jax_loader._plan.user_code import as_record, checked_record
 
 
 class _SequenceReader(Reader):
@@ -51,7 +52,16 @@ class SequenceLeaf(Leaf):
         if type(items) in (list, tuple) and len(items) == len(self.reader):
             return self.reader.read(indices, wanted)
         what, origin = f"{type(items).__name__}.__getitem__", lambda row: self.origin(scope, numbers[row])
-        records = for_each(scope, len(numbers), lambda row: as_record(items[numbers[row]]), what, origin)
+        records = for_each_pure(
+            scope,
+            scope.path + self.kind,
+            items,
+            len(numbers),
+            lambda row: as_record(items[numbers[row]]),
+            what,
+            origin,
+            reads=True,
+        )
         return to_columns(records, wanted)
 
 

@@ -6,15 +6,17 @@ import bisect
 import functools
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Kind
+from jax_loader._base.errors import StateMismatchError
+from jax_loader._nodes.joining import in_agreement
 from jax_loader._nodes.mix.children import Children
-from jax_loader._nodes.mix.quotas import quota_tree
-from jax_loader._plan.facts import Traits
+from jax_loader._nodes.mix.quotas import quotas
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import by_name, common_fields
 from jax_loader._plan.node import BeforeTheStart, Node, Stream, scoped_inputs
 from jax_loader._plan.rows import RowRange, chain
@@ -43,8 +45,9 @@ class Mix(Stream):
     traits = Traits(selects=True)
     endless = True
 
-    def __init__(self, children: Mapping[str, Node], weights: Any) -> None:
-        self.children = by_name(children, "mix")
+    def __init__(self, children: Mapping[str, Node], weights: Any, unify_classes: bool = True) -> None:
+        self.children = in_agreement(by_name(children, "mix"), "mix", unify_classes)
+        self._run = self.facts().run  # It takes so many rows at a time from a child.
         for name, child in self.children.items():
             if child.indexed and child.length() == 0:
                 raise ValueError(f"mix's source {name!r} is empty. Leave it out")
@@ -60,6 +63,7 @@ class Mix(Stream):
         schedule = {whole_number("A schedule's row", row): own for row, own in by_row.items()}
         if 0 not in schedule:
             raise ValueError(f"A schedule of weights must begin at row 0, not at {min(schedule)}")
+        schedule = {row + -row % self._run: schedule[row] for row in sorted(schedule)}
         self._turns = sorted(schedule)
         self._weights = [self._normalised(schedule[row]) for row in self._turns]
         self.tunables = tuple(zip(self._turns, self._weights, strict=True))
@@ -73,6 +77,16 @@ class Mix(Stream):
         if not (total := math.fsum(weights.values())):
             raise ValueError("mix's weights are all zero. At least one must be positive")
         return tuple(float(weights[name]) / total for name in self.children)
+
+    def signature(self) -> str:
+        return "mix" if self._run == 1 else f"mix(runs of {self._run})"
+
+    def facts(self) -> Facts:
+        return (facts := super().facts()).but(overlap=facts.overlap or "mix", repeats=True, starts="mix")
+
+    @property
+    def changed_default(self) -> str | None:
+        return "Pass keep_runs=False to group, so that mix takes single rows from it" if self._run > 1 else None
 
     def label(self) -> str:
         shares = ", ".join(f"{name}={weight:.3g}" for name, weight in zip(self.children, self._weights[0], strict=True))
@@ -96,7 +110,21 @@ class Mix(Stream):
         return cursor if unchanged else self.after_input_change(scope, cursor)
 
     def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
+        if cursor.offset % self._run:
+            raise StateMismatchError(
+                f"A mixture's weights and sources can change only between its runs of {self._run} rows, and this state "
+                f"stands at row {cursor.offset:,}. Restore a checkpoint from a multiple of {self._run} rows"
+            )
         return cursor._replace(extra=self._scheduled(cursor.offset, cursor.offset).pack())
+
+    def with_new_children(self, cursor: Cursor, new: Sequence[bool]) -> Cursor | None:
+        """They have no weight until the new weights apply, which a `pack` after it puts off to its next window."""
+        if len(cursor.extra) != 16 + 8 * new.count(False):
+            return None
+        old = iter(struct.unpack_from(f"<{new.count(False)}d", cursor.extra, 16))
+        return cursor._replace(
+            extra=cursor.extra[:16] + struct.pack(f"<{len(new)}d", *(0 if it else next(old) for it in new))
+        )
 
     def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
         if epoch:
@@ -114,7 +142,7 @@ class Mix(Stream):
         # Only the latest seed's are kept, since a loader may be given any number of seeds.
         children = scope.runtime.scratch((scope.path, self.kind), lambda: functools.lru_cache(2)(Children))(self, scope)
         blend = _MixState.of(cursor)
-        tree, first = quota_tree(blend.weights), cursor.offset - blend.since
+        tree, first = quotas(blend.weights, self._run), cursor.offset - blend.since
         locate, after = children.take(cursor.children, tree.shares(first, end - blend.since))
         span = RowRange(end - cursor.offset, lambda rows, attempt: locate(*tree.assign(first, rows), attempt))
         return span, Cursor(0, end, self._arrived(blend, end).pack(), after)
@@ -133,7 +161,7 @@ class Mix(Stream):
             if end < row == blend.since:
                 blend = self._scheduled(row - 1, blend.edited)
             stop = self._next_turn(row, end) if row < end else max(end, blend.since)
-            shares = quota_tree(blend.weights).shares(row - blend.since, stop - blend.since)
+            shares = quotas(blend.weights, self._run).shares(row - blend.since, stop - blend.since)
             moves = [so_far + more for so_far, more in zip(moves, shares, strict=True)]
             row, blend = stop, self._arrived(blend, stop)
         parts = zip(scoped_inputs(self, scope), cursor.children, moves, strict=True)

@@ -65,4 +65,28 @@ class QuotaTree:
         return node, given
 
 
-quota_tree = functools.lru_cache(maxsize=256)(QuotaTree)
+class RunQuotas:
+    """The same turns, each of which gives `run` rows in place of one."""
+
+    def __init__(self, turns: QuotaTree, run: int) -> None:
+        self._turns, self._run = turns, run
+
+    def shares(self, start: int, stop: int) -> list[int]:
+        shares = [turns * self._run for turns in self._turns.shares(start // self._run, stop // self._run)]
+        shares[self._giver(start)] -= start % self._run
+        shares[self._giver(stop)] += stop % self._run
+        return shares
+
+    def assign(self, first: int, rows: Indices) -> tuple[Indices, Indices]:
+        turn, begun = divmod(first, self._run)
+        turns, within = np.divmod(rows + begun, self._run)
+        child, given = self._turns.assign(turn, turns)
+        return child, given * self._run + within - begun * (child == self._giver(first))
+
+    def _giver(self, row: int) -> int:
+        return int(self._turns.assign(row // self._run, np.zeros(1, np.int64))[0][0])
+
+
+@functools.lru_cache(maxsize=256)
+def quotas(weights: tuple[float, ...], run: int) -> QuotaTree | RunQuotas:
+    return QuotaTree(weights) if run == 1 else RunQuotas(QuotaTree(weights), run)

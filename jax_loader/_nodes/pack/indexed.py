@@ -24,6 +24,7 @@ class IndexedPack(Indexed):
 
     def __init__(self, upstream: Node, packing: Packing, lengths: Indices) -> None:
         self.upstream, self.packing, self._digest = upstream, packing, digest(lengths)
+        self._dropped = packing.dropped(lengths)
         with Runtime(1) as runtime:
             self._layout = Layout(packing, lengths, functools.partial(locate_records, upstream, Scope(runtime)))
         if not self._layout.units:
@@ -40,7 +41,14 @@ class IndexedPack(Indexed):
         return self.packing.fields(self.upstream)
 
     def facts(self) -> Facts:
-        return self.upstream.facts().but(repeats=True, cheap_rereads=False)
+        return self.packing.facts(self.upstream)
+
+    @property
+    def changed_default(self) -> str | None:
+        return self.packing.padding.changed_default("pack", None, truncates=True)
+
+    def left_out(self) -> int:
+        return self._dropped
 
     def length(self) -> int:
         return len(self._edges) - 1

@@ -13,7 +13,7 @@ from jax_loader._base.columns import Columns, Indices, Wanted, flat_columns, kin
 from jax_loader._base.errors import FieldError
 from jax_loader._nodes.pack.layout import Segments
 from jax_loader._nodes.pack.settings import Packing
-from jax_loader._nodes.padding import count_tokens, note_truncation, padding_for
+from jax_loader._nodes.padding import Padding, count_tokens, truncated
 from jax_loader._plan.rows import Origins, Rows, flat_origins
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.user_code import DTYPE, NDIM, as_arrays, common_dtype, record_error
@@ -59,10 +59,10 @@ class PackedRows(Rows):
                 pieces = [piece for own in fields for piece in own[name]]
                 if not pieces[0].ndim:
                     each = _Grid(len(self), packing.max_segments or 0, rows, np.ones_like(rows))
-                    columns[name] = each.laid_out(name, [piece[None] for piece in pieces], packing.values)
+                    columns[name] = each.laid_out(name, [piece[None] for piece in pieces], packing.padding)
                 else:
                     grid = grids[packing.budget_of(name)]
-                    columns[name] = grid.laid_out(name, pieces, packing.values)
+                    columns[name] = grid.laid_out(name, pieces, packing.padding)
                     count_tokens(meter, name, columns[name], grid.tokens, leads=False)
             for (ids, positions), grid in zip(packing.own_fields, grids, strict=True):
                 columns[ids], columns[positions] = grid.numbering()
@@ -80,7 +80,11 @@ class PackedRows(Rows):
         packing, documents, pieces = self.packing, part.document.tolist(), {}
         distinct = sorted(set(documents))
         rows = part.documents(np.array(distinct))
-        columns = flat_columns(rows.read(wanted))
+        cut = np.flatnonzero((part.lengths > packing.widths).any(1)).tolist() if packing.overlong == "truncate" else []
+        columns = flat_columns(rows.read(wanted and tuple(dict.fromkeys([*wanted, *packing.padding.ends]))))
+        ends = {at: packing.padding.keeps_end(columns, distinct.index(documents[at]), left=False) for at in cut}
+        if cut:
+            self.scope.runtime.meter.count_truncated(self.scope.path + self.name, len(cut))
         packing.check_names(columns)
         if packing.bos is not None and wanted is None and not any(name.endswith(_TOKEN_FIELDS) for name in columns):
             raise FieldError(f"pack puts bos into the field 'tokens' or 'input_ids', not {list(columns)}. Rename one")
@@ -89,10 +93,12 @@ class PackedRows(Rows):
                 raise FieldError(f"pack cannot lay out the {kind} of {name!r}. Leave it out with .select")
             arrays = list(map(dict(zip(distinct, as_arrays(rows, name, column), strict=True)).__getitem__, documents))
             per_record = packing.max_segments is not None and not any(map(NDIM, arrays))
-            pieces[name] = arrays if per_record else self._cut(part, name, arrays)
+            pieces[name] = arrays if per_record else self._cut(part, name, arrays, ends)
         return pieces
 
-    def _cut(self, part: Segments, name: str, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    def _cut(
+        self, part: Segments, name: str, arrays: list[np.ndarray], ends: Mapping[int, set[int]]
+    ) -> list[np.ndarray]:
         packing, budget = self.packing, self.packing.budget_of(name)
         lengths, repeated = part.lengths[:, budget].tolist(), not all(map(NDIM, arrays))
         if repeated:  # One number for a document goes to each of its tokens.
@@ -106,10 +112,10 @@ class PackedRows(Rows):
         for at, start, stop in zip(cut.tolist(), part.start[cut].tolist(), stops[cut].tolist(), strict=True):
             whole, arrays[at] = arrays[at], arrays[at][start:stop]
             if packing.overlong == "truncate":
-                origin = functools.partial(_origin, part, part.document[at])
-                note_truncation(self.scope.runtime.meter, name, whole, arrays[at], origin)
+                keep_end = len(whole) in ends[at]
+                arrays[at] = truncated(self.scope.runtime.meter, name, whole, stop, left=False, keep_end=keep_end)
             if start and packing.bos is not None:
-                value, dtype = padding_for(packing.values, name, whole.dtype)
+                value, dtype = packing.padding.of(name, whole.dtype)
                 first = whole[0] if repeated else packing.bos if name.rpartition("/")[2] in _TOKEN_FIELDS else value
                 arrays[at] = np.concatenate([np.full((1, *whole.shape[1:]), first, dtype), arrays[at]])
         return arrays
@@ -136,10 +142,10 @@ class _Grid:
             short = np.flatnonzero(free)[::-1]
             self._gaps = list(zip(rows.searchsorted(short, "right").tolist(), free[short].tolist(), strict=True))
 
-    def laid_out(self, name: str, pieces: list[np.ndarray], values: Mapping[str, Any]) -> np.ndarray:
+    def laid_out(self, name: str, pieces: list[np.ndarray], padding: Padding) -> np.ndarray:
         dtypes = set(map(DTYPE, pieces))
         common = common_dtype(pieces) if len(dtypes) > 1 or pieces[0].shape == (0,) else pieces[0].dtype
-        value, dtype = padding_for(values, name, common)
+        value, dtype = padding.of(name, common)
         if dtypes != {dtype}:
             pieces = [piece.astype(dtype, copy=False) for piece in pieces]
         rest = _token_shape(name, pieces)

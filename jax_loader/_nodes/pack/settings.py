@@ -4,10 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jax_loader._base.checks import one_of, whole_number
-from jax_loader._base.columns import Kind
+from jax_loader._base.columns import Indices, Kind
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import by_field, is_under, under_any
+from jax_loader._nodes.padding import Padding
 from jax_loader._nodes.passes import Version
+from jax_loader._plan.facts import Facts
+from jax_loader._plan.graph import inputs, walk
 from jax_loader._plan.node import Node
 
 EVERY_FIELD = ""
@@ -16,6 +19,7 @@ EVERY_FIELD = ""
 class Packing:
     def __init__(
         self,
+        upstream: Node,
         length: Any,
         strategy: str,
         overlong: str,
@@ -23,13 +27,15 @@ class Packing:
         max_segments: int | None,
         value: Any,
         bos: int | None,
+        keep_ends: bool,
         version: Version,
     ) -> None:
         budgets = dict(sorted(by_field(length).items()))
         if not budgets:
             raise ValueError("pack needs a length, or a budget for at least one field")
         self.budgets = {name: whole_number("pack's length", size, 1, 2**31 - 1) for name, size in budgets.items()}
-        self.widths, self.values, self.version = tuple(self.budgets.values()), by_field(value), version
+        self.widths, self.version = tuple(self.budgets.values()), version
+        self.padding = Padding(upstream, value, keep_ends and overlong == "truncate")
         self.overlong = one_of("overlong", overlong, ("error", "truncate", "split", "drop"))
         self.window = whole_number("window", window, 1, 2**20)
         self.max_segments = None if max_segments is None else whole_number("max_segments", max_segments, 1, 2**31 - 1)
@@ -71,6 +77,24 @@ class Packing:
         if known is None or "object" in known.values():
             return None
         return {**known, **{name: "number" for pair in self.own_fields for name in pair}}
+
+    def facts(self, upstream: Node) -> Facts:
+        facts = self.padding.facts(upstream.facts())
+        records = sum(step.length() or 0 for step in walk(upstream) if not inputs(step))
+        return Facts(
+            overlap="pack",
+            repeats=True,
+            splits=facts.splits,
+            classes=facts.classes,
+            fields=facts.fields,
+            padding=facts.padding,
+            packed_records=records,
+            chunk_rows=facts.chunk_rows,
+        )
+
+    def dropped(self, lengths: Indices) -> int:
+        """How many of the documents with these lengths are left out."""
+        return int((lengths > self.widths).any(1).sum()) if self.overlong == "drop" else 0
 
     def nothing_to_pack(self) -> ValueError:
         why = f' or, being longer than {max(self.widths):,} tokens, dropped by overlong="drop"'

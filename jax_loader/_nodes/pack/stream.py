@@ -20,7 +20,7 @@ from jax_loader._nodes.pack.rows import PackedRows
 from jax_loader._nodes.pack.settings import EVERY_FIELD, Packing
 from jax_loader._nodes.select import check_fields
 from jax_loader._nodes.shuffle import unshuffled
-from jax_loader._plan.facts import Traits
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import node_name, varies, walk
 from jax_loader._plan.indexed import locate_records
 from jax_loader._plan.node import BeforeTheStart, Node, Stream, with_tunables
@@ -69,6 +69,13 @@ class Pack(Stream):
 
     def fields(self) -> Mapping[str, Kind] | None:
         return self.packing.fields(self.upstream)
+
+    def facts(self) -> Facts:
+        return self.packing.facts(self.upstream)
+
+    @property
+    def changed_default(self) -> str | None:
+        return self.packing.padding.changed_default("pack", None, truncates=True)
 
     def length(self) -> int | None:
         return self._rows_in_an_epoch
@@ -205,6 +212,8 @@ class Pack(Stream):
         documents = taken.at(self._whole_window, 0) if taken.size == self.packing.window else taken.whole()
         if (lengths := self._known_lengths(scope, inner, documents)) is None:
             documents, lengths = read_lengths(self.packing, documents)
+        if dropped := self.packing.dropped(lengths):
+            scope.runtime.meter.count_dropped(scope.path + node_name(self), dropped)
         return _Window(documents, Layout(self.packing, lengths, documents.pick), after)
 
     @functools.cached_property

@@ -1,0 +1,115 @@
+"""Tries a user's function at first use, since one that draws from a global generator gives two batches for a state."""
+
+import contextlib
+import inspect
+import random
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jax_loader._base.columns import kind_of
+from jax_loader._base.errors import LoaderError
+from jax_loader._plan.rows import Origins
+from jax_loader._plan.scope import Scope
+from jax_loader._plan.user_code import for_each
+
+T = TypeVar("T")
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_ROUNDS = 4
+
+
+class Generators:
+    """The generators that a function may share between calls: Python's, NumPy's, PyTorch's, and any that it names."""
+
+    def __init__(self, fn: Any) -> None:
+        named = list(getattr(getattr(fn, "__self__", fn), "__dict__", {}).values())
+        with contextlib.suppress(TypeError, ValueError):  # It is not a Python function, or a cell is not bound yet.
+            found = inspect.getclosurevars(fn)
+            named += [*found.nonlocals.values(), *found.globals.values()]
+        self._own = [it for it in named if isinstance(it, _GENERATORS)]
+
+    def states(self) -> list[Any]:
+        torch = getattr(sys.modules.get("torch"), "get_rng_state", None)
+        return [*map(_state, [random, np.random, *self._own]), torch and torch().numpy().tobytes()]
+
+
+def _state(generator: Any) -> Any:
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    state = generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+    return [_comparable(value) for value in state.values()]
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [_comparable(inner) for inner in value.values()]
+    return value.tobytes() if isinstance(value, np.ndarray) else value
+
+
+def for_each_pure(
+    scope: Scope,
+    node_id: str,
+    fn: Any,
+    count: int,
+    call: Callable[[int], T],
+    what: str,
+    origin: Callable[[int], Origins],
+    *,
+    reads: bool = False,
+) -> list[T]:
+    """`for_each`, which refuses `fn` if a row of its first batch gives two results.
+
+    One that `reads` its records is called again only if a generator has moved.
+    """
+    tried = scope.runtime.tried
+    if tried is None or node_id in tried:
+        return for_each(scope, count, call, what, origin)
+    before = (generators := Generators(fn)).states()
+    results = for_each(scope, count, call, what, origin)
+    moved = generators.states() != before
+
+    def again(row: int) -> None:
+        if not _same(for_each(scope, 1, lambda _: call(row), what, lambda _: origin(row))[0], results[row]):
+            raise impure(what, f"gave two results for {origin(row)}")
+
+    def draws(row: int) -> bool:
+        """Whether a generator moves during the call, and not during a wait as long, as another thread's use would."""
+        first, began = generators.states(), time.perf_counter()
+        again(row)
+        second = generators.states()
+        time.sleep(time.perf_counter() - began)
+        return first != second == generators.states()
+
+    if moved and any(all(draws(row) for _ in range(_ROUNDS)) for row in range(min(count, _ROUNDS))):
+        raise impure(what, "draws from a random generator that its calls share")
+    for row in sorted({0, count - 1}) if count and not reads else ():
+        again(row)
+    tried.add(node_id)
+    return results
+
+
+def impure(what: str, cause: str) -> LoaderError:
+    return LoaderError(
+        f"{what} {cause}, so one state would give different batches. Draw from the generator that "
+        ".random_map(lambda record, rng: ...) passes in. To give up exact resumption, use compiled(deterministic=False)"
+    )
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Objects that are neither data nor containers cannot be compared, and count as equal."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_same(first[name], second[name]) for name in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if (kind := kind_of(first)) != kind_of(second):
+        return False
+    if kind in ("text", "bytes") and not isinstance(first, np.ndarray):
+        return bool(first == second)
+    if kind != "object":
+        with contextlib.suppress(TypeError, RuntimeError):  # A tensor that NumPy cannot take as it is.
+            one, other = np.asarray(first), np.asarray(second)
+            return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
+    return True

@@ -1,18 +1,48 @@
 """What Zarr, HDF5 and xarray share: a field for each array, and choosing arrays that have equally many rows."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, kind_of
 from jax_loader._base.errors import LoaderError
+from jax_loader._fingerprint.data import Unsampled
+from jax_loader._formats.chunked.conventions import (
+    Sibling,
+    Variable,
+    check_one_dimension,
+    time_coordinate,
+    with_bounds_units,
+)
+from jax_loader._formats.chunked.time_steps import are_dates, shown_label, stretch_starts
 from jax_loader._formats.numpy import _column, _kind, _members, _within
-from jax_loader._nodes.leaves.lazy_arrays import LazyArray, Stored
+from jax_loader._nodes.leaves.lazy_arrays import LazyArray
 from jax_loader._nodes.leaves.reader import Reader, ReaderTraits
+from jax_loader._nodes.leaves.stored_arrays import Stored
 from jax_loader._state.cursor import Identity, digest
+from jax_loader._storage.arrays import bounds_of
 
 LONE = "value"  # The field of an array that is in no group.
+_SAMPLED_ARRAYS = 4
+
+
+class Part(NamedTuple):
+    """Arrays with equally many rows, by name."""
+
+    arrays: Mapping[str, Stored]
+    times: Stored | None = None  # The time of each row.
+    is_decoded: bool = False  # Whether some values are not those that are stored.
+
+
+def part_of(variables: Mapping[str, Variable], sibling: Sibling, where: str, *, decode: bool) -> Part:
+    if not decode:
+        return Part({name: it.stored for name, it in variables.items()})
+    check_one_dimension(variables, where)
+    variables = {name: with_bounds_units(it, sibling) for name, it in variables.items()}
+    arrays, times = {name: it.decoded(where) for name, it in variables.items()}, time_coordinate(variables, sibling)
+    return Part(arrays, times and times.as_times(where), any(it.is_encoded() for it in variables.values()))
 
 
 class ChunkedReader(Reader):
@@ -22,9 +52,14 @@ class ChunkedReader(Reader):
         chunk_rows: The rows in a chunk of the array that has the largest rows, unless each can be read alone.
     """
 
-    def __init__(self, parts: Sequence[Mapping[str, Stored]], location: str) -> None:
+    def __init__(self, parts: Sequence[Part], location: str) -> None:
         self.location = location
-        self._arrays = {key: LazyArray(key, [part[key] for part in parts], location) for key in parts[0]}
+        self._arrays = {key: LazyArray(key, [part.arrays[key] for part in parts], location) for key in parts[0].arrays}
+        self._bounds = bounds_of(next(iter(part.arrays.values())).shape[0] for part in parts)
+        times = [part.times for part in parts if part.times]
+        self._times = times if len(times) == len(parts) and len({it.dtype.kind for it in times}) == 1 else None
+        if any(part.is_decoded for part in parts):
+            self._changed_default = "Pass decode=False, which gives the values as they are stored"
         largest = max(self._arrays.values(), key=lambda array: array.row_bytes)
         self._length, self.chunk_rows = len(largest), largest.chunk_rows if largest.chunk_rows > 1 else None
         self._traits = ReaderTraits(chunk_rows=self.chunk_rows)
@@ -53,6 +88,32 @@ class ChunkedReader(Reader):
         fields = {name: self._fields[name] for name in (self._fields if wanted is None else wanted)}
         taken = {key: self._arrays[key].take(indices) for key in dict.fromkeys(key for key, _ in fields.values())}
         return {name: _as_column(_within(taken[key], path)) for name, (key, path) in fields.items()}
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        """A store may have hundreds of arrays, of which a program reads two, so states sample only a few."""
+        names = sorted(self._arrays)
+        arrays, step = [self._arrays[name] for name in names], -(-len(names) // _SAMPLED_ARRAYS)
+        times = [LazyArray("time", [it], self.location) for it in self._times or ()]
+        return names, *arrays[::step], Unsampled(*arrays, *times)
+
+    def _sequence_starts(self) -> Indices:
+        """Times say whether one file goes on where another ends. Without them, it does not."""
+        return self._bounds[:-1] if self._times is None else stretch_starts(self._labels)
+
+    def _record_names(self, indices: Indices) -> Sequence[str] | None:
+        return [shown_label(label) for label in self._labels[indices]] if self._labels_are_names else None
+
+    @functools.cached_property
+    def _labels(self) -> Any:
+        """An array with each row's label, if they have any."""
+        return self._times and np.concatenate([it.read(slice(0, it.shape[0]), ()) for it in self._times])
+
+    @functools.cached_property
+    def _labels_are_names(self) -> bool:
+        """Numbers may merely count the rows, and change when one is deleted."""
+        if (labels := self._labels) is None or not len(labels) or not (are_dates(labels) or isinstance(labels[0], str)):
+            return False
+        return len(set(labels.tolist())) == len(labels)
 
     def _no_rows(self, name: str) -> np.ndarray:
         key, path = self._fields[name]

@@ -1,44 +1,36 @@
 """Arrays that stay in storage, such as Zarr's, HDF5's and xarray's, and are read a chunk at a time."""
 
-import functools
 import lzma
 import math
 import operator
-import os
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from jax_loader._base.checks import LazyModule, require
 from jax_loader._base.columns import Indices, empty_aligned
 from jax_loader._base.errors import BadRecord, LoaderError
-from jax_loader._base.limits import limits
+from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._base.retry import is_transient
 from jax_loader._base.threads import run_all
+from jax_loader._fingerprint.data import Data, sample_of, sampled_rows
+from jax_loader._nodes.leaves.stored_arrays import Region, Rows, Stored
+from jax_loader._nodes.leaves.stored_arrays import as_stored as as_stored
+from jax_loader._state.cursor import digest
 from jax_loader._storage.arrays import bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.remote import redact
-
-h5py = LazyModule("h5py", functools.partial(require, extra="hdf5", purpose="Reading HDF5"))
-Rows: TypeAlias = slice | Indices  # Rising, with no repeats.
+from jax_loader._storage.store import FileChanged
 
 _CACHED_CHUNKS = 16  # A chunk is cached only if this many of its size fit in the cache.
 _CHUNKS_AT_ONCE = 8
 _LARGE_ROW = 1 << 16  # Bytes. Each copy hands the GIL over, which costs more than copying a smaller row twice.
+_MOST_CHECKSUMS = 1 << 17
+_LARGEST_SAMPLED_ROW, _SAMPLED_VALUES = 4 << 20, 1 << 15  # Of a larger row, only so many central values are sampled.
 
 
-class Stored(NamedTuple):
-    """An array in storage."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    chunks: int | Sequence[int]  # The rows in every chunk, or in each. It is 1 if any row can be read alone.
-    read: Callable[[Rows], np.ndarray]  # It must pickle.
-
-
-class LazyArray:
+class LazyArray(Data):
     """Stored arrays end to end. Here a chunk is all that lies beside one stored chunk along the first axis."""
 
     def __init__(self, name: str, parts: Sequence[Stored], location: str) -> None:
@@ -46,56 +38,108 @@ class LazyArray:
         self.shape, self.dtype = (int(self._bounds[-1]), *parts[0].shape[1:]), parts[0].dtype
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self.chunk_rows = max(min(int(np.max(part.chunks)), part.shape[0]) for part in parts)
-        self._cache = BlockCache(location, self.chunk_rows)
+        self._edges = [None if isinstance(part.chunks, int) else bounds_of(part.chunks) for part in parts]
+        self._location, self._cache = location, BlockCache(location, self.chunk_rows)
+        self._checksums: dict[Hashable, int] = {}
 
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_checksums": self._checksums.copy()}  # Other threads may be adding to it.
+
     def take(self, indices: Indices) -> np.ndarray:
         """A copy of these rows, for which no chunk is read twice."""
+        self._check_size(self.row_bytes * bool(len(indices)))
         taken = empty_aligned((len(indices), *self.shape[1:]), self.dtype)
         if self.chunk_rows == 1 or self.chunk_rows * self.row_bytes * _CACHED_CHUNKS > limits.block_cache_bytes:
             for part, at in groups(locate(self._bounds, indices)):
                 rows, places = np.unique(indices[at], return_inverse=True)
                 values = self._read(part, rows - self._bounds[part])
+                self._compare(part, (("row", row) for row in rows.tolist()), values[:, None])
                 _copy_rows(values, places, taken, at)
             return taken
-        touched = groups(locate(self._edges, indices))
+        touched = groups(self._chunk_starts(indices))
         at_once = limits.block_cache_bytes // max(self.chunk_rows * self.row_bytes, 1)
         for first in range(0, len(touched), at_once):
             own = touched[first : first + at_once]
-            keys = [chunk for chunk, at in own for _ in range(len(at))]
+            keys = [start for start, at in own for _ in range(len(at))]
             held = dict(zip(keys, self._cache.get_many(keys, self._load, _memory), strict=True))
-            for chunk, at in own:
-                _copy_rows(held[chunk], indices[at] - self._edges[chunk], taken, at)
+            for start, at in own:
+                _copy_rows(held[start], indices[at] - start, taken, at)
         return taken
 
-    @functools.cached_property
-    def _edges(self) -> Indices:
-        """Where each chunk starts, and where the last one stops."""
-        starts = [
-            first + (np.arange(0, shape[0], chunks) if isinstance(chunks, int) else bounds_of(chunks)[:-1])
-            for first, (shape, _, chunks, _) in zip(self._bounds, self._parts, strict=False)
-        ]
-        return np.concatenate([*starts, self._bounds[-1:]])
+    def region(self, index: int, region: Region) -> np.ndarray:
+        """Part of one row, for which only the stored chunks that it touches are read."""
+        sides = [cut.stop - cut.start for cut in region]
+        self._check_size(math.prod([*sides, *self.shape[1 + len(sides) :]]) * self.dtype.itemsize)
+        part = int(locate(self._bounds, np.array(index)))
+        row = index - int(self._bounds[part])
+        return self._read(part, slice(row, row + 1), region)[0, ...]
 
-    def _load(self, chunks: list[int]) -> list[np.ndarray]:
-        """Neighbours are read together, since in a sliced array they may share a stored chunk."""
-        numbers = np.array(chunks)
-        parts = locate(self._bounds, self._edges[numbers])
-        runs = np.split(numbers, np.flatnonzero((np.diff(numbers) != 1) | (np.diff(parts) != 0)) + 1)
-        return [chunk for run in run_all(self._load_run, runs, _CHUNKS_AT_ONCE) for chunk in run]
-
-    def _load_run(self, chunks: Indices) -> list[np.ndarray]:
-        edges = self._edges[chunks[0] : chunks[-1] + 2]
-        part = int(locate(self._bounds, edges[0]))
-        values = self._read(part, slice(*(edges[[0, -1]] - self._bounds[part]).tolist()))
-        # A view would keep its neighbours alive, outside the cache's budget.
-        return [values] if len(chunks) == 1 else [view.copy() for view in np.split(values, edges[1:-1] - edges[0])]
-
-    def _read(self, part: int, rows: Rows) -> np.ndarray:
+    def sample(self) -> int | None:
+        """Equal to that of the loaded array, unless rows are large, and the same however it is chunked."""
+        runs = sampled_rows(self.shape)
         try:
-            return self._parts[part].read(rows)
+            if self.row_bytes <= _LARGEST_SAMPLED_ROW:
+                return digest(*(sample_of(self.take(np.arange(run.start, run.stop))) for run in runs))
+            side = int(_SAMPLED_VALUES ** (1 / max(1, len(self.shape) - 1)))
+            middle = tuple(slice(max(size - side, 0) // 2, min((size + side) // 2, size)) for size in self.shape[1:])
+            return digest(*(sample_of(self.region(row, middle)) for run in runs for row in range(run.start, run.stop)))
+        except BadRecord:  # The batch that holds it will say so.
+            return None
+
+    def parts(self) -> Iterable[Any]:
+        return [self.shape, str(self.dtype), *(it for part in self._parts for it in part.depends_on())]
+
+    def _check_size(self, size: int) -> None:
+        if size > limits.record_bytes:
+            raise BadRecord(beyond_limit("record_bytes", f"the size in bytes of its {self.name!r}", size))
+
+    def _chunk_starts(self, indices: Indices) -> Indices:
+        """The first row of each row's chunk."""
+        starts = np.empty_like(indices)
+        for part, at in groups(locate(self._bounds, indices)):
+            rows, edges = indices[at] - self._bounds[part], self._edges[part]
+            own = rows - rows % self._parts[part].chunks if edges is None else edges[locate(edges, rows)]
+            starts[at] = self._bounds[part] + own
+        return starts
+
+    def _load(self, starts: list[int]) -> list[np.ndarray]:
+        """Neighbours are read together, since in a sliced array they may share a stored chunk."""
+        runs: list[tuple[int, list[int]]] = []  # A part, and the edges of some of its chunks.
+        for start, part in zip(starts, locate(self._bounds, np.array(starts)).tolist(), strict=True):
+            row, (shape, _, chunks, *_), edges = start - int(self._bounds[part]), self._parts[part], self._edges[part]
+            stop = min(row + chunks, shape[0]) if edges is None else int(edges[edges.searchsorted(row, "right")])  # type: ignore[operator]
+            if runs and runs[-1][0] == part and runs[-1][1][-1] == row:
+                runs[-1][1].append(stop)
+            else:
+                runs.append((part, [row, stop]))
+        return [chunk for run in run_all(lambda run: self._load_run(*run), runs, _CHUNKS_AT_ONCE) for chunk in run]
+
+    def _load_run(self, part: int, edges: list[int]) -> list[np.ndarray]:
+        values = self._read(part, slice(edges[0], edges[-1]))
+        # A view would keep its neighbours alive, outside the cache's budget.
+        inner = [edge - edges[0] for edge in edges[1:-1]]
+        chunks = [view.copy() for view in np.split(values, inner)] if inner else [values]
+        self._compare(part, ((part, edge) for edge in edges[:-1]), chunks)
+        return chunks
+
+    def _compare(self, part: int, keys: Iterable[Hashable], blocks: Iterable[np.ndarray]) -> None:
+        """Where the storage cannot tell that it has changed, what is read again must equal what was read before."""
+        if self._parts[part].guarded or self.dtype.hasobject or self.dtype.names:
+            return
+        for key, block in zip(keys, blocks, strict=True):
+            if key in self._checksums or len(self._checksums) < _MOST_CHECKSUMS:
+                checksum = zlib.crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+                if self._checksums.setdefault(key, checksum) != checksum:
+                    raise FileChanged(
+                        f"{self.name!r} in {self._location} has changed since it was first read. Make the source again"
+                    )
+
+    def _read(self, part: int, rows: Rows, region: Region = ()) -> np.ndarray:
+        try:
+            return self._parts[part].read(rows, region)
         except (LoaderError, MemoryError, ImportError):
             raise
         except Exception as error:
@@ -124,42 +168,3 @@ def _is_damage(error: Exception) -> bool:
 
 def _memory(chunk: np.ndarray) -> int:
     return chunk.nbytes + (sum(map(operator.length_hint, chunk.flat)) if chunk.dtype.hasobject else 0)
-
-
-def as_stored(value: Any) -> Stored | None:
-    """An array of Zarr, h5py, xarray or Dask, or `None` for anything that is better loaded."""
-    if not all(hasattr(value, name) for name in ("chunks", "dtype", "shape")) or not value.shape:
-        return None
-    if hasattr(value, "isel"):
-        return of_xarray(value, value.dims[0])
-    read = functools.partial(_indexed, value)
-    if type(value).__module__.startswith("h5py"):
-        if value.file.driver != "sec2":  # It has no path at which to open it again.
-            return None
-        if value.file.mode != "r":
-            value.file.flush()
-        read = functools.partial(_from_hdf5, os.path.abspath(value.file.filename), value.name)
-    return Stored(value.shape, value.dtype, value.chunks[0] if value.chunks else 1, read)
-
-
-def of_xarray(array: Any, dim: Any) -> Stored:
-    """A `DataArray` or a `Variable`, with `dim` as its first axis."""
-    variable = getattr(array, "variable", array)
-    shape = variable.sizes[dim], *(size for name, size in variable.sizes.items() if name != dim)
-    chunks = variable.chunksizes.get(dim) or int(variable.encoding.get("preferred_chunks", {}).get(dim, 1))
-    return Stored(shape, variable.dtype, chunks, functools.partial(_from_xarray, variable, dim))
-
-
-def _indexed(array: Any, rows: Rows) -> np.ndarray:
-    return np.asarray(array[rows])
-
-
-def _from_hdf5(path: str, name: str, rows: Rows) -> np.ndarray:
-    """h5py's objects do not pickle, and their owner may have closed them."""
-    with h5py.File(path, "r") as file:
-        return file[name][rows]
-
-
-def _from_xarray(variable: Any, dim: Any, rows: Rows) -> np.ndarray:
-    # Transposing before loading would make xarray index every element.
-    return np.moveaxis(variable.isel({dim: rows}).values, variable.get_axis_num(dim), 0)

@@ -101,3 +101,63 @@ def test_it_conforms_locally_and_on_s3(bucket):
     assert local._node.identity() == remote._node.identity()
     assert_same(first_batch(remote), first_batch(local))
     jl.testing.check_source(jl.concat([local[:9], remote[5:12]]).shuffle(), steps=2)
+
+
+POINT = np.dtype([("id", "i2"), ("at", "f4", (2,)), ("tag", [("name", "S3")])])
+VALUES = {
+    **{name: np.arange(6).reshape(3, 2).astype(name) for name in ("?", "u1", ">i4", "u8", "f2", ">f8", "g", "c8")},
+    "bytes": np.array([b"a", b"", b"abc"]),
+    "enum": np.array([0, 2, 1], h5py.enum_dtype({"a": 0, "b": 1, "c": 2}, "i1")),
+    "opaque": np.array([b"ab", b"cd", b"\0\0"], "V2"),
+    "dates": np.array(["2020", "2021", "NaT"], "M8[s]").astype(h5py.opaque_dtype(np.dtype("M8[s]"))),
+    "empty rows": np.zeros((3, 0)),
+}
+
+
+@pytest.mark.parametrize("layout", [{}, {"compression": "lzf", "shuffle": True, "fletcher32": True}])
+def test_every_type_equals_h5pys(tmp_path, layout):
+    with h5py.File(path := tmp_path / "a.h5", "w", userblock_size=512) as file:
+        for name, values in VALUES.items():
+            file.create_dataset(name, data=values, **layout if values.size else {})
+        file.create_dataset("array type", (3,), np.dtype(("i4", (2, 2))), **layout)[...] = np.arange(12).reshape(
+            3, 2, 2
+        )
+        file.create_dataset("unwritten", (3, 2), "f4", fillvalue=7, **layout)
+        file.create_dataset("point", data=np.array([(n, (n, 0.5), (b"ab",)) for n in range(3)], POINT), **layout)
+        file["words"] = [["a", "é"], ["", "b"], ["c", "d"]]
+        expected = {name: file[name][:] for name in file}
+    point = expected.pop("point")
+    expected |= {"point/id": point["id"], "point/at": point["at"], "point/tag/name": point["tag"]["name"]}
+    expected["words"] = np.char.decode(expected["words"].astype(bytes))
+    records = list(jl.read_hdf5(path))
+    assert records[0].keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_array_equal([record[name] for record in records], values, err_msg=name)
+
+
+def test_references_are_refused(tmp_path):
+    with h5py.File(path := write(tmp_path / "a.h5"), "a") as file:
+        file.create_dataset("refs", (40,), h5py.ref_dtype)[0] = file["train"].ref
+    with pytest.raises(jl.LoaderError, match=r"'refs' .*holds references"):
+        jl.read_hdf5(path)[0]
+    assert jl.read_hdf5(path).select("train/n")[3] == {"train/n": 3}
+
+
+def test_text_in_another_encoding_is_named(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["name"] = ["café".encode("latin-1")]
+    with pytest.raises(jl.LoaderError, match=r"not utf-8.*encoding='latin-1'"):
+        jl.read_hdf5(path)[0]
+    assert [jl.read_hdf5(path, encoding=it)[0]["name"] for it in ("latin-1", None)] == ["café", b"caf\xe9"]
+
+
+def test_a_declared_row_past_the_limit_is_not_allocated(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (4, 10**5, 10**5), "u1", chunks=(1, 64, 64))
+    with pytest.raises(jl.RecordError, match=r"10,000,000,000, past .*record_bytes"):
+        first_batch(jl.read_hdf5(path))
+
+
+def test_sequences_end_with_their_files(tmp_path):
+    write(tmp_path / "a.h5", slice(10)), write(tmp_path / "b.h5", slice(10, None))
+    assert jl.read_hdf5(tmp_path)._node.facts().starts().tolist() == [0, 10]

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import xarray
 
@@ -51,7 +52,7 @@ def test_a_slice_reads_only_its_chunks_and_each_once(tmp_path, chunk_reads):  # 
     chunk_reads.clear()
     source = jl.from_xarray(dataset, "time")
     assert not chunk_reads
-    np.testing.assert_array_equal(first_batch(source[:12])["x"], WEATHER.x[3:15])
+    np.testing.assert_array_equal(source._node.reader.read(np.arange(12), None)["x"], WEATHER.x[3:15])
     assert set(chunk_reads.values()) == {1} and "x/c/3/0" not in chunk_reads
 
 
@@ -80,3 +81,52 @@ def test_forecast_pairs_conform_locally_and_on_s3(bucket):
     np.testing.assert_array_equal(batch["x"], WEATHER.x.values[starts[:, None] + [0, 4]])
     pairs = [source.select("x").window([0, 4]) for source in (local[:9], remote[5:12])]
     jl.testing.check_source(jl.concat(pairs).shuffle(), steps=2)
+
+
+def test_pandas_types_give_xarrays_values():
+    hours = pd.date_range("2020", periods=3, freq="h", tz="Europe/Paris", name="time")
+    columns = {"kind": pd.Categorical(["b", "a", "b"]), "size": pd.Categorical([3, 5, 3]), "when": hours}
+    columns |= {"name": ["x", "y", "z"], "count": pd.array([1, None, 3], "Int64"), "span": pd.interval_range(0, 3)}
+    dataset = xarray.Dataset.from_dataframe(pd.DataFrame(columns, hours))
+    source = jl.from_xarray(dataset, "time", coords=["time"])
+    for name in "when", "time":
+        assert source[1][name] == np.datetime64("2020-01-01T00:00")
+    for name in columns.keys() - {"when"}:
+        assert [str(record[name]) for record in source] == list(map(str, dataset[name].values)), name
+    assert source._node.fields()["kind"] == source._node.fields()["name"] == "text"
+    assert first_batch(source.select("size"))["size"].tolist() == [3, 5, 3]
+
+
+def test_a_chunk_that_changes_in_a_run_is_refused(tmp_path, limit):
+    limit("block_cache_bytes", 1)
+    source = jl.from_xarray(stored(tmp_path), "time")
+    source[3]
+    (WEATHER[["x"]] + 1).to_zarr(tmp_path, mode="r+", consolidated=False)
+    with pytest.raises(jl.LoaderError, match=r"'x' in .* has changed"):
+        source[3]
+
+
+@pytest.mark.parametrize(
+    ("times", "starts"),
+    [
+        (TIMES, [0]),
+        (TIMES[::-1], [0]),
+        (np.delete(TIMES, [4, 5, 20]), [0, 4, 18]),
+        (np.concatenate([TIMES[:9], TIMES[:9]]), [0, 9]),
+        (pd.date_range("2020", periods=30, freq="MS").delete(12), [0, 12]),
+        (pd.bdate_range("2020", periods=30).delete(7), [0, 7]),
+        (pd.date_range("2020-03-20", periods=30, tz="Europe/Paris").delete(3), [0, 3]),
+        (xarray.date_range("2020", periods=90, calendar="noleap", use_cftime=True).delete(70), [0, 70]),
+        ([0.0, 0.1, 0.2, 0.3, 0.7, 0.8], [0, 4]),
+    ],
+)
+def test_sequences_end_at_gaps_in_time(times, starts):
+    dataset = xarray.Dataset({"x": ("time", np.arange(len(times)))}, {"time": times})
+    assert jl.from_xarray(dataset, "time")._node.facts().starts().tolist() == starts
+
+
+def test_other_labels_have_no_gaps_and_only_dates_and_text_name_records():
+    assert jl.from_xarray(WEATHER.isel(level=[0, 1, 1]), "level")._node.facts().starts().tolist() == [0]
+    rows = np.array([1])
+    assert jl.from_xarray(WEATHER, "time")._node.reader._record_names(rows) == ["2020-01-01T06:00"]
+    assert jl.from_xarray(WEATHER, "level")._node.reader._record_names(rows) is None

@@ -1,5 +1,7 @@
 import collections
 import shutil
+import time
+import tracemalloc
 
 import numcodecs
 import numpy as np
@@ -113,3 +115,67 @@ def test_it_conforms_locally_and_on_s3(bucket):
     assert local._node.identity() == remote._node.identity()
     np.testing.assert_array_equal(first_batch(remote)["x"], X)
     jl.testing.check_source(jl.concat([local[:9], remote[5:12]]).shuffle(), steps=2)
+
+
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize("version", [2, 3])
+def test_every_type_equals_zarrs(tmp_path, version):
+    root = zarr.open_group(tmp_path, mode="w", zarr_format=version)
+    for name in "?", "i1", ">u2", "i8", "f2", "f8", "c16", "M8[s]", "m8[ms]", "U3", "S3", "T":
+        root.create_array(np.dtype(name).name, shape=(3,), dtype=np.dtype(name), chunks=(2,))[:] = np.arange(3).astype(
+            name
+        )
+    root.create_array("ragged", shape=(3,), dtype=zarr.dtype.VariableLengthBytes())[:] = np.array(
+        [b"", b"a\0", b"bc"], object
+    )
+    root.create_array("point", data=np.array([(1, 0.5)] * 3, [("id", "i4"), ("at", "f4")]))
+    records = list(jl.read_zarr(tmp_path))
+    for name in records[0]:
+        key, _, member = name.partition("/")
+        assert [record[name] for record in records] == list(root[key][:][member] if member else root[key][:]), name
+    assert len(records[0]) == 15
+
+
+def test_a_path_may_hold_two_colons(tmp_path):
+    write(tmp_path / "run::1")
+    assert jl.read_zarr(tmp_path / "run::1")[7]["meta/label"] == 7
+
+
+def test_huge_arrays_cost_no_memory(tmp_path):
+    zarr.create_array(tmp_path / "long", shape=(10**9, 4), chunks=(10, 4), dtype="f4", fill_value=3)
+    loader = jl.read_zarr(tmp_path / "long").shuffle().compiled(8, prefetch=0)
+    tracemalloc.start()
+    try:
+        assert (np.asarray(loader.step(loader.init())[0]["value"]) == 3).all()
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+    zarr.create_array(tmp_path / "wide", shape=(4, 10**5, 10**5), chunks=(1, 64, 64), dtype="u1")
+    with pytest.raises(jl.RecordError, match=r"10,000,000,000, past .*record_bytes"):
+        first_batch(jl.read_zarr(tmp_path / "wide"))
+
+
+@pytest.mark.parametrize("value", [-1, 0], ids=["rewritten", "deleted"])
+@pytest.mark.parametrize("way", ["version 2", "version 3", "shards", "from_arrays", "remote"])
+def test_a_chunk_that_changes_in_a_run_is_refused(bucket, limit, way, value):
+    limit("block_cache_bytes", 1)
+    options = {"version 2": {"version": 2}, "shards": {"shards": (16, 2, 3)}}.get(way, {})
+    root = write(path := bucket.folder / "a.zarr", **options)
+    source = jl.from_arrays({"x": root["x"]}) if way == "from_arrays" else jl.read_zarr(path)
+    source = jl.read_zarr(f"{bucket.url}/a.zarr", storage_options=bucket.options) if way == "remote" else source
+    np.testing.assert_array_equal(source[20]["x"], X[20])
+    time.sleep(0.01)  # The clock that stamps files is coarse.
+    root["x"][16:32] = value
+    with pytest.raises(jl.LoaderError, match="has changed"):
+        source[20]
+
+
+def test_a_state_fits_the_same_values_however_they_are_stored(tmp_path):
+    def loader(name, values, **options):
+        zarr.create_array(tmp_path / name, data=values, **options)
+        return jl.read_zarr(tmp_path / name).shuffle(block=4).compiled(4)
+
+    state = loader("a", X, chunks=(8, 2, 3)).init()
+    loader("b", X, chunks=(5, 1, 3), compressors=None).step(state)
+    with pytest.raises(jl.StateMismatchError, match="content differs"):
+        loader("c", X[::-1], chunks=(8, 2, 3)).step(state)

@@ -20,7 +20,7 @@ from jax_loader._sounds.wav import finished_wav
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.graph import Transform
 from jax_loader._transform.presets import Preset, field_of, number_in, on_device, with_others
-from jax_loader._transform.recording import field_kind, prepared
+from jax_loader._transform.recording import field_kind, prepared, watch
 
 __all__ = ["log_mel", "whisper"]
 
@@ -44,8 +44,9 @@ def log_mel(
 ) -> Transform:
     """Decodes, mixes down to mono, resamples, and gives the natural logarithm of a mel power spectrogram.
 
-    The field becomes float32 of shape `(batch, frames, mels)`. A long clip is cut, a short one is padded with silence,
-    and `audio_length` counts the real frames. Windows and filters are those of librosa's defaults.
+    The field becomes float32 of shape `(batch, frames, mels)`. A long clip is cut and counted in `stats`, a short one
+    is padded with silence, and `audio_length` counts the real frames.
+    Windows and filters are those of librosa's defaults.
 
     Args:
         frames: Frames in each row. Frame `i` is centred on sample `i * hop`.
@@ -68,17 +69,19 @@ def log_mel(
     return _LogMel(field, rate, frames, mels, window, hop, band, number_in("floor", floor, 1e-37, 1), train)
 
 
-def whisper(*, mels: int = 80, field: str = "audio") -> Transform:
+def whisper(*, mels: int = 80, truncate: bool = False, field: str = "audio") -> Transform:
     """The input features of OpenAI's Whisper, as `WhisperFeatureExtractor` makes them.
 
-    The field becomes float32 of shape `(batch, mels, 3000)`, from the first 30 seconds at 16 kHz. `audio_length`
+    The field becomes float32 of shape `(batch, mels, 3000)`, which is 30 seconds at 16 kHz. `audio_length`
     counts the frames that are not padding.
 
     Args:
         mels: Mel bands: 128 for large-v3 and turbo, and 80 for the other models.
+        truncate: Cuts a clip of over 30 seconds, and counts it in `stats`. By default it is a bad record, since its
+            transcript would hold words that the model cannot hear.
         field: As in `log_mel`.
     """
-    return _Whisper(field, whole_number("mels", mels, 1))
+    return _Whisper(field, whole_number("mels", mels, 1), truncate)
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ class _LogMel(Preset):
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         wave = _waveform(fields, self.field, self.rate)
         samples, start = wave.shape(dtype=dali.types.INT32)[0], 0
+        watch(samples, functools.partial(_longer_than, self.frames * self.hop))
         if self.train:
             spare = dali.math.max(samples - self.frames * self.hop, 0)
             start = fn.cast(fn.random.uniform(range=(0.0, 1.0)) * spare, dtype=dali.types.INT32)
@@ -112,11 +116,13 @@ class _LogMel(Preset):
 class _Whisper(Preset):
     field: str
     mels: int
+    truncate: bool
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         rate, window, hop, frames = _WHISPER_RATE, _WHISPER_WINDOW, _WHISPER_HOP, _WHISPER_FRAMES
         wave = _waveform(fields, self.field, rate)
         samples = wave.shape(dtype=dali.types.INT32)[0]
+        watch(samples, functools.partial(_longer_than, frames * hop) if self.truncate else _refuse_long_clips)
         # Silence has no power, so only enough of it to fill the last windows goes through the Fourier transform.
         padded = dali.math.min(samples + 2 * window, frames * hop)
         wave = fn.slice(wave, start=0, shape=padded, axes=0, out_of_bounds_policy="pad")
@@ -126,6 +132,21 @@ class _Whisper(Preset):
         features = dali.math.max(decibels, fn.reductions.max(decibels) - 80) / 40 + 1
         real = dali.math.min((samples + hop - 1) // hop, frames)
         return _with_features(fields, self.field, features, real)
+
+
+def _longer_than(most: int, samples: np.ndarray) -> int:
+    return int((samples > most).sum())
+
+
+def _refuse_long_clips(samples: np.ndarray) -> int:
+    """Less than a frame is let through, since resampling and codecs add a few samples."""
+    for row in np.flatnonzero(samples >= (_WHISPER_FRAMES + 1) * _WHISPER_HOP).tolist():
+        with suspecting(row):
+            raise BadRecord(
+                f"its sound lasts {samples[row] / _WHISPER_RATE:.2f} seconds, and Whisper hears only 30, so its "
+                "transcript would not match. Split or filter out such clips, or pass truncate=True to cut them"
+            )
+    return 0
 
 
 def _waveform(fields: Mapping[str, Any], field: str, rate: int) -> Any:

@@ -140,7 +140,7 @@ def test_damaged_and_endless_aac_is_named(monkeypatch):
 @pytest.mark.parametrize("mels", [80, 128])
 def test_whisper_equals_the_stored_features_of_hugging_face(mels):
     source = jl.from_sequence([{"audio": wave} for wave in noise_and_chirps()])
-    batch = first_batch(source, jl.audio.whisper(mels=mels))
+    batch = first_batch(source, jl.audio.whisper(mels=mels, truncate=True))
     assert batch["audio"].shape == (4, mels, 3000) and batch["audio_length"].tolist() == [1, 101, 2999, 3000]
     with np.load(Path(__file__).with_name("whisper.npz")) as stored:
         np.testing.assert_allclose(batch["audio"][..., SAMPLED_FRAMES], stored[str(mels)], atol=2e-3)
@@ -158,14 +158,18 @@ COVER = b"APETAGEX" + np.random.default_rng(0).bytes(50_000)
 def test_padding_and_tags_after_an_mp3_change_nothing(rate):
     data = compressed(tone(rate), "mp3", "mp3", rate)
     batch = features(*(data + end for end in (b"", bytes(3), bytes(5000), LYRICS + ID3V1, COVER)))
-    assert batch["audio_length"].tolist() == [51] * 5 and (batch["audio"] == batch["audio"][0]).all()
+    assert set(batch["audio_length"]) == {len(soundfile.read(io.BytesIO(data))[0]) * 100 // rate + 1}
+    assert (batch["audio"] == batch["audio"][0]).all()
 
 
 def test_joined_mp3s_are_played_one_after_another():
     data, bare = (compressed(tone(44100), "mp3", "mp3", id3v2_version=version) for version in "40")
     other_rate = compressed(tone(16000), "mp3", "mp3", 16000)
     batch = features(data + data, data + ID3V1 + data, bare + bare, bare + bytes(99) + bare, data + other_rate)
-    assert batch["audio_length"].tolist() == [101] * 5 and set(batch["audio"][:, [20, 80]].argmax(2).flat) == {26}
+    last = 51 + len(soundfile.read(io.BytesIO(other_rate))[0]) // 160  # Some encoders add samples at low rates.
+    assert batch["audio_length"].tolist() == [101] * 4 + [last] and set(batch["audio"][:, [20, 80]].argmax(2).flat) == {
+        26
+    }
 
 
 @pytest.mark.parametrize(
@@ -215,3 +219,9 @@ def test_a_waveform_that_has_the_right_rate_is_unchanged():
     np.testing.assert_allclose(found, expected, atol=1e-3)
     with pytest.raises(jl.RecordError, match="'sampling_rate' is 16, which"):
         first_batch(jl.from_sequence([{"audio": tone(16000), "sampling_rate": 16}]), jl.audio.whisper())
+
+
+def test_a_clip_is_cut_only_if_that_was_asked_for_and_is_then_counted():
+    source = jl.from_sequence([{"audio": tone(16000, seconds)} for seconds in (30, 40, 1)])
+    with pytest.raises(jl.RecordError, match=r"record 1 .*40\.00 seconds.*truncate=True"):
+        first_batch(source, jl.audio.whisper())

@@ -8,7 +8,7 @@ import zarr
 
 import jax_loader as jl
 from jax_loader._nodes.leaves import stored_arrays
-from jax_loader._nodes.leaves.lazy_arrays import LazyArray
+from jax_loader._nodes.passes import Pass
 
 
 def in_zarr(folder, values):
@@ -50,5 +50,5 @@ def test_a_pass_follows_a_change_that_no_sample_holds(tmp_path, monkeypatch, nam
     for marked in 1100, 1300:
         source = SOURCES[name](tmp_path, (np.arange(4000) == marked).astype("i1"))
         assert [record["y"] for record in source.filter(is_marked)] == [1]
-    monkeypatch.delattr(LazyArray, "take")
+    monkeypatch.delattr(Pass, "_scan")
     assert len(source.filter(is_marked)) == 1

@@ -89,9 +89,8 @@ def test_pandas_types_give_xarrays_values():
     columns |= {"name": ["x", "y", "z"], "count": pd.array([1, None, 3], "Int64"), "span": pd.interval_range(0, 3)}
     dataset = xarray.Dataset.from_dataframe(pd.DataFrame(columns, hours))
     source = jl.from_xarray(dataset, "time", coords=["time"])
-    for name in "when", "time":
-        assert source[1][name] == np.datetime64("2020-01-01T00:00")
-    for name in columns.keys() - {"when"}:
+    assert source[1]["time"] == np.datetime64("2020-01-01T00:00")
+    for name in columns:
         assert [str(record[name]) for record in source] == list(map(str, dataset[name].values)), name
     assert source._node.fields()["kind"] == source._node.fields()["name"] == "text"
     assert first_batch(source.select("size"))["size"].tolist() == [3, 5, 3]

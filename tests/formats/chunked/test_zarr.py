@@ -99,6 +99,7 @@ def test_mistakes_are_named(tmp_path):
         source[0]
 
 
+@pytest.mark.filterwarnings("ignore:The Pickle codec")
 @pytest.mark.parametrize("stage", ["filters", "compressors"])
 def test_pickles_are_never_loaded(tmp_path, stage):
     zarr.create_array(tmp_path, shape=(3,), dtype="i4", zarr_format=2, **{stage: [numcodecs.Pickle()]})

@@ -5,6 +5,7 @@ import pytest
 
 from jax_loader._base.errors import LoaderError, RecordError
 from jax_loader._formats.tokens.reader import read_tokens
+from jax_loader._nodes.leaves.reader import ReaderTraits
 from tests.formats.tables import rows
 
 DOCUMENTS = [[1, 2, 3], [], [4, 5], [60000]]
@@ -158,6 +159,13 @@ def test_padded_tails_mark_every_token_once(tmp_path, length, overlap):
         tokens(tmp_path, length, "uint16", overlap) if length < 10 else []
     )
     assert reader.lengths(np.arange(len(found)), "tokens").tolist() == [length] * len(found)
+
+
+def test_dropped_tails_are_counted_and_overlap_is_declared(tmp_path):
+    for count in 0, 2, 5, 6:
+        np.save(tmp_path / f"{count}.npy", np.arange(count))
+    assert reader_of(tmp_path, 3, overlap=1)._traits == ReaderTraits(overlaps=True, left_out=2)
+    assert reader_of(tmp_path, 3, tail="pad")._traits == ReaderTraits()
 
 
 def test_an_epoch_with_padded_tails_scores_every_target(tmp_path):

@@ -66,7 +66,6 @@ class TokenReader(PagedReader):
         self._padding = padding
         self._length = None if length is None else whole_number("length", length, 1)
         self._overlap = whole_number("overlap", overlap, 0, (self._length or 1) - 1)
-        self._traits = ReaderTraits(overlaps=self._overlap > 0)
         told = _checked_dtype(dtype)
         files, indexes = token_files(paths, options)
         super().__init__(files)
@@ -98,7 +97,9 @@ class TokenReader(PagedReader):
         else:
             self._spans = np.full(len(files), self._length)
         self._tokens, fresh, stride = tokens, np.maximum(tokens - self._overlap, 0), self._spans - self._overlap
-        self.bounds = bounds_of(fresh // stride if padding is None else np.maximum(-(fresh // -stride), tokens > 0))
+        whole, with_tails = fresh // stride, np.maximum(-(fresh // -stride), tokens > 0)
+        self.bounds = bounds_of(whole if padding is None else with_tails)
+        self._traits = ReaderTraits(overlaps=self._overlap > 0, left_out=int(with_tails.sum()) - len(self))
         if length is not None and not len(self):
             raise ValueError(f"length={length}, but the longest file in {self.location} has {tokens.max():,} tokens")
 

@@ -5,6 +5,7 @@ from jax_loader.vision._classification import eval, train, views
 from jax_loader.vision._compose import compose
 from jax_loader.vision._detection import detection
 from jax_loader.vision._mixing import cutmix, mixup
+from jax_loader.vision._pretrained import from_pretrained
 from jax_loader.vision._resize import resize
 from jax_loader.vision._segmentation import segmentation
 from jax_loader.vision._size import size
@@ -22,6 +23,7 @@ __all__ = [
     "cutmix",
     "detection",
     "eval",
+    "from_pretrained",
     "mixup",
     "resize",
     "segmentation",

@@ -75,6 +75,7 @@ class Fit:
     mode: str = "stretch"
     frame: tuple[int, int] | None = None  # Unless it is the output itself.
     rounds_down: bool = False  # Half a pixel of margin. Hugging Face rounds it down, and torchvision to even.
+    rounds_side: bool = False  # The side that overhangs the frame. Only timm rounds it, and only for an oblong frame.
 
     @property
     def only_stretches(self) -> bool:
@@ -89,10 +90,11 @@ class Fit:
             sides = xp.most(xp.floor(window.extent * xp.as_float(sides) + 0.5), 1)
         output, frame = xp.pair(size), xp.pair(self.frame or size)
         along, across = xp.swapped(frame) * sides, xp.swapped(sides)  # Their ratio is this side, if the other fits.
+        side = (2 * along + across) // (2 * across) if self.rounds_side or self.mode == "pad" else along // across
         if self.mode == "crop":
-            resized = xp.most(frame, along // across)
+            resized = xp.most(frame, side)
         elif self.mode == "pad":
-            resized = xp.least(frame, xp.most((2 * along + across) // (2 * across), 1))
+            resized = xp.least(frame, xp.most(side, 1))
         else:
             resized = frame + 0 * sides
         kept = xp.least(resized, output)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import abc
 import copy
 import dataclasses
-import glob
-import posixpath
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Indices, Wanted
-from jax_loader._base.reporting import warn
 from jax_loader._formats.finding.data_files import find_data
 from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._storage.blocks import Pages
@@ -38,16 +35,6 @@ def find_shards(paths: Paths, storage_options: Options, what: str, *, may_be_emp
         what=what,
         may_be_empty=lambda _: may_be_empty,
     )
-
-
-def without_empty(files: FileSet) -> FileSet:
-    """For a format in which a file of no bytes is not valid: a writer had nothing to write, or a copy failed."""
-    empty = np.flatnonzero(files.sizes == 0)
-    if len(empty) in (0, len(files)):
-        return files
-    others = f" and {len(empty) - 1:,} more" * (len(empty) > 1)
-    warn(f"Left out {files.path(int(empty[0]))}{others}, for having no bytes. If a copy failed, copy it again")
-    return files.subset(np.flatnonzero(files.sizes))
 
 
 class PagedReader(FileReader):
@@ -106,36 +93,3 @@ def splits_among(folders: Sequence[str]) -> list[str]:
     """The folders that are splits. A class may be called "train", so most of them must look like splits."""
     splits = [folder for folder in folders if _SPLIT.search(folder)]
     return splits if len(splits) == len(folders) or (len(splits) > 1 and 2 * len(splits) >= len(folders)) else []
-
-
-def warn_of_splits(files: FileSet) -> None:
-    """Warns if the user named a folder whose shards belong to several splits, which are then read as one."""
-    if not files.whole_folder:
-        return
-    found = [matches for name in files.names if (matches := list(_SPLIT.finditer(name)))]
-    # A word that all have, as in `train_test_split/`, tells none apart.
-    shared = set.intersection(*({match[0] for match in matches} for matches in found or [[]]))
-    patterns: dict[str, set[str]] = {}
-    for matches in found:
-        match = next((match for match in matches if match[0] not in shared), matches[-1])
-        patterns.setdefault(match[0].lower(), set()).add(_pattern(match))
-    if len(patterns) > 1:
-        folder = files.store.shown(files.root)
-        choices = ", ".join(f"{split}: {_joined(folder, sorted(own))!r}" for split, own in sorted(patterns.items()))
-        warn(
-            f"{files.location} holds several splits, which are read as one, so a model may train on its test set. "
-            f"Read one of them ({choices}), or pass {posixpath.join(folder, '*')!r} to read all"
-        )
-
-
-def _pattern(match: re.Match[str]) -> str:
-    """A glob for the names that have this word at the same depth, between the same marks."""
-    before, after = match.string[: match.start()], match.string[match.end() :]
-    own = before.rpartition("/")[2]
-    mark = "[0-9]" if own[-1:].isdigit() else glob.escape(own[-1:])
-    end = "[0-9]" if after[:1].isdigit() else glob.escape(after[:1])
-    return "*/" * before.count("/") + "*" * bool(own) + mark + match[0] + end + "*" * bool(after)
-
-
-def _joined(folder: str, patterns: list[str]) -> str:
-    return posixpath.join(folder, patterns[0] if len(patterns) == 1 else f"{{{','.join(patterns)}}}")

@@ -271,7 +271,7 @@ def windowed(inner, rng):
     weights, edge = np.arange(1, len(offsets) + 1), rng.choice(["drop", "repeat"])
     edge = edge if list(epoch(0, "", 0)) else "repeat"
     source = inner.source.map(lambda r: {"x": r["x"], "run": r["x"] // 4})
-    source = source.window({"x": offsets}, stride=stride, by="run", edge=edge)
+    source = source.window({"x": offsets}, stride=stride, by="run", edge=edge, cross_boundaries=True)
     source = source.map(lambda r: {"x": r["x"] @ (weights * r.get("x_valid", True) + 1) % 100_003})
     return inner.then("window", source, epoch, (offsets, stride, edge), length=len(list(epoch(0, "", 0))))
 
@@ -292,7 +292,7 @@ def grouped(inner, size):
         return (x for at in order(len(runs), key) for x in runs[at])
 
     source = inner.source.map(lambda r: {"x": r["x"], "side": r["x"] % 2}).shuffle()
-    source = source.group("side", size, remainder="repeat").select("x")
+    source = source.group("side", size, remainder="repeat", keep_runs=False).select("x")
     return inner.then("group", source, epoch, size, length=len(list(epoch(0, "", 0))), shuffled=True)
 
 

@@ -39,7 +39,7 @@ def loaders(folder):
     documents = jl.read_cache(folder / "cache").select("tokens")
     sources = {
         "small": numbers(11).shuffle(),
-        "large": numbers(100_000).split({"a": 0.9, "b": 0.1})["a"][5:].shuffle(),
+        "large": numbers(100_000).split({"a": 0.9, "b": 0.1}, stable=False)["a"][5:].shuffle(),
         "blocks": numbers(1000).shuffle(block=7, seed=3),
         "maps": numbers(30)
         .filter(lambda r: r["x"] % 3)

@@ -124,7 +124,9 @@ def loaders(at):
         "packed text": lambda: lines().pack(16, window=4),
         "packed documents": lambda: read["megatron"]().shuffle().pack(6),
         **{
-            f"best_fit, {rule}": lambda rule=rule: lines().pack(12, strategy="best_fit", overlong=rule, window=8)
+            f"best_fit, {rule}": lambda rule=rule: lines().pack(
+                12, strategy="best_fit", overlong=rule, window=8, keep_ends=False
+            )
             for rule in ("truncate", "split", "drop")
         },
     }

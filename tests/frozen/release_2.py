@@ -45,9 +45,9 @@ def sources():
     return {
         "stripes": lambda: numbers(301).shuffle(block=8, stripes=2, batch_size=4),
         "indices": lambda: numbers(9)[[3, 3, -1, 0, 5]].shuffle(),
-        "stable split": lambda: numbers(40).split(shares, stable=True)["a"],
-        "split by": lambda: keyed().split(shares, by="key")["a"],
-        "stratified": lambda: keyed().split(shares, stratify="key")["a"],
+        "stable split": lambda: numbers(40).split(shares, stable="origin")["a"],
+        "split by": lambda: keyed().split(shares, by="key", stable=False)["a"],
+        "stratified": lambda: keyed().split(shares, stratify="key", stable=False)["a"],
         "sample": lambda: numbers(5).sample([1, 0, 3, 2, 1]),
         "balance": lambda: keyed().sample(balance="key"),
         "explode": lambda: documents().select("tokens").explode("tokens").shuffle(),

@@ -21,6 +21,8 @@ HERE = Path(__file__).parent
 STORED = HERE / "version_1"
 BATCHES = json.loads((STORED / "batches.json").read_text())
 RUNS_1 = json.loads((release_1.STORED / "runs.json").read_text())
+# Each is now `None`, and has its upgrade step in the changelog.
+CHANGED_DEFAULTS = {"Source.split": ["stable"], "Source.group": ["remainder"], "Source.compiled": ["last_batch"]}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,8 @@ def test_public_names_and_signatures_stay():
             exec(compile(ast.parse(f"def released({rest}: pass"), name, "exec"), names := {})
             old, new = (inspect.signature(function).parameters for function in (names["released"], now[name]))
             kept = [p.replace(annotation=p.empty) for p in new.values() if p.name in old]
-            assert kept == list(old.values()), name
+            changed = CHANGED_DEFAULTS.get(name, ())
+            assert kept == [p.replace(default=None) if p.name in changed else p for p in old.values()], name
             positional = [p.name for p in old.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
             assert [p for p in new if p != "self"][: len(positional)] == positional, name
             assert all(p.default is not p.empty for p in new.values() if p.name not in (*old, "self")), name

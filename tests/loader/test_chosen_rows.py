@@ -83,7 +83,7 @@ def test_bad_indices(source, indices, error, message):
 def test_a_changed_source_begins_a_fresh_epoch(build):
     before, after = build(numbers(8)).compiled(4), build(numbers(12)).compiled(4)
     _, state = run(before, before.init(5), 3)
-    with pytest.raises(jl.StateMismatchError, match=r"allow_changed=True.*split\(stable=True\)"):
+    with pytest.raises(jl.StateMismatchError, match="allow_changed=True"):
         after.restore(state)
     assert before.restore(state, allow_changed=True) == state
     state = after.restore(state, allow_changed=True)

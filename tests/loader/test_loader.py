@@ -181,7 +181,7 @@ def test_a_loader_works_in_a_spawned_process(tmp_path):
         (
             lambda: numbers(5).compiled(4).seek((one := numbers(5).compiled(1)).step(one.init())[1], step=0),
             ValueError,
-            "before the start",
+            "cannot seek back past step 1",
         ),
         (lambda: numbers(5).rename({"x": "valid"}).compiled(2, last_batch="pad").init(), jl.LoaderError, "'valid'"),
         (lambda: jl.from_sequence([{"valid": 1}]).compiled(2, last_batch="pad").spec, jl.LoaderError, "'valid'"),

@@ -75,7 +75,8 @@ def test_map_has_the_same_jax_settings_on_every_thread():
         meeting.wait()
         return {"x": np.asarray(jnp.add(record["x"], record["x"]))}
 
-    loader = jl.from_arrays({"x": np.arange(2) + 2**40}).map(doubled).compiled(2, threads=2, prefetch=0)
+    loader = jl.from_arrays({"x": np.arange(2) + 2**40}).map(doubled)
+    loader = loader.compiled(2, threads=2, prefetch=0, deterministic=False)
     jax.config.update("jax_transfer_guard_host_to_device", "disallow")
     try:
         with jax.enable_x64(True):
@@ -88,14 +89,12 @@ def test_map_has_the_same_jax_settings_on_every_thread():
 @pytest.mark.parametrize(
     "make", [jl.from_arrays, lambda a: jl.from_sequence([{"time": t} for t in a["time"].tolist()])]
 )
-def test_a_cast_that_loses_whole_units_warns_once(make, transform):
-    loader = make({"time": 1.7e9 + np.arange(4)}).compiled(4, transform=transform)
-    with pytest.warns(
-        UserWarning, match=r"'time' loses whole units as float32: 1700000001.0 becomes 1700000000"
-    ) as caught:
-        assert len({time for batch, _ in loader.iterate(loader.init(), 5) for time in batch["time"].tolist()}) == 1
-        loader.close()
-    assert len(caught) == 1
+def test_a_cast_that_loses_whole_units_is_refused(make, transform):
+    source = make({"time": (times := 1.7e9 + np.arange(4))})
+    with pytest.raises(jl.LoaderError, match=r"'time' holds 1700000001.0, .* to 1700000000.0.*round_floats=True"):
+        first_batch(source, transform)
+    assert first_batch(source, transform, round_floats=True)["time"].tolist() == [1.7e9] * 4
+    assert transform or first_batch(source, host="time")["time"].tolist() == times.tolist()
 
 
 def test_a_cast_that_loses_only_fractions_is_silent():

@@ -45,7 +45,7 @@ def test_new_weights_and_batch_size_repeat_and_skip_nothing(tmp_path):
     assert (first["x"] < MILLION).sum() == 700
     assert np.abs(np.cumsum(second["x"] < MILLION) - 0.3 * np.arange(1, 1001)).max() <= 0.5 + 1e-9
     assert after.seek(later, step=20) == after.restore(state)
-    with pytest.raises(ValueError, match="changed at row 1000"):
+    with pytest.raises(ValueError, match="back past step 20"):
         after.seek(later, step=19)
 
 

@@ -132,6 +132,7 @@ def test_with_stored_lengths_only_the_wanted_rows_tokens_are_read(strategy, tmp_
 
 
 def test_a_state_past_the_end_of_shortened_documents_is_refused():
-    long, short = (documents([length] * 3).pack(4).compiled(1) for length in (9, 2))
+    source = jl.from_arrays({"n": np.arange(3)})
+    long, short = (source.map(lambda _, n=n: {"tokens": [1] * n}).pack(4).compiled(1) for n in (9, 2))
     with pytest.raises(jl.StateMismatchError, match="past the end of its window"):
         short.step(run(long, long.init(), 4)[1])

@@ -63,11 +63,12 @@ def test_overlong_records_under_budgets():
 
 
 @pytest.mark.parametrize("step", [lambda s, **o: s.pack(3, **o), lambda s, **o: s.pad(3, **o)])
-def test_labels_that_are_padded_with_zero_warn(step):
+def test_padded_labels_carry_no_loss(step):
     source = jl.from_sequence([{"tokens": [5, 6], "labels": np.array([5, 6], np.uint16)}])
-    with pytest.warns(UserWarning, match="'labels' is padded with 0"):
-        first_batch(step(source))
-    batch = first_batch(step(source, value={"labels": -100}))
+    assert first_batch(step(source, value={"labels": 0}))["labels"].tolist() == [[5, 6, 0]]
+    rows = step(source).compiled(2, last_batch="pad")
+    assert rows.step(rows.init())[0]["labels"].tolist() == [[5, 6, -100], [-100] * 3]
+    batch = first_batch(step(source))
     assert (batch["tokens"].tolist(), batch["labels"].tolist()) == ([[5, 6, 0]], [[5, 6, -100]])
 
 
@@ -102,7 +103,9 @@ def test_unshuffled_rows_have_an_index(options):
     assert sorted(map(str, rows_of(packed.select("tokens").shuffle()))) == sorted(
         str({"tokens": r["tokens"]}) for r in expected
     )
-    assert sum(map(len, packed.split({"a": 0.5, "b": 0.5}).values())) == len(packed) == len(expected)
+    assert (
+        sum(map(len, packed.split({"a": 0.5, "b": 0.5}, allow_overlap=True).values())) == len(packed) == len(expected)
+    )
     for policy in ("fill", "pad"):
         loader = packed.compiled(3, last_batch=policy, prefetch=0)
         assert loader.steps_per_epoch == -(-len(expected) // 3)
@@ -125,7 +128,7 @@ def test_with_stored_lengths_planning_reads_nothing(build):
     expected, after = run(plain, plain.init(), 40)
     stored = build().pack(16, window=32, version=1).compiled(2, prefetch=0)
     assert_same(run(stored, stored.init(), 40)[0], expected)
-    restarted = build().pack(16, window=32, version=1).compiled(2, prefetch=0)
+    restarted = build().pack(16, window=32, version=1).compiled(2, prefetch=0, deterministic=False)
     READS.clear()
     assert restarted.seek(restarted.init(), step=40) == after
     assert len(READS) <= 2 * 16  # The stored lengths are checked on a few records.
@@ -148,7 +151,7 @@ def test_a_far_seek_in_a_pack_of_a_mix_equals_stepping(window, tmp_path):
 def test_a_stream_is_measured_on_the_thread_pool():
     together = threading.Barrier(2, timeout=60)
     source = jl.from_iterable(lambda seed: range(2)).map(lambda r: {"tokens": [together.wait() * 0 + 1]})
-    loader = source.pack(2).compiled(1, threads=2, prefetch=0)
+    loader = source.pack(2).compiled(1, threads=2, prefetch=0, deterministic=False)
     assert loader.step(loader.init())[0]["tokens"].tolist() == [[1, 1]]
 
 
@@ -171,8 +174,7 @@ def test_stats_and_show_tell_which_tokens_carry_loss(step):
     loader = step(jl.from_sequence([{"tokens": [9] * len(it), "loss_mask": it} for it in masks])).compiled(
         2, prefetch=0
     )
-    with pytest.warns(UserWarning, match="Truncation left record 0 .* no token to learn from"):
-        picture = loader.show(loader.init())
+    picture = loader.show(loader.init())
     stats = loader.stats()
     assert (stats.fill, stats.loss_share, stats.lost_targets) == (7 / 8, 2 / 7, 1)
     assert "2 tokens with loss" in repr(picture)
@@ -181,7 +183,7 @@ def test_stats_and_show_tell_which_tokens_carry_loss(step):
     assert sum(pale) > sum(dark)
 
 
-def test_zipping_separate_packs_warns():
+def test_zipping_separate_packs_is_refused():
     source = jl.from_sequence(pairs(9))
-    with pytest.warns(UserWarning, match="packed separately.*budget"):
+    with pytest.raises(ValueError, match=r"packed separately.*budget"):
         jl.zip({name: source.select(name).pack(16) for name in ("inputs", "targets")})

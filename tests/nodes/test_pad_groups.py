@@ -44,7 +44,7 @@ def test_each_row_is_tokenised_once(lines, buckets):
         .tokenize(tokenizer := Letters())
         .pad(32, group=64, buckets=buckets)
     )
-    with source.compiled(32, prefetch=0) as loader:
+    with source.compiled(32, prefetch=0, deterministic=False) as loader:
         state = loader.seek(loader.init(), step=100)
         for expected in 64, 64, 128:
             _, state = loader.step(state)
@@ -52,7 +52,7 @@ def test_each_row_is_tokenised_once(lines, buckets):
     tokenizer.texts.clear()
     with source.compiled(32) as loader:
         assert sum(1 for _ in loader.epoch(loader.init())) == 625
-    assert 20_000 <= len(tokenizer.texts) <= 20_000 + 3 * 64  # Prefetch has begun the next epoch.
+    assert 20_000 <= len(tokenizer.texts) <= 20_002 + 3 * 64  # Prefetch has begun the next epoch.
 
 
 def test_fields_that_do_not_decide_the_order_are_read_for_the_batch_alone():

@@ -65,7 +65,7 @@ def test_refusals():
     with pytest.raises(ValueError, match="cannot go with stable or by"):
         numbers(9).split(SHARES, stable=True, stratify="x")
     with pytest.raises(ValueError, match=r"would be empty.*another seed"):
-        numbers(9)[[0] * 9].split(SHARES, by="x")
+        jl.from_arrays({"x": [0] * 9}).split(SHARES, by="x")
     with pytest.raises(jl.RecordError, match=r"record 1 .*'s' is null"):
         jl.from_sequence([{"s": 1}, {"s": None}]).split(SHARES, by="s")
     with pytest.raises(IndexError, match=r"indices\[2\] is -10"):

@@ -10,18 +10,21 @@ def values(source):
 
 
 @pytest.mark.parametrize("shuffle_first", [False, True])
-def test_a_split_keeps_its_members_over_epochs_and_seeds(shuffle_first):
+@pytest.mark.parametrize("stable", [None, False])
+def test_a_split_keeps_its_members_over_epochs_and_seeds(shuffle_first, stable):
     shares = {"train": 0.75, "val": 0.25}
-    parts = numbers(20).shuffle().split(shares) if shuffle_first else numbers(20).split(shares)
+    parts = (numbers(20).shuffle() if shuffle_first else numbers(20)).split(shares, stable=stable)
+    assert stable is None or [len(part) for part in parts.values()] == [15, 5]
     members = {}
-    for name, size in (("train", 15), ("val", 5)):
+    for name in parts:
+        size = len(parts[name])
         loader = (parts[name] if shuffle_first else parts[name].shuffle()).compiled(size)
         epochs = [run(loader, loader.init(seed), 5)[0]["x"].reshape(5, size) for seed in (0, 1)]
         (members[name],) = {frozenset(epoch) for epoch in np.concatenate(epochs).tolist()}
         assert len({tuple(epoch) for epoch in epochs[0].tolist()}) > 1
     assert sorted(members["train"] | members["val"]) == list(range(20))
-    assert members["val"] == set(values(numbers(20).split({"val": 0.25, "train": 0.75})["val"]))
-    assert members["val"] != set(values(numbers(20).split(shares, seed=1)["val"]))
+    assert members["val"] == set(values(numbers(20).split({"val": 0.25, "train": 0.75}, stable=stable)["val"]))
+    assert members["val"] != set(values(numbers(20).split(shares, seed=1, stable=stable)["val"]))
 
 
 @pytest.mark.parametrize("part", [slice(2, 7), slice(None, -3), slice(None, None, -3), slice(8, 99), slice(5, 2)])

@@ -139,9 +139,14 @@ def test_a_substitute_comes_from_the_same_run():
     assert not np.diff(batch["k"].reshape(-1, 4)).any()
 
 
-def test_a_value_that_is_never_given_is_reported():
-    with pytest.warns(UserWarning, match="never gives 1 records"):
-        assert len(jl.from_arrays({"k": [0, 0, 1]}).group("k", 2)) == 2
+def test_a_value_that_would_never_be_given_is_refused():
+    source = jl.from_arrays({"k": [0, 0, 1]})
+    with pytest.raises(ValueError, match=r'never give 1 record.*remainder="repeat"'):
+        len(source.group("k", 2))
+    assert first_batch(source.group("k", 2, remainder="repeat"))["k"].tolist() == [0, 0, 1, 1]
+    loader = source.group("k", 2, remainder="drop").compiled(2, prefetch=0)
+    assert loader.step(loader.init())[0]["k"].tolist() == [0, 0]
+    assert loader.stats().dropped == {"group": 1}
 
 
 @pytest.mark.parametrize(

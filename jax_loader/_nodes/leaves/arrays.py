@@ -12,9 +12,10 @@ from jax_loader._base.errors import FieldError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.nesting import flatten
 from jax_loader._fingerprint.data import Data, InMemory
-from jax_loader._nodes.leaves.lazy_arrays import LazyArray, as_stored
+from jax_loader._nodes.leaves.lazy_arrays import LazyArray
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader, ReaderTraits
+from jax_loader._nodes.leaves.stored_arrays import as_stored
 from jax_loader._plan.facts import Facts, FieldFacts
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._state.cursor import Identity, digest

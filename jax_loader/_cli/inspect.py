@@ -14,6 +14,8 @@ import jax
 import numpy as np
 
 from jax_loader._base.columns import kind_of
+from jax_loader._base.conversion import to_array
+from jax_loader._base.errors import FieldError
 from jax_loader._base.markup import printable
 from jax_loader._cli.printing import print_facts, print_json
 from jax_loader._cli.reading import Reading
@@ -80,8 +82,11 @@ def _is_regular(values: list[Any]) -> bool:
 
 
 def _needs_64_bits(value: Any) -> bool:
-    array = np.asarray(value)
-    return array.dtype.kind in "iu" and bool((array != array.astype(f"{array.dtype.kind}4")).any())
+    try:
+        to_array("", np.asarray([value]))
+    except FieldError:
+        return True
+    return False
 
 
 def _as_array(value: Any) -> np.ndarray | None:

@@ -69,6 +69,13 @@ def test_inspect_looks_inside_a_lone_split_and_knows_a_class_from_one(cli, tmp_p
     assert cli("inspect", tmp_path / "things", "--json")["classes"] == ["test tube", "toy train"]
 
 
+def test_inspect_keeps_wide_ids_and_times_on_the_host(cli, tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.arange(40) / 3, id=2**40 + np.arange(40), time=1.7e9 + np.arange(40))
+    exec(code := cli("inspect", tmp_path, "--json")["code"], names := {})
+    assert "host=['id', 'time']" in code
+    assert (names["batch"]["time"] - 1.7e9 == names["batch"]["id"] - 2**40).all()
+
+
 def test_inspect_asks_for_what_it_cannot_know(cli, tmp_path):
     np.arange(5000, dtype=np.uint16).tofile(tmp_path / "train.bin")
     assert "dtype" in cli("inspect", tmp_path, status=2)

@@ -143,7 +143,7 @@ def test_a_missing_numbered_shard_is_named(kind, tmp_path):
     for number in 0, 2:
         write(tmp_path / f"x-{number:05}-of-00003.{kind}", [number])
     for path in tmp_path, tmp_path / "x-*":
-        refusal(read, path, FileNotFoundError, f"x-00001-of-00003.{kind} is missing")
+        refusal(read, path, jl.LoaderError, f"x-00001-of-00003.{kind} is missing")
     assert values_of(read(sorted(tmp_path.iterdir()))) == values_of(read(tmp_path / "x-0000[02]-*")) == ["0", "2"]
 
 

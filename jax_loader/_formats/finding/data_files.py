@@ -32,6 +32,10 @@ POINTER_BYTES = 24, 256
 _POINTERS_SAMPLED = 32
 
 
+class MissingShard(LoaderError, FileNotFoundError):
+    """Other files of a dataset show that it lacks one."""
+
+
 class SeveralSplits(ValueError):
     """A folder holds splits. `splits` has the paths or patterns of each, and `everything` reads them as one."""
 
@@ -170,7 +174,7 @@ def refuse_missing_shards(found: FileSet, wanted: Callable[[str], object] = bool
     series = series_in(found.names)
     if missing := list(filter(wanted, missing_shards(series))):
         others = f" and {len(missing) - 1:,} more are" if len(missing) > 1 else " is"
-        raise FileNotFoundError(
+        raise MissingShard(
             f"The shard {missing[0]}{others} missing from {found.location}. Copy the whole set. To read only those "
             f"that are there, {as_a_list(found, 'them')}"
         )

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.errors import LFS_POINTER, LoaderError
-from jax_loader._formats.finding.data_files import find_data, starting_with
+from jax_loader._formats.finding.data_files import MissingShard, find_data, starting_with
 from jax_loader._formats.numpy_layout import NPY_MAGIC, headers_of, parse_header
 from jax_loader._state.cursor import digest
 from jax_loader._storage.arrays import Strings, encode
@@ -64,7 +64,7 @@ def token_files(paths: Paths, options: Options) -> tuple[FileSet, FileSet]:
         data = found.subset(rows)
         indexes = _index_names(data)
         if lone := sorted({name for name in found.names if name.endswith(".idx")}.difference(indexes)):
-            raise FileNotFoundError(
+            raise MissingShard(
                 f"{lone[0].removesuffix('.idx')}.bin is missing from {found.location}, though its .idx is there. "
                 f"Copy it again. To read only the others, pass {posixpath.join(found.location, '**/*.{bin,npy}')!r}"
             )
@@ -72,7 +72,7 @@ def token_files(paths: Paths, options: Options) -> tuple[FileSet, FileSet]:
     names = list(dict.fromkeys(f"{name[:-4]}.bin" if name.endswith(".idx") else name for name in found.names))
     data = found if names == list(found.names) else _siblings(found, names)
     if (data.sizes < 0).any():
-        raise FileNotFoundError(f"{data.path(int(data.sizes.argmin()))} does not exist, though its .idx does")
+        raise MissingShard(f"{data.path(int(data.sizes.argmin()))} does not exist, though its .idx does")
     return data, _siblings(found, _index_names(data))
 
 

@@ -90,7 +90,7 @@ def microseconds_a_photo(
             "jax_loader._transform.graph_executor.Runner",
             lambda graph, rows, threads, _: Runner(graph, rows, threads, None),
         ),
-        mock.patch("jax_loader._loader.preparation.trace", _screening),
+        mock.patch("jax_loader._transform.compiling.trace", _screening),
         source.compiled(LANES * ROWS, transform=_undecoded, sharding=sharding, prefetch=0) as loader,
     ):
         # One lane at a time, so that no thread is slowed by waiting for a core or the GIL.

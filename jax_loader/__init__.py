@@ -37,7 +37,7 @@ from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
 from jax_loader._transform.dynamic import dynamic
-from jax_loader._transform.tracing import decoder_device
+from jax_loader._transform.recording import decoder_device
 
 __all__ = [
     "Loader",

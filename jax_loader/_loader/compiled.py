@@ -1,5 +1,6 @@
 """What a `Loader` works out once, at its first use, and shares with its copies under `jit`."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Collection
@@ -14,6 +15,7 @@ from jax_loader._base.errors import LoaderError
 from jax_loader._base.jax_settings import jax_settings, may_transfer
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.threads import Lock
+from jax_loader._deliver.normalising import feeds_accelerator
 from jax_loader._loader import lifetime
 from jax_loader._loader.agreement import Agreement
 from jax_loader._loader.delivery import Delivered, Delivery, share
@@ -62,16 +64,16 @@ class Compiled:
         self.prepare()
         with self._lock:
             if self._prefetcher is None:
-                threaded = bool(
-                    self.settings.workers or (self._graph and (self._graph.computed or self._graph.finishes))
+                threaded = bool(self.settings.workers or (self._graph and self._graph.threaded))
+                delivery = Delivery(
+                    self._host_work(), self.placement, self._gpus, self._agreement, self.filling, self._normalisations
                 )
-                delivery = Delivery(self._host_work(), self.placement, self._gpus, self._agreement, self.filling)
                 self._prefetcher = Prefetcher(delivery, self.settings.prefetch, threaded)
                 lifetime.watch(self._prefetcher)
             return self._prefetcher
 
     def _host_work(self) -> HostWork:
-        settings, meter = self.settings, self.totals.meter
+        settings, meter = self._work_settings, self.totals.meter
         lanes = share(self.placement, self._gpus, settings.batch_size)[1]
         capacities = dict.fromkeys(self._gpus, 1) | {gpu: len(rows) for gpu, rows in lanes}
         executor: Executor
@@ -94,16 +96,16 @@ class Compiled:
         if (sharding := checked_sharding(settings.sharding)) is not None:
             settings.check_sharding(sharding)
         self.placement = Placement(sharding)
-        self.jax_transform = settings.jax_transform and JaxTransform(
-            settings.jax_transform, self.placement, settings.nested
-        )
+        self.jax_transform = settings.jax_transform and JaxTransform(settings.jax_transform, self.placement, settings)
         self._rounds = settings.round_floats and not self._x64
         self._gpus = self.placement.gpus if settings.transform and settings.transform_on == "device" else []
-        self._graph = traced_transform(settings, on_gpu=bool(self._gpus))
+        self._work_settings = dataclasses.replace(settings, normalises_on_device=feeds_accelerator(self.placement))
+        self._graph = traced_transform(self._work_settings, on_gpu=bool(self._gpus))
+        self._normalisations = self._graph.normalisations if self._graph else {}
         self.batching = batching_of(settings, self._graph)
         self.outlines = tuple(outline(node, name) for name, node in self.batching.nodes.items())
         self._agreement = Agreement(self.placement, self.batching, self.outlines)
-        self.filling = Filling(settings.root, {})
+        self.filling = Filling(settings.root, self._graph.padding if self._graph else {})
         if settings.workers:
             self.batching = divided(self.batching, on_gpu=bool(self._gpus))
         self._prepared = True
@@ -168,6 +170,7 @@ class Compiled:
     def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
         example, buckets = self.opened().delivery.uniformity.example(), self.settings.root.buckets
         example = self.settings.split_host(example)[0]
+        example |= {name: example[name].astype(how.dtype) for name, how in self._normalisations.items()}
         rows, specs = self.settings.batch_size, []
         for arrays in [buckets.cut(example, width) for width in buckets.widths] if buckets else [example]:
             shapes = {name: ((rows, *it.shape[1:]), it.dtype) for name, it in arrays.items()}

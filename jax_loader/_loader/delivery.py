@@ -1,13 +1,17 @@
 """Turns host work into batches: this host's rows, by GPU, as sharded `jax.Array`s."""
 
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import RecordError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.threads import Workers
 from jax_loader._deliver.assembly import Piece, deliver, on_host
+from jax_loader._deliver.normalising import normalised
 from jax_loader._loader.agreement import Agreement
 from jax_loader._loader.executor import Part
 from jax_loader._loader.filling import Filling
@@ -16,6 +20,7 @@ from jax_loader._loader.settings import LAST_BATCH_FIX
 from jax_loader._loader.uniformity import Uniformity
 from jax_loader._plan.layout import Lane, Placement, check_divides
 from jax_loader._state.cursor import Place
+from jax_loader._transform.graph import Normalisation
 
 
 class Delivered(NamedTuple):
@@ -34,13 +39,20 @@ def share(placement: Placement, gpus: list[Any], size: int) -> tuple[Indices, li
 
 
 class Delivery:
-    """`gpus` are those that run the transform."""
+    """`gpus` are those that run the transform. `normalisations` has the fields that the host leaves as uint8."""
 
     def __init__(
-        self, work: HostWork, placement: Placement, gpus: list[Any], agreement: Agreement, filling: Filling
+        self,
+        work: HostWork,
+        placement: Placement,
+        gpus: list[Any],
+        agreement: Agreement,
+        filling: Filling,
+        normalisations: Mapping[str, Normalisation],
     ) -> None:
         self.work, self._placement, self._gpus, self._meter = work, placement, gpus, work.runtime.meter
         self._agreement, self._filling, self.uniformity = agreement, filling, Uniformity(work, agreement)
+        self._normalisations = normalisations
         self._lanes = Workers(max(1, len(gpus)), "jax_loader lane")
 
     def plan(self, place: Place) -> Part:
@@ -66,7 +78,7 @@ class Delivery:
             if self.work.runtime.workers.closed:
                 raise CancelledError
             with self._meter.timing("deliver", rows):
-                batch = self._assembled(pieces, plan.size)
+                batch = self._normalised(self._assembled(pieces, plan.size), pieces, plan.size)
         bad = made[0].bad
         for own in made[1:]:
             bad += own.bad
@@ -81,6 +93,13 @@ class Delivery:
         batch = deliver(self._filled([Piece(rows, arrays) for rows, arrays, _ in split], size), size, self._placement)
         held, names = self._placement.share(size)[0], dict.fromkeys(name for *_, kept in split for name in kept)
         return batch | {name: on_host(pieces, name, held) for name in names}
+
+    def _normalised(self, batch: dict[str, Any], pieces: list[Piece], size: int) -> dict[str, Any]:
+        if not self._normalisations:
+            return batch
+        rows = np.concatenate([rows for rows, _ in pieces])
+        real = rows if len(rows) < len(self._placement.share(size)[0]) else None
+        return batch | {name: normalised(batch[name], how, real) for name, how in self._normalisations.items()}
 
     def _filled(self, pieces: list[Piece], size: int) -> list[Piece]:
         return self._filling.filled(pieces, self._placement.share(size)[0]) if self.work.settings.marks_rows else pieces

@@ -16,8 +16,8 @@ from jax_loader._loader.settings import ORIGIN_TAKEN, VALID_TAKEN, Settings
 from jax_loader._plan.batches import BatchPlan
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime
-from jax_loader._transform.stage import TransformStage
-from jax_loader._transform.tracing import Graph
+from jax_loader._transform.compiling import executor_for
+from jax_loader._transform.graph import Graph
 
 
 class Part(NamedTuple):
@@ -57,16 +57,16 @@ class ThreadExecutor:
     ) -> None:
         self._settings, self.runtime = settings, runtime
         runtime.tried = set() if settings.deterministic else None
-        self._stage = TransformStage(graph, capacities, runtime.workers, settings.host_fields) if graph else None
+        self._transform = executor_for(graph, capacities, runtime, settings.host_fields) if graph else None
 
     def wanted(self, source: int) -> Wanted:
         """The fields that it reads from the root, which is 0, or from a co-source."""
-        return self._stage.wanted(source) if self._stage else None
+        return self._transform.wanted(source) if self._transform else None
 
     def pieces(self, part: Part) -> list[Piece]:
         if self.runtime.workers.closed:
             raise CancelledError
-        if self._stage is None:
+        if self._transform is None:
             found = part.sources[0].read(None)
             host = [name for name in self._settings.host if name in found or name in self._settings.host_fields]
             pieces = [Piece(part.rows, to_batch(found, host))]
@@ -74,7 +74,7 @@ class ThreadExecutor:
             columns = self.inputs(part)
             with self.runtime.meter.timing("transform", len(part.rows)):
                 position = int(part.plan.positions(part.rows[:1])[0])
-                runs = self._stage.run(part.gpu, columns, part.plan.seed, position, len(part.rows))
+                runs = self._transform.run(part.gpu, columns, part.plan.seed, position, len(part.rows))
             pieces = [Piece(part.rows[rows], arrays) for rows, arrays in runs]
         for rows, arrays in pieces if "origin" in self._settings.host else ():
             if "origin" in arrays:
@@ -91,6 +91,6 @@ class ThreadExecutor:
         return [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
 
     def close(self, wait: float = 0) -> None:
-        if self._stage:
-            self._stage.close()
+        if self._transform:
+            self._transform.close()
         self.runtime.close(wait)

@@ -1,5 +1,6 @@
 """`jax_transform`: users' JAX code on the delivered batch."""
 
+import contextvars
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,10 +9,14 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jax_loader._base.nesting import flatten, under_any, unflatten
+from jax_loader._loader.settings import Settings
 from jax_loader._plan.layout import Placement
 from jax_loader._state.keys import Words, fold, jax_key, named_key, split_words
 
 Batch = dict[str, Any]  # Of `jax.Array`, but for nested dicts and fields that stay on the host.
+# While a `jax_transform` is traced: the length of the runs of one record's copies, and the batch size. The user's
+# function stands between the loader and `vision.mixup`, so they cannot be passed.
+copies_and_batch_size = contextvars.ContextVar("copies_and_batch_size", default=(1, 0))
 
 
 def batch_key(seed: Words, epoch: Words, offset: Words) -> Words:
@@ -22,8 +27,10 @@ def batch_key(seed: Words, epoch: Words, offset: Words) -> Words:
 class JaxTransform:
     """Runs on the caller's thread: on several hosts it is a collective, whose order must be the same everywhere."""
 
-    def __init__(self, fn: Callable[[Batch, jax.Array], Batch], placement: Placement, nested: bool) -> None:
-        self._fn, self._placement, self._nested = fn, placement, nested
+    def __init__(self, fn: Callable[[Batch, jax.Array], Batch], placement: Placement, settings: Settings) -> None:
+        self._fn, self._placement, self._nested = fn, placement, settings.nested
+        facts = settings.root.facts()
+        self._runs = facts.run if facts.repeats else 1, settings.batch_size
         self._jitted = jax.jit(self.traced)
         mesh = getattr(placement.default, "mesh", None)
         self._explicit = mesh if mesh is not None and AxisType.Explicit in mesh.axis_types else None
@@ -46,7 +53,11 @@ class JaxTransform:
             return jax.sharding.auto_axes(self._checked, out_sharding=specs)(batch, key)
 
     def _checked(self, batch: Batch, key: Any) -> Batch:
-        result = self._fn(unflatten(batch) if self._nested else dict(batch), jax_key((key[0], key[1])))
+        token = copies_and_batch_size.set(self._runs)
+        try:
+            result = self._fn(unflatten(batch) if self._nested else dict(batch), jax_key((key[0], key[1])))
+        finally:
+            copies_and_batch_size.reset(token)
         if not isinstance(result, Mapping):
             raise TypeError(f"jax_transform must return a dict of fields, not a {type(result).__name__}")
         return {name: jax.numpy.asarray(value) for name, value in flatten(result).items()}

@@ -14,20 +14,31 @@ from jax_loader._plan.batches import Batching
 from jax_loader._plan.graph import walk
 from jax_loader._plan.node import Node
 from jax_loader._plan.probe import fields_of
-from jax_loader._transform.tracing import Graph, trace
+from jax_loader._transform.compiling import compile_transform
+from jax_loader._transform.graph import Graph
 
 
 def traced_transform(settings: Settings, *, on_gpu: bool, fields: Mapping[str, Kind] | None = None) -> Graph | None:
+    """A worker gives the root's `fields`. The training process has already tried the transform."""
     if settings.transform is None:
         return None
-    root, options = settings.root, {"hardware_decoding": settings.hardware_decoding, "nested": settings.nested}
-    graph = trace(settings.transform, fields := fields or fields_of(root), on_gpu=on_gpu, source=root, **options)
+    try_it, fields = settings.deterministic and fields is None, fields or fields_of(settings.root)
+    graph = compile_transform(
+        settings.transform,
+        fields,
+        settings.root,
+        on_gpu=on_gpu,
+        hardware_decoding=settings.hardware_decoding,
+        nested=settings.nested,
+        deterministic=try_it,
+        as_bytes=settings.normalises_on_device,
+    )
     given = [name for name in settings.host_fields if any(are_related(name, field) for field in fields)]
     if unknown := [name for name in settings.host_fields if name not in given and not under_any(graph.names, [name])]:
         raise FieldError(
             f"host: there is no field {unknown[0]!r}. The fields are {list(dict.fromkeys([*fields, *graph.names]))}"
         )
-    return graph.passing(given)
+    return graph.keeping(settings.host_fields, given)
 
 
 def batching_of(settings: Settings, graph: Graph | None) -> Batching:

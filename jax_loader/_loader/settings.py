@@ -40,6 +40,7 @@ class Settings:
     transform_on: str = "device"
     round_floats: bool = False
     ends_epochs: bool = False  # No `last_batch` was named: steps fill, and a loop over an epoch ends on a short batch.
+    normalises_on_device: bool = False  # The loader sets it for its host work, once it knows its devices.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))

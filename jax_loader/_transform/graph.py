@@ -100,20 +100,16 @@ class Graph:
     pipeline: Any = None  # Never run. Its operators hold only weak references to it.
     routine: Any = None  # A dynamic transform, which makes every field that is not `passed`.
 
-    def passing(self, names: Sequence[str]) -> Graph:
-        """The graph for a loader that keeps these fields on the host. The root's pass through, unless it makes them."""
-        passed = {name: Feed(0, name) for name in names if name not in self.names}
-        kept = under_any(self.normalisations, names)
+    def keeping(self, host: Sequence[str], of_root: Sequence[str]) -> Graph:
+        """The graph for a loader with these fields on the `host`. Those `of_root` pass through, or it makes them."""
+        passed = {name: Feed(0, name) for name in of_root if name not in self.names}
+        kept = under_any(self.normalisations, host)
         return dataclasses.replace(
             self,
             names=(*passed, *self.names),
             passed=passed | self.passed,
             normalisations={name: it for name, it in self.normalisations.items() if name not in kept},
         )
-
-    @property
-    def finishes(self) -> dict[str, HostField]:
-        return self.on_host
 
     @property
     def threaded(self) -> bool:

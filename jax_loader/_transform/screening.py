@@ -18,9 +18,10 @@ from jax_loader._images.many_headers import plain_jpeg_headers
 from jax_loader._images.recoding import for_decoder
 from jax_loader._native.library import is_built
 from jax_loader._transform.dali import fn
+from jax_loader._transform.graph import Graph
 from jax_loader._transform.runner import Runner
 from jax_loader._transform.tensors import Files, as_files
-from jax_loader._transform.tracing import Graph, trace
+from jax_loader._transform.tracing import trace
 
 PREPARED_ON_ONE_THREAD = 31  # Rows in a run of an image decoder.
 _SPEECH_RATE = 16000

@@ -14,15 +14,7 @@ from jax_loader._transform.dali import dali
 from jax_loader._transform.graph import Graph, HardwareDecoding, Transform
 from jax_loader._transform.pipeline_defs import REWRITE, definition_of
 from jax_loader._transform.presets import Preset
-from jax_loader._transform.recording import (  # noqa: F401
-    Fields,
-    Recording,
-    co_source,
-    decoder_device,
-    field_kind,
-    prepared,
-    unconverted,
-)
+from jax_loader._transform.recording import Fields, Recording, co_source, unconverted  # noqa: F401
 
 
 def trace(
@@ -35,8 +27,6 @@ def trace(
     nested: bool = False,
 ) -> Graph:
     keying.check_keying_works()
-    if hasattr(transform, "graph"):
-        return transform.graph(source, on_gpu=on_gpu, hardware_decoding=bool(hardware_decoding), deterministic=True)
     recording, results = Recording(on_gpu), []
     fast = transform.on_cpu() if isinstance(transform, Preset) and not on_gpu else None
     definition = definition_of(fast or transform)

@@ -1,3 +1,6 @@
+import itertools
+import random
+
 import numpy as np
 import pytest
 from nvidia.dali import fn, types
@@ -97,3 +100,29 @@ def test_a_cpu_output_reaches_jax_without_a_copy(monkeypatch):
 def test_mistakes(source, transform, error, message):
     with pytest.raises(error, match=message):
         first_batch(source, transform)
+
+
+CALLS = itertools.count()
+IMPURE = {
+    "another 'x' when it was made a second time": lambda x: np.array(x + np.random.rand()),
+    "draws from a global random generator": lambda x: np.array(x + (random.random() < 1e-9)),
+    "another 'x'": lambda x: np.array(x + next(CALLS)),
+}
+
+
+def with_python(function, **options):
+    return lambda s: {"x": fn.python_function(s["x"], function=function, **options)}
+
+
+@pytest.mark.parametrize("message", IMPURE)
+def test_python_that_does_not_repeat_is_refused_at_first_use(message):
+    with pytest.raises(ValueError, match=rf"fn\.python_function .*{message}.*random_map.*deterministic=False"):
+        numbers(4).compiled(2, transform=with_python(IMPURE[message])).init()
+    assert first_batch(numbers(4), with_python(IMPURE[message]), deterministic=False)["x"].shape == (4,)
+
+
+def test_python_may_take_whole_batches_but_not_mix_their_rows():
+    doubled = with_python(lambda rows: [np.array(2 * row) for row in rows], batch_processing=True)
+    assert first_batch(numbers(3), doubled)["x"].tolist() == [0, 2, 4]
+    with pytest.raises(ValueError, match="alone than beside a second row"):
+        first_batch(numbers(3), with_python(lambda rows: rows[::-1], batch_processing=True))

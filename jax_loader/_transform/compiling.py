@@ -2,15 +2,12 @@
 
 import contextlib
 import dataclasses
-import types
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from jax_loader._base.columns import Columns, Kind
-from jax_loader._base.meter import Meter
 from jax_loader._base.reporting import warn
 from jax_loader._plan.node import Node
 from jax_loader._plan.scope import Runtime
@@ -47,8 +44,8 @@ def compile_transform(
         deterministic: Whether to try the Python code in the transform, and refuse it if it does not repeat.
         as_bytes: Whether the host leaves the presets' pixels as uint8, for the loader to normalise on the device.
     """
-    keying.check_keying_works()
     if isinstance(transform, Dynamic):
+        keying.check_keying_works()
         if on_gpu and hardware_decoding == "exact":
             warn("jl.dynamic cannot use the hardware JPEG decoder exactly, so it decodes with CUDA alone")
         shared = hardware_decoding is True
@@ -82,8 +79,3 @@ def _try_python_operators(graph: Graph, source: Node, *, on_gpu: bool, elastic: 
 
         trial = Trial(f"The transform's {graph.python_operators[0]}", sources, call, runtime)
         trial.check_repeats(trial.good_rows(), together=elastic)
-
-
-def TransformStage(graph: Graph, capacities: Capacities, workers: Any, host: Sequence[str] = ()) -> Executor:
-    runtime: Any = types.SimpleNamespace(workers=workers, meter=Meter())
-    return executor_for(graph, capacities, runtime, host)

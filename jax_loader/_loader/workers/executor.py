@@ -34,7 +34,7 @@ from jax_loader._plan.scope import Runtime
 from jax_loader._plan.stage import Staged
 from jax_loader._plan.user_code import origin_of, record_error
 from jax_loader._state.cursor import Place
-from jax_loader._transform.tracing import Graph
+from jax_loader._transform.graph import Graph
 
 T = TypeVar("T")
 _FAN_OUT = 16  # The rows of a lost worker are tried again in this many tasks, to find a row that is to blame.

@@ -13,6 +13,7 @@ from jax_loader._base.checks import one_of, whole_number
 from jax_loader._base.columns import Record, kind_of
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.processes import usable_cores
+from jax_loader._cache.facts import describe
 from jax_loader._cache.freshness import Freshness
 from jax_loader._cache.manifest import Manifest, difference, recipe_of, sample, summarise
 from jax_loader._cache.memory import InMemory
@@ -71,10 +72,12 @@ def cached(node: Node, request: Request) -> Node:
         raise ValueError("cache cannot write an endless source. Give it an end with .take(n)")
     if node.length() == 0:
         raise ValueError("This source is empty, so there is nothing to cache")
+    if request.on_error == "skip":
+        node.facts().refuse_to_break_runs('cache(on_error="skip")', "Cache first")
     if request.folder is None:
         return _in_memory(node, request)
     listing = _write(node, Path(request.folder).expanduser(), request)
-    return node if request.shard else Cached(CacheReader(listing.finished()))
+    return node if request.shard else Cached(CacheReader(listing.finished()), node)
 
 
 def _in_memory(node: Node, request: Request) -> Node:
@@ -100,6 +103,7 @@ def _write(node: Node, folder: Path, request: Request) -> Listing:
         None if classes is None else list(classes),
         node.length() if node.indexed else None,
         request.shard_records or _records_in_a_shard(samples, images, request.sides),
+        describe(node),
     )
 
     def staleness(found: Manifest) -> str | None:

@@ -101,11 +101,14 @@ class Freshness:
             shards = Shards(self._node, Scope(runtime), listing.manifest)
             for at, header in enumerate(listing.headers):
                 row, end = reader.bounds[at : at + 2].tolist()
-                for rows, columns in shards.chunks(header["number"]):
+                for rows, columns, marks in shards.chunks(header["number"]):
                     if row + len(rows) > end:
                         return "the source gives another number of records"
+                    own = np.arange(row, row := row + len(rows))
+                    if any(_differing({name: it[own] for name, it in reader.marks.items()}, dict(marks), len(rows))):
+                        return "the source's episodes or sequences have changed"
                     try:
-                        stored = reader.read(np.arange(row, row := row + len(rows)), None)
+                        stored = reader.read(own, None)
                     except BadRecord:
                         return f"{listing.files.names[at]} is damaged"
                     if field := next(iter(_differing(stored, columns, len(rows))), None):

@@ -38,6 +38,7 @@ class Manifest:
     classes: list[str] | None
     records: int | None  # Of the source. `None` for a stream, whose last shard says that it is the last.
     shard_records: int
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # As `describe` gives them.
     stamp: str = ""  # A digest of where the source's files were, and of when they changed.
     content: str | None = None  # A digest of their bytes.
     stamps: dict[str, str] = dataclasses.field(default_factory=dict)  # Format 1's, as `released_stamps` gives them.
@@ -47,7 +48,7 @@ class Manifest:
     def id(self) -> str:
         """Each shard holds it, so one from another cache cannot slip in."""
         exact = [sample and {name: summary[0] for name, summary in sample.items()} for sample in self.samples]
-        later = [self.classes, self.content] if self.format_version > 1 else []
+        later = [self.classes, self.facts, self.content] if self.format_version > 1 else []
         return fingerprint(json.dumps([self.recipe, exact, self.records, self.shard_records, *later], sort_keys=True))
 
     @property
@@ -132,6 +133,9 @@ def difference(old: Manifest, new: Manifest) -> str | None:
             return subject if subject.endswith("changed") else f"{subject} {then!r} then, and {now!r} now"
     if old.classes != new.classes:
         return "the classes have changed"
+    for fact in old.facts:
+        if json.dumps(old.facts[fact], sort_keys=True) != json.dumps(new.facts.get(fact), sort_keys=True):
+            return f"what the source declares of its rows has changed ({fact})"
     if old.records != new.records or len(old.samples) != len(new.samples):
         return "the source gives another number of records"
     for then, now in zip(old.samples, new.samples, strict=True):

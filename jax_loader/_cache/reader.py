@@ -16,12 +16,15 @@ from numpy.typing import NDArray
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, empty_aligned
 from jax_loader._base.errors import BadRecord, LoaderError, Origin
 from jax_loader._base.threads import run_io
+from jax_loader._cache.facts import POSITIONS, UNITS, Marks, describe, describe_format_1, marks_of, restored
 from jax_loader._cache.manifest import MANIFEST, Manifest, parse_manifest
 from jax_loader._cache.shard import HEADER, ORIGINS, checksums_of, decode_origins, field_of, opened, shard_name, widened
 from jax_loader._cache.values import ABSENT, BYTES, Form, rebuild
 from jax_loader._fingerprint.data import Unsampled
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._plan.facts import Facts
+from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Identity, digest
@@ -121,7 +124,7 @@ class CacheReader(FileReader):
         self._sources = [header["sources"] for header in headers]
         self.bounds = bounds_of(header["records"] for header in headers)
         self._layouts = layouts_of(headers)
-        self._members = {field_of(member): member for member in self._layouts if member != ORIGINS}
+        self._members = {field_of(member): member for member in self._layouts if not member.startswith("@")}
         self._widths = {member: layout.widths for member, layout in self._layouts.items()}
         self._kinds: dict[str, Kind] = {
             field: next(filter(None, (form.kind for form in self._layouts[member].forms)), "object")
@@ -135,6 +138,11 @@ class CacheReader(FileReader):
 
     def _depends_on(self) -> tuple[Any, ...]:
         return (Unsampled(self.files),)  # Origins differ between two caches of the same records.
+
+    @property
+    def marks(self) -> Marks:
+        kept = (member for member in (UNITS, POSITIONS) if member in self._layouts)
+        return {it: self._index[f"{it}.values"].view(self._layouts[it].forms[0].dtype)[:, 0] for it in kept}
 
     def identity(self) -> Identity:
         sizes = {field: self._layouts[member].size for field, member in self._members.items()}
@@ -209,9 +217,21 @@ class CacheReader(FileReader):
 
 
 class Cached(Leaf):
-    """Its rows name the records that they were made from."""
+    """Its rows name the records that they were made from, and have their source's facts."""
 
     reader: CacheReader
+
+    def __init__(self, reader: CacheReader, source: Node | None = None) -> None:
+        """Format 1 kept no facts, so they come from its `source`, if that is at hand."""
+        super().__init__(reader)
+        self._described, self._marks = reader.manifest.facts, None
+        if reader.manifest.format_version == 1 and source:
+            self._described, self._marks = describe(source), {} if reader.skipped else marks_of(source, skips=False)
+        elif reader.manifest.format_version == 1:
+            self._described = describe_format_1(reader.manifest.recipe)
+
+    def facts(self) -> Facts:
+        return restored(super().facts(), self, self._described, self._marks or self.reader.marks)
 
     def origin(self, scope: Scope, index: int) -> Origin:
         return self.reader.origins(index, scope.path)  # type: ignore[return-value]  # Packed: a list.

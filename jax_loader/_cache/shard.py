@@ -9,7 +9,7 @@ import tempfile
 import urllib.parse
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -106,8 +106,8 @@ class ShardWriter(contextlib.ExitStack):
         self._path = path
         self._spools: dict[str, _Spool] = {}
 
-    def add(self, columns: Columns, origins: list[str]) -> None:
-        members = {member_of(field): column for field, column in columns.items()} | {ORIGINS: origins}
+    def add(self, columns: Columns, origins: list[str], marks: Mapping[str, Column]) -> None:
+        members = {member_of(field): column for field, column in columns.items()} | {ORIGINS: origins, **marks}
         for member in members:
             if member not in self._spools:
                 file = self.enter_context(tempfile.TemporaryFile(dir=self._path.parent, prefix="."))  # noqa: SIM115

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import re
@@ -15,6 +16,7 @@ import filelock
 from jax_loader._base.columns import Columns, kind_of
 from jax_loader._base.errors import BadRecord, LoaderError, RecordError, isolate_bad_rows
 from jax_loader._base.reporting import progress_bar, warn
+from jax_loader._cache.facts import Marks, marks_of
 from jax_loader._cache.manifest import MANIFEST, Manifest, parse_manifest
 from jax_loader._cache.reader import SHARD, read_header
 from jax_loader._cache.shard import ShardWriter, encode_origins, shard_name
@@ -124,21 +126,28 @@ class Shards:
     def ended(self) -> bool:
         return bool(self._cursor.epoch)
 
-    def chunks(self, number: int) -> Iterator[tuple[Rows, Columns]]:
+    @functools.cached_property
+    def _marks(self) -> Marks:
+        skips = self.manifest.recipe["on_error"] == "skip"
+        return marks_of(self.node, skips=skips) if self.manifest.format_version > 1 else {}
+
+    def chunks(self, number: int) -> Iterator[tuple[Rows, Columns, Marks]]:
         size, self.passed = self.manifest.shard_records, 0
         cursor = self.node.start(self.scope) if self.ended else self._cursor
         self._cursor = self.node.skip(self.scope, cursor, number * size - cursor.offset)
         while self.passed < size and not self.ended:
             count = min(size - self.passed, max(64, min(4096, size // _CHUNKS_IN_A_SHARD)))
             span, self._cursor = self.node.take(self.scope, self._cursor, count)
-            for rows, columns in self._readable(span.whole()):
-                yield rows, self._with_smaller_images(rows, columns)
+            first, whole = number * size + self.passed, span.whole()
+            for own, columns in self._readable(whole):
+                marks = {member: values[first:][own] for member, values in self._marks.items()}
+                yield (rows := whole.pick(own)), self._with_smaller_images(rows, columns), marks
             self.passed += span.size
 
-    def _readable(self, rows: Rows) -> Iterator[tuple[Rows, Columns]]:
+    def _readable(self, rows: Rows) -> Iterator[tuple[slice, Columns]]:
         for own, result in isolate_bad_rows(lambda own: rows.pick(own).read(None), len(rows), (RecordError,)):
             if not isinstance(result, Exception):
-                yield rows.pick(own), result
+                yield own, result
             elif self.manifest.recipe["on_error"] == "skip":
                 warn(f"Left a bad record out of the cache. {result}")
             else:
@@ -204,10 +213,10 @@ class Writer:
             if path.exists():
                 return
             sources: dict[str, int] = {}
-            for rows, columns in self.shards.chunks(number):
+            for rows, columns, marks in self.shards.chunks(number):
                 origins = [encode_origins(origin, sources) for origin in rows.origins()]
                 with writing_to(self.folder):
-                    shard.add(columns, origins)
+                    shard.add(columns, origins, marks)
                 bar.update(len(rows))
             bar.update(skipped := self.shards.passed - shard.rows)
             header = {"cache": self.shards.manifest.id, "source": self.source, "number": number}

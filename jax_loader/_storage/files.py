@@ -23,7 +23,7 @@ from jax_loader._fingerprint.data import Files
 from jax_loader._fingerprint.hashing import fingerprint
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import Strings, coalesce, decode
-from jax_loader._storage.local import change_times
+from jax_loader._storage.local import LocalStore
 from jax_loader._storage.memory_maps import Ranges, open_files
 from jax_loader._storage.store import Data, File, Store, changed
 
@@ -69,9 +69,11 @@ class FileSet(Files):
         return self.files(np.array([number]))[0]
 
     def files(self, numbers: Indices) -> list[File]:
+        return list(map(File, self._paths(numbers), self.sizes[numbers].tolist(), self.stamps[numbers].tolist()))
+
+    def _paths(self, numbers: Indices) -> list[bytes]:
         top = os.path.join(self.root, b"")
-        paths = [name if name[:1] == b"/" or not top else top + name for name in self.names.take_bytes(numbers)]
-        return list(map(File, paths, self.sizes[numbers].tolist(), self.stamps[numbers].tolist()))
+        return [name if name[:1] == b"/" or not top else top + name for name in self.names.take_bytes(numbers)]
 
     @functools.cached_property
     def _every_file(self) -> list[File]:
@@ -108,14 +110,17 @@ class FileSet(Files):
         return fingerprint(*self._digests)
 
     def stamps_digest(self) -> str:
-        return fingerprint(self.place, self.stamps, self.change_times)
+        return fingerprint(self.place, self.stamps, self._change_times(as_listed=False))
 
     @functools.cached_property
     def change_times(self) -> Indices:
         """Unlike a modification time, no program can set these. They are 0 in object stores, whose stamps suffice."""
-        if not self.local:
+        return self._change_times(as_listed=True)
+
+    def _change_times(self, *, as_listed: bool) -> Indices:
+        if not isinstance(self.store, LocalStore):
             return self.sizes * 0
-        own = change_times(self.root, self.names.take_bytes(np.arange(len(self))))
+        own = self.store.change_times(self._paths(np.arange(len(self))), as_listed=as_listed)
         return own if self.partners is None else np.maximum(own, self.partners.change_times)
 
     def sample(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import itertools
 import os
 import stat
@@ -23,6 +24,7 @@ from jax_loader._storage.store import ABSENT, FOLDER, Data, File, changed, is_sy
 
 T = TypeVar("T")
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_REMEMBERED = 1 << 15
 _TICK = 0.01  # Seconds. The clock that stamps files advances at least this often.
 
 
@@ -31,11 +33,26 @@ class LocalStore:
 
     local = True
 
+    def __init__(self) -> None:
+        self._change_times: dict[bytes, int] = {}  # Of the first files that it looked at, to spare a second `stat`.
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return LocalStore, ()
+
     def shown(self, path: bytes) -> str:
         return decode(path)
 
     def look(self, paths: Sequence[bytes]) -> list[File]:
-        return run_io(_look, paths)
+        has_room = len(self._change_times) + len(paths) <= _REMEMBERED
+        return run_io(functools.partial(_look, self._change_times if has_room else None), paths)
+
+    def change_times(self, paths: Sequence[bytes], *, as_listed: bool) -> Indices:
+        """Each file's `ctime`. It returns once the clock has passed them all, so a later change gives another."""
+        known = list(map(self._change_times.get, paths)) if as_listed else [None]
+        times = np.array(run_io(_change_time, paths) if None in known else known, np.int64)
+        if abs(age := time.time() - times.max(initial=0) / 1e9) < _TICK:
+            time.sleep(_TICK - age)
+        return times
 
     def walk(self, folder: bytes, enter: Callable[[bytes], bool], keep: Callable[[bytes], bool]) -> Iterator[File]:
         # A link to a folder on the way here, or above the top, is a loop.
@@ -72,15 +89,6 @@ class LocalStore:
                 file.write(data)
         except OSError as error:
             raise LoaderError(f"Cannot write {decode(path)}: {error.strerror}") from error
-
-
-def change_times(root: bytes, names: Sequence[bytes]) -> Indices:
-    """Each file's `ctime`. It returns only once the clock has passed them all, so any later change gives another."""
-    top = os.path.join(root, b"")
-    times = np.array(run_io(_change_time, [name if name[:1] == b"/" else top + name for name in names]), np.int64)
-    if abs(age := time.time() - times.max(initial=0) / 1e9) < _TICK:
-        time.sleep(_TICK - age)
-    return times
 
 
 def _change_time(path: bytes) -> int:
@@ -133,7 +141,7 @@ def _copy(file: File, start: int, view: memoryview) -> None:
         raise OSError(errno.EIO, "The read came back short")
 
 
-def _look(path: bytes) -> File:
+def _look(change_times: dict[bytes, int] | None, path: bytes) -> File:
     try:
         found = os.stat(path)
     except ValueError:  # A NUL in the name.
@@ -145,6 +153,8 @@ def _look(path: bytes) -> File:
             raise
         found = retrying(lambda: os.stat(path), f"Looking at {decode(path)}")
     if stat.S_ISREG(found.st_mode):
+        if change_times is not None:
+            change_times[path] = found.st_ctime_ns
         return File(path, found.st_size, found.st_mtime_ns)
     return File(path, FOLDER if stat.S_ISDIR(found.st_mode) else ABSENT, 0)
 

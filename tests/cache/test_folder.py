@@ -225,3 +225,22 @@ def test_min_side_bounds_the_shorter_side_and_enlarges_nothing(tmp_path, kind):
             source.cache(tmp_path / "cache", **other)
     with pytest.raises(TypeError, match="not both"):
         source.cache(tmp_path / "both", min_side=4, max_side=8)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bfloat16", "datetime64[s]", "bytes", "text"])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_flipped_bit_is_a_bad_record(dtype, ragged, tmp_path):
+    def value(at):
+        text = f"record {at:03}" + "." * at * ragged
+        return {"bytes": text.encode(), "text": text}.get(dtype) or np.arange(at, 2 * at if ragged else at + 9).astype(
+            dtype
+        )
+
+    source = jl.from_sequence([{"x": value(at)} for at in range(20, 40)])
+    assert len(list(source.cache(tmp_path, shard_records=15))) == 20
+    data, sought = bytearray((file := tmp_path / "shard-00001.npz").read_bytes()), value(37)
+    data[data.index(sought.encode() if dtype == "text" else sought if dtype == "bytes" else sought.tobytes())] ^= 1
+    file.write_bytes(data)
+    assert np.array_equal(jl.read_cache(tmp_path)[16]["x"], value(36))
+    with pytest.raises(jl.RecordError, match=r"record 17.*shard-00001.npz is damaged"):
+        list(source.cache(tmp_path))

@@ -71,6 +71,6 @@ def test_a_damaged_pass_is_made_again(lines, tmp_path):
 
 
 def test_a_pass_over_files_alone_needs_no_version(lines, monkeypatch):
-    assert len(jl.read_text(lines).group("text", 7)) == 490
+    assert len(jl.read_text(lines).group("text", 7, remainder="drop")) == 490
     monkeypatch.setattr(TextReader, "read", None)
-    assert len(jl.read_text(lines).group("text", 7)) == 490
+    assert len(jl.read_text(lines).group("text", 7, remainder="drop")) == 490

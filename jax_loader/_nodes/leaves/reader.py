@@ -90,6 +90,10 @@ class Reader(abc.ABC):
         """A reader of the same records for `explode`, which may give `Frames` in place of lists under these names."""
         return self
 
+    def _with_lazy_rows(self) -> Reader:
+        """A reader of the same records for `patches`, which may give a `LazyRow` in place of a large array."""
+        return self
+
     def _with_views(self) -> Reader:
         """A reader of the same records for a transform, which gives `ByteRanges` for columns where it can."""
         return self

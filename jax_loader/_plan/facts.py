@@ -60,6 +60,7 @@ class Facts:
         starts: Gives the first row of each sequence, within which neighbours follow each other. Or else it is text:
             the step that took the rows out of sequence.
         run: Each run of so many rows, from an epoch's start, must stay together.
+        copies: Each run of so many rows may be copies of one row. It divides `run`.
         splits: How many splits the rows have been through.
         classes: The names of the labels.
         fields: What is known of single fields, by name.
@@ -74,6 +75,7 @@ class Facts:
     repeats: bool = False
     starts: Callable[[], Indices] | str = dataclasses.field(default=lambda: np.zeros(1, np.int64))
     run: int = 1
+    copies: int = 1
     splits: int = 0
     classes: tuple[str, ...] | None = None
     fields: Mapping[str, FieldFacts] = dataclasses.field(default_factory=dict)
@@ -133,6 +135,7 @@ def common_facts(children: Iterable[Facts]) -> Facts:
         overlap=next((child.overlap for child in children if child.overlap), ""),
         repeats=any(child.repeats for child in children),
         run=int(np.lcm.reduce([child.run for child in children])),
+        copies=int(np.lcm.reduce([child.copies for child in children])),
         splits=sum(child.splits for child in children),
         classes=classes.pop() if len(classes) == 1 else None,
         fields=fields,

@@ -83,6 +83,7 @@ class _Child:
         self._process = context.Process(target=_main, args=(target, work, theirs))
         self._process.start()
         theirs.close()
+        self._groups = {self._process.pid or 0}
 
     def ask(self, seconds: float) -> Any:
         self._signal(signal.SIGCONT)
@@ -91,6 +92,7 @@ class _Child:
             answer = self._pipe.recv()
         except EOFError:
             raise RuntimeError(_FAILED) from None
+        self._find_groups()
         self._signal(signal.SIGSTOP)
         if isinstance(answer, NotRun):
             raise answer
@@ -106,8 +108,18 @@ class _Child:
         return time.perf_counter() - began
 
     def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid or 0, number)
+        for group in self._groups:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
+
+    def _find_groups(self) -> None:
+        """Our workers have process groups of their own, and must not work on while a peer is timed."""
+        own = self._process.pid or 0
+        self._groups = {own}
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ())):
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == own:
+                    self._groups.add(os.getpgid(pid))
 
     def __enter__(self) -> _Child:
         return self

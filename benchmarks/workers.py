@@ -25,6 +25,7 @@ from benchmarks import dali, shards
 from benchmarks.harness import Setting, alone
 from benchmarks.image_peers import crop_and_flip, with_pillow
 from benchmarks.results import Figure, Result, ratio
+from benchmarks.stuck_workers import stuck_workers
 from benchmarks.work import BATCH, SIDE, THREADS, delivered, listing, stepped
 from jax_loader._base.ray_cluster import LOOPBACK, offline
 
@@ -217,4 +218,4 @@ def worker_kills(at: Setting) -> Result:
     return Result(figures)
 
 
-SUITES = {suite.__name__: suite for suite in (heavy_python, ray_photos, worker_kills)}
+SUITES = {suite.__name__: suite for suite in (heavy_python, ray_photos, worker_kills, stuck_workers)}

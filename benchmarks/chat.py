@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import time
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -59,11 +58,11 @@ def _theirs(tokenizer: Any, record: dict[str, Any]) -> dict[str, np.ndarray]:
 def _differences(folder: Path, model: str) -> list[Figure]:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    warnings.filterwarnings("ignore", "The chat template leaves out")
     mock.patch("transformers.utils.chat_template_utils.datetime", now=lambda: chats.DATE).start()
     automatic = AutoTokenizer.from_pretrained(files := chats.model_folder(model))
     counts: Counter[str] = Counter()
-    for given, reference in (automatic, automatic), (files, PreTrainedTokenizerFast.from_pretrained(files)):
+    exact = f"{files}/tokenizer.json", PreTrainedTokenizerFast.from_pretrained(files)
+    for given, reference in exact, (automatic, automatic), (files, automatic):
         theirs, ours = [_theirs(reference, record) for record in conversations(folder)], chats.rendered(folder, given)
         for name in theirs[0]:
             counts[name] += sum(not np.array_equal(a[name], b[name]) for a, b in zip(ours, theirs, strict=True))

@@ -1,6 +1,7 @@
 """Tokenizers and conversations that the tests and the benchmarks of `chat` share."""
 
 import datetime
+import itertools
 import json
 
 import numpy as np
@@ -22,6 +23,7 @@ FILES = (
     ("v1_dpo_demo.jsonl", "rejected_messages"),
 )
 DATE = datetime.date(2026, 1, 2)
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
 def model_folder(name):
@@ -42,10 +44,9 @@ def folder_or_skip(name):
 
 
 def rendered(folder, tokenizer, **options):
-    """Every conversation of the sample data, as a record."""
-    sources = (
-        jl.read_manifest(folder / name).chat(tokenizer, field=field, date=DATE, **options) for name, field in FILES
-    )
+    """Every conversation of the sample data, as a record. Most of the models' templates know nothing of tools."""
+    options |= {"date": DATE, "allow_dropped": ["tools", "tool_results"]}
+    sources = (jl.read_manifest(folder / name).chat(tokenizer, field=field, **options) for name, field in FILES)
     return [record for source in sources for record in source]
 
 
@@ -80,6 +81,52 @@ def write_tokenizer(folder, template, special=("<s>", "<turn>", "<end>"), *, met
         json.dumps({"bos_token": {"content": "<s>"}, "chat_template": template})
     )
     return list(vocabulary)
+
+
+def write_byte_model(folder, template, special, **config):
+    """A model's folder, with a token for each byte and for each of `special`, whose last is the EOS."""
+    printable = [code for code in range(256) if chr(code).isprintable() and code != 32]
+    others = (chr(256 + at) for at in itertools.count())
+    vocabulary = {chr(code) if code in printable else next(others): code for code in range(256)}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
+    settings = {
+        "version": "1.0",
+        "added_tokens": [{"id": at, "content": token, **flags} for at, token in enumerate(special, 256)],
+        "pre_tokenizer": BYTE_LEVEL,
+        "decoder": BYTE_LEVEL,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(settings))
+    config = {"chat_template": template, "eos_token": special[-1], **config}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def spelled(tokens, special):
+    """The text of a byte model's tokens."""
+    return b"".join(bytes([it]) if it < 256 else special[it - 256].encode() for it in tokens.tolist()).decode()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def says(text, *calls, **more):
+    return {"role": "assistant", "content": text, **({"tool_calls": list(calls)} if calls else {}), **more}
+
+
+def call(name, arguments):
+    return {"id": f"call{name:0>5}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def result(name, content):
+    return {"role": "tool", "name": name, "tool_call_id": f"call{name:0>5}", "content": content}
+
+
+def tool(name):
+    parameters = {"type": "object", "properties": {"town": {"type": "string", "description": "d"}}, "required": []}
+    return {"type": "function", "function": {"name": name, "description": "GivenManual", "parameters": parameters}}
 
 
 def write_conversations(folder, count):

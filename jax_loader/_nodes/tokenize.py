@@ -3,6 +3,7 @@
 import functools
 import json
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from jax_loader._base.checks import name_of, whole_number
 from jax_loader._base.columns import MISSING, Columns, Kind, Wanted
 from jax_loader._base.errors import FieldError
+from jax_loader._nodes.chat.vocabulary import SAMPLE_TEXT, vocabulary_of, vocabulary_of_function
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.facts import Facts
 from jax_loader._plan.node import Node
@@ -20,7 +22,7 @@ from jax_loader._plan.stage import Stage, Staged
 from jax_loader._plan.user_code import origin_of, record_error
 from jax_loader._state.cursor import digest
 
-SAMPLE_TEXT = "The 12 quick Foxes don't jump; naïve café, 日本語.\n"
+_TRUNCATION = re.compile(rb'"truncation": ?(\{[^}]*\})')
 
 
 class Tokenize(Stage):
@@ -45,7 +47,6 @@ class Tokenize(Stage):
                 f"tokenize needs a tokenizers.Tokenizer or a function from text to ids, not {tokenizer!r:.80}"
             )
         self._truncates = self._ignores_limit = False
-        self.user_code = (tokenizer,)
         if self._batched:
             self._own_copy(stored_truncation)
         elif stored_truncation:
@@ -58,18 +59,24 @@ class Tokenize(Stage):
     def _own_copy(self, stored_truncation: bool) -> None:
         """Takes the tokenizer as it is now, without its limits. `transformers` changes those with every call."""
         given = self._tokenizer
-        if hasattr(given, "to_str"):
-            text = given.to_str()
-            limited, self.user_code = bool(given.truncation), (digest(text),)
-        else:  # A compiled tokenizer tells its settings only in its pickle.
-            limited, self.user_code = b'"truncation":null' not in pickle.dumps(given), (type(given),)
-        self._truncates, self._ignores_limit = limited and stored_truncation, limited and not stored_truncation
+        # A compiled tokenizer tells its settings only in its pickle.
+        settings = given.to_str().encode() if hasattr(given, "to_str") else pickle.dumps(given)
+        limit = json.loads(found[1]) if (found := _TRUNCATION.search(settings)) else None
+        self._truncates, self._ignores_limit = bool(limit and stored_truncation), bool(limit and not stored_truncation)
+        self._limit = [f"{limit['max_length']} {limit.get('direction')}"] if limit and stored_truncation else []
+        self._digest = digest(_TRUNCATION.sub(b'"truncation":null', settings, 1) if self._ignores_limit else settings)
         self._options: dict[str, None] = {"padding": None} | ({} if self._truncates else {"truncation": None})
         if hasattr(given, "compile"):  # From tokenizers 1.0 on.
             self._tokenizer = given.compile()
         elif hasattr(given, "to_str"):
-            self._tokenizer = type(given).from_str(json.dumps(json.loads(text) | self._options))
+            self._tokenizer = type(given).from_str(json.dumps(json.loads(settings) | self._options))
             self._tokenizer.encode_special_tokens, self._options = given.encode_special_tokens, {}
+
+    @functools.cached_property
+    def user_code(self) -> tuple[Any, ...]:  # type: ignore[override]
+        if self._batched:
+            return *vocabulary_of(self._tokenizer, self._options, *self._limit), self._digest
+        return *vocabulary_of_function(lambda text: self._ids(self._tokenizer(text))), self._tokenizer
 
     def _encode(self, texts: list[str]) -> Sequence[Any]:
         return self._tokenizer.encode_batch(texts, add_special_tokens=False, **self._options)  # type: ignore[no-any-return]
@@ -77,7 +84,7 @@ class Tokenize(Stage):
     def signature(self) -> str:
         probed = self._encode([SAMPLE_TEXT]) if self._batched else ()
         sample = "".join(f", sample {digest(self._framed(encoding)):08x}" for encoding in probed)
-        return f"tokenize({self._field}, bos={self._bos}, eos={self._eos}{sample}{', whole' * self._ignores_limit})"
+        return f"tokenize({self._field}, bos={self._bos}, eos={self._eos}{sample})"
 
     @property
     def changed_default(self) -> str | None:
@@ -141,8 +148,11 @@ class Tokenize(Stage):
         )
 
     def _framed(self, encoded: Any) -> NDArray[np.int32]:
+        return np.concatenate([self._bos, self._ids(encoded), self._eos], dtype=np.int32, casting="unsafe")
+
+    def _ids(self, encoded: Any) -> np.ndarray:
         ids = encoded["input_ids"] if isinstance(encoded, Mapping) else getattr(encoded, "ids", encoded)
         array = np.asarray(list(ids) if isinstance(ids, bytes) else ids)
         if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or abs(array).max() >= 2**31)):
             raise FieldError(f"{self.label()} must give a flat list of 32-bit integers, not {encoded!r:.80}")
-        return np.concatenate([self._bos, array, self._eos], dtype=np.int32, casting="unsafe")
+        return array

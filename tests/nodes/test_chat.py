@@ -50,7 +50,6 @@ def vocabulary(tmp_path):
     return chats.write_tokenizer(tmp_path, PLAIN)
 
 
-@pytest.mark.filterwarnings("ignore:The chat template leaves out")
 @pytest.mark.parametrize("model", chats.MODELS)
 def test_real_models_equal_transformers(model, shared):
     folder = chats.folder_or_skip(model)
@@ -92,7 +91,7 @@ def test_a_template_that_rewrites_turns_and_writes_tools(vocabulary, tmp_path):
         f"<turn>user:q<end>\n<turn>assistant:[a<end>]\n<turn>user:fr<end>\n<turn>assistant:[{call}<s>]\n"
         "<turn>tool:1<end>\n<turn>assistant:[u</think>b<end>]\n"
     )
-    assert f"assistant: [{call}<end>]" in shown(source.chat(tmp_path), vocabulary)
+    assert f"assistant: [{call}<end>]" in shown(source.chat(tmp_path, allow_dropped="tools"), vocabulary)
 
 
 def test_every_form_and_file_gives_the_same_tokens(vocabulary, tmp_path):
@@ -152,6 +151,7 @@ def test_pairs_stay_together_padded_or_packed(vocabulary, tmp_path):
     ("turns", "message"),
     [
         ([("user", "q"), ("robot", "a")], "message 2 has the unknown role 'robot'"),
+        ([("user", None), ("assistant", "a")], "message 1 has no 'content'"),
         ([("user", "q")], "nothing to learn from"),
         ([("user", "q"), ("assistant", " ")], "nothing to learn from"),
         ([("user", [{"type": "image"}]), ("assistant", "a")], "part of the type 'image'"),
@@ -180,8 +180,11 @@ def test_templates_are_sandboxed_checked_and_dated(vocabulary, tmp_path):
     with pytest.raises(FileNotFoundError, match="snapshot_download"):
         source.chat("someone/model")
     dated = "{{ strftime_now('%Y') }}{{ mood }}" + PLAIN
-    with pytest.warns(UserWarning, match="today's date"):
-        today = source.chat(tmp_path, template=dated).compiled(1)
+    with pytest.raises(ValueError, match=r"today's date.*date=datetime\.date"):
+        source.chat(tmp_path, template=dated)
+    given = "{{ day or strftime_now('%Y') }}" + PLAIN
+    assert shown(source.chat(tmp_path, template=given, variables={"day": "May"}), vocabulary).startswith("May<s>")
+    today = source.chat(tmp_path, template=dated, date=chats.DATE).compiled(1)
     fixed = source.chat(tmp_path, template=dated, date=chats.DATE.replace(1999), variables={"mood": "!"})
     assert shown(fixed, vocabulary).startswith("1999!<s>")
     with pytest.raises(jl.StateMismatchError):

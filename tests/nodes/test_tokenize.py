@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from tests.frozen.release_1 import STORED
 from tests.support import first_batch
 
 END = 50256
+LIMIT = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+PADDING = {"strategy": {"Fixed": 5}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "?"}
 
 
 @pytest.fixture(scope="module")
@@ -56,15 +59,37 @@ def test_what_is_not_text_names_its_record(text, message):
         list(jl.from_sequence([{"text": "a"}, {"text": text}]).tokenize(str.encode))
 
 
+def tokenizer_with(compiled=False, **settings):
+    stored = json.loads((STORED / "data/tokenizer.json").read_text())
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(stored | settings))
+    return tokenizer.compile() if compiled and hasattr(tokenizer, "compile") else tokenizer
+
+
 @pytest.mark.parametrize("compiled", [False, True])
-def test_stored_truncation_warns_once_when_it_cuts(compiled):
-    settings = json.loads((STORED / "data/tokenizer.json").read_text())
-    settings["truncation"] = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
-    tokenizer = tokenizer.compile() if compiled and hasattr(tokenizer, "compile") else tokenizer
-    source = jl.from_sequence([{"text": text} for text in ("a b a", "a", "a b a b a b", "b b b b")]).tokenize(tokenizer)
-    loader = source.pad(6).compiled(1, prefetch=0)
-    *_, (_, state) = loader.iterate(loader.init(), 2)
-    with pytest.warns(UserWarning, match=r"cut record 2 of .* to 3 tokens.*truncation = None") as caught:
-        assert [batch["tokens_length"].item() for batch, _ in loader.iterate(state, 2)] == [3, 3]
-    assert len(caught) == 1
+def test_stored_truncation_and_padding_are_ignored_and_the_tokenizer_keeps_them(compiled):
+    tokenizer = tokenizer_with(compiled, truncation=LIMIT, padding=PADDING)
+    before = pickle.dumps(tokenizer)
+    source = jl.from_sequence([{"text": text} for text in ("a b a", "a", "a b a b a b", "b b b b")])
+    assert first_batch(source.tokenize(tokenizer).pad(6))["tokens_length"].tolist() == [3, 1, 6, 4]
+    with source.tokenize(tokenizer, stored_truncation=True).pad(6).compiled(4, prefetch=0) as loader:
+        assert loader.step(loader.init())[0]["tokens_length"].tolist() == [3, 1, 3, 3]
+        assert loader.stats()["tokenize"].truncated == 2
+    assert pickle.dumps(tokenizer) == before
+
+
+def test_a_state_fits_the_same_tokenizer_however_it_was_loaded_and_no_other():
+    def loader(tokenizer, **options):
+        return jl.from_sequence([{"text": "a b"}] * 4).tokenize(tokenizer, **options).pad(4).compiled(2)
+
+    state = loader(tokenizer_with()).init()
+    for same in tokenizer_with(compiled=True), tokenizer_with(truncation=LIMIT | {"max_length": 64}):
+        loader(same).restore(state)
+    swapped = {"type": "WordLevel", "vocab": {"?": 0, "a": 2, "b": 1}, "unk_token": "?"}
+    for other in (
+        loader(tokenizer_with(model=swapped)),
+        loader(tokenizer_with(truncation=LIMIT | {"max_length": 64}), stored_truncation=True),
+    ):
+        with pytest.raises(jl.StateMismatchError, match="tokenizer"):
+            other.restore(state)
+    with pytest.raises(jl.StateMismatchError, match="tokenizer"):
+        loader(lambda text: text.upper().encode()).restore(loader(lambda text: text.encode()).init())

@@ -12,7 +12,7 @@ from jax_loader._nodes.chat.omissions import PARTS, omitted
 from jax_loader._nodes.chat.template import Rendering, Template
 from jax_loader._nodes.chat.tokenizer import ChatTokenizer, Span
 from jax_loader._nodes.chat.turns import Turns
-from jax_loader._nodes.tokenize import SAMPLE_TEXT
+from jax_loader._nodes.chat.vocabulary import SAMPLE_TEXT
 from jax_loader._state.cursor import digest
 
 

@@ -16,7 +16,6 @@ from jax_loader._nodes.chat.tokenizer import ChatTokenizer
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.node import Node
 from jax_loader._plan.scope import Runtime, Scope
-from jax_loader._state.cursor import digest
 
 _STREAM_SAMPLE = 100_000  # Records.
 
@@ -46,7 +45,6 @@ class Chat(TextStage[Formatted]):
         self._tokenizer, self._prompt_only = ChatTokenizer(tokenizer), prompt_only
         self._formatter = Formatter(self._tokenizer, template, variables, date, allow_dropped)
         self._date = date if self._formatter.dated else None
-        self.user_code = (digest(self._tokenizer.settings, repr(self._tokenizer.special_tokens)),)
         made = ("tokens",) if prompt_only else ("tokens", "loss_mask")
         super().__init__(
             upstream,
@@ -56,6 +54,10 @@ class Chat(TextStage[Formatted]):
             made=tuple(f"{into}/{name}" if into else name for name in made),
             on_clash="Pass into=",
         )
+
+    @property
+    def user_code(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return self._tokenizer.fingerprint
 
     def label(self) -> str:
         what = "prompt_only" if self._prompt_only else f"train_on={self._train_on}"

@@ -51,8 +51,11 @@ class Preferences(TextStage[_Pair]):
         if self._always_chat or self._tokenizer.templates:
             self._formatter = Formatter(self._tokenizer, template, variables, date, allow_dropped)
         self._date = date if self._formatter and self._formatter.dated else None
-        self.user_code = (digest(self._tokenizer.settings, repr(self._tokenizer.special_tokens)),)
         super().__init__(upstream, read=_FIELDS, used_up=_FIELDS, made=("prompt", *_SIDES), on_clash="")
+
+    @property
+    def user_code(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return self._tokenizer.fingerprint
 
     def label(self) -> str:
         settings = {"max_prompt": self._max_prompt, "max_completion": self._max_completion, "date": self._date}

@@ -13,6 +13,8 @@ import numpy as np
 
 from jax_loader._base.checks import require
 from jax_loader._nodes.chat.folder import json_object, read_folder, special_tokens
+from jax_loader._nodes.chat.vocabulary import vocabulary_of
+from jax_loader._state.cursor import digest
 
 Span = tuple[int, int]  # Characters.
 _STAND_IN = re.compile("▁|^<0x..>$")  # SentencePiece's ways to write a single byte.
@@ -57,6 +59,12 @@ class ChatTokenizer:
     def _backend(self) -> Any:
         tokenizer = require("tokenizers", extra="chat", purpose="chat").Tokenizer.from_str(self.settings)
         return tokenizer if hasattr(tokenizer, "encode_batch") else tokenizer.compile()  # From tokenizers 1.0 on.
+
+    @functools.cached_property
+    def fingerprint(self) -> tuple[Any, ...]:
+        """For `Node.user_code`. States check the vocabulary; passes and caches also check every stored setting."""
+        ends = (self.special_tokens.get(name, "") for name in ("bos_token", "eos_token"))
+        return *vocabulary_of(self._backend, {}, *ends), digest(self.settings, repr(self.special_tokens))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """A tokenizer first cuts at special tokens, so a system prompt that the texts share is encoded just once."""

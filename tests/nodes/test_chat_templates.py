@@ -22,7 +22,7 @@ NAMES = [it.stem for it in sorted(FOLDER.glob("*.jinja")) if not re.search(r"_(t
 NAMES += [name for name in LATER if (FOLDER / f"{name}.jinja").exists()]
 # Where the generation prompt opens a thinking block that the turn does not continue, no model could have generated the
 # turn. Twins settle that in opposite ways. We leave out as much of the prompt as the text has.
-OTHER_THINKING = "deepseekv4_1_flash", "laguna", "nemotron_3"
+OTHER_THINKING = "deepseekv4_1_flash", "gemma4_v9", "laguna", "minicpmv4_7", "nemotron_3", "qwen3_5_nothink"
 
 SKY, SEA = call("sky", {"town": "SaidTown"}), call("sea", {"town": "SaidPort"})
 SKY_RESULT, SEA_RESULT = result("sky", "GivenSky"), result("sea", "GivenSea")
@@ -54,7 +54,10 @@ CONVERSATIONS = {
 RECORDS = {
     name: {"messages": messages, "tools": TOOLS if "call" in name else None} for name, messages in CONVERSATIONS.items()
 }
-WORD, THINKING = re.compile(r"(?:Said|Given)[A-Z][a-z]+"), re.compile(r"</?think>|SaidEarly|SaidLate")
+WORD, THINKING = (
+    re.compile(r"(?:Said|Given)[A-Z][a-z]+"),
+    re.compile(r"</?think>|<\|channel>thought|SaidEarly|SaidLate"),
+)
 # A model is served without the thoughts of its earlier turns. For gpt-oss, the text beside a call is one.
 THOUGHTS = {name: {"SaidEarly"} for name in ("reasoning", "inline reasoning", "two calls in a row")}
 THOUGHTS["two calls at once"] = {"SaidFirst"}
@@ -76,12 +79,15 @@ def rendered(source, record):
         )
     except Exception:
         return None
+    if "GivenFirst" not in texts[0] and isinstance(record["messages"][0]["content"], str):  # It only takes parts.
+        parts = [it | {"content": [{"type": "text", "text": it["content"] or ""}]} for it in record["messages"]]
+        return rendered(source, record | {"messages": parts})
     return texts[0], blocks[0] if blocks else []
 
 job = json.loads((file := pathlib.Path(sys.argv[1])).read_text())
 with mock.patch.object(chat, "datetime", now=lambda: datetime.date.fromisoformat(job["date"])):
     sources = {path.stem: path.read_text(encoding="utf-8") for path in map(pathlib.Path, job["files"])}
-    found = {name: {case: rendered(source, it) for case, it in job["records"].items()} for name, source in sources.items()}
+    found = {name: {case: rendered(text, it) for case, it in job["records"].items()} for name, text in sources.items()}
 file.write_text(json.dumps(found))
 """
 
@@ -102,7 +108,7 @@ def without_spaces(text):
 def faults(name, expected, folder, counts):
     source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
     special = [
-        *sorted(set(re.findall(r"<\|?[\w▁｜/]+\|?>|\[/?[A-Z_]+\]", source)) - {"<bos>", "<eos>"}),
+        *sorted(set(re.findall(r"<\|?[\w▁\uff5c/]+\|?>|\[/?[A-Z_]+\]", source)) - {"<bos>", "<eos>"}),
         "<bos>",
         "<eos>",
     ]
@@ -147,5 +153,5 @@ def test_texts_equal_those_of_transformers_and_masks_those_of_the_marked_twins(t
     expected, counts = reference(tmp_path / "reference.json"), {"texts": set(), "twins": set()}
     found = [fault for name in NAMES for fault in faults(name, expected, tmp_path / name, counts)]
     assert not found, "\n".join(found)
-    print({what: len(names) for what, names in counts.items()})
-    assert min(map(len, counts.values())) >= 40
+    assert min(map(len, counts.values())) >= 40, counts
+    print("Templates compared:", {what: len(names) for what, names in counts.items()})

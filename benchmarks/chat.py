@@ -1,4 +1,4 @@
-"""Conversations to packed batches, packing under two budgets, and a comparison with `apply_chat_template`."""
+"""Conversations to packed batches, packing under two budgets, and comparisons with `transformers` and TRL."""
 
 from __future__ import annotations
 
@@ -67,7 +67,28 @@ def _differences(folder: Path, model: str) -> list[Figure]:
         for name in theirs[0]:
             counts[name] += sum(not np.array_equal(a[name], b[name]) for a, b in zip(ours, theirs, strict=True))
     print(model, "has the digests", [chats.digest_of(record[name] for record in theirs) for name in counts])
-    return [Figure(f"{model}: conversations with other `{name}`", counts[name], at_most=0, unit="") for name in counts]
+    figures = [Figure(f"{model}: conversations with other `{it}`", counts[it], at_most=0, unit="") for it in counts]
+    return [*figures, _pair_differences(folder, model, automatic)]
+
+
+def _pair_differences(folder: Path, model: str, tokenizer: Any) -> Figure:
+    """Against the step in which `DPOTrainer` tokenizes its dataset, which needs no model."""
+    import datasets
+    from accelerate import PartialState
+    from trl import DPOTrainer
+
+    PartialState()
+    trainer, options = mock.Mock(_tokenizer=tokenizer), mock.Mock(dataset_num_proc=None, max_length=None)
+    theirs = [
+        row[f"{name}_ids"]
+        for layout in chats.pairs(folder)
+        for row in DPOTrainer._prepare_dataset(trainer, datasets.Dataset.from_list(layout), tokenizer, options, "train")
+        for name in ("prompt", "chosen", "rejected")
+    ]
+    print(model, "has the digest of pairs", chats.digest_of(theirs))
+    ours = chats.preferred(folder, chats.model_folder(model))
+    count = sum(not np.array_equal(a, b) for a, b in zip(ours, theirs, strict=True))
+    return Figure(f"{model}: prompts and completions that differ from TRL's", count, at_most=0, unit="")
 
 
 def chat_reference(at: Setting) -> Result:

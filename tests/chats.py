@@ -50,6 +50,27 @@ def rendered(folder, tokenizer, **options):
     return [record for source in sources for record in source]
 
 
+def pairs(folder):
+    """The sample's preference pairs as conversations and as plain text, each with and without a field for the prompt."""
+    lines = (folder / "v1_dpo_demo.jsonl").read_text(encoding="utf-8").splitlines()
+
+    def plain(turns):
+        return [{"role": it["role"], "content": "".join(part["value"] for part in it["content"])} for it in turns]
+
+    sides = ("chosen", "rejected")
+    whole = [{side: plain(record[f"{side}_messages"]) for side in sides} for record in map(json.loads, lines)]
+    explicit = [{"prompt": it["chosen"][:-1], **{side: it[side][-1:] for side in sides}} for it in whole]
+    texts = [{name: turns[-1]["content"] for name, turns in it.items()} for it in explicit]
+    joined = [{side: f"{it['prompt']} {it[side]}" for side in sides} for it in texts]
+    return whole, explicit, texts, joined
+
+
+def preferred(folder, tokenizer):
+    """The prompt, chosen and rejected tokens of all `pairs`, in a row."""
+    sources = (jl.from_sequence(layout).preferences(tokenizer, date=DATE) for layout in pairs(folder))
+    return [record[name] for source in sources for record in source for name in ("prompt", "chosen", "rejected")]
+
+
 def digest_of(rows):
     return digest(*(np.asarray(row, np.int64) for row in rows))
 

@@ -59,7 +59,7 @@ def test_a_turn_with_two_headers_is_learnt_from_the_first_and_may_end_in_three_w
 
 @pytest.mark.parametrize("epilogue", ["", "<go>assistant:"])
 def test_a_turn_that_closes_with_two_tokens_is_learnt_through_both(epilogue, shown):
-    template = "{% for m in messages %}<go>{{ m.role }}:{{ m.content }}{{ '<said>' if m.role == 'assistant' }}<eos>\n{% endfor %}"
+    template = WORDS_ONLY.removesuffix(PROMPT).replace("<eos>", "{{ '<said>' if m.role == 'assistant' }}<eos>\n")
     turn = "<go>user:Rain?<eos>\n<go>assistant:[No<said><eos>]\n"
     assert shown([ASKED, says("No")] * 2, template + (epilogue or PROMPT)) == 2 * turn + epilogue
 
@@ -106,7 +106,8 @@ def test_what_the_generation_prompt_fills_in_is_not_learnt(shown):
 
 def test_a_template_may_test_a_tools_name_or_how_a_message_starts(shown):
     template = (
-        "{% for m in messages %}<go>{{ 'tool' if m.content.startswith('<out>') and m.content.endswith('</out>') else m.role }}:"
+        "{% for m in messages %}"
+        "<go>{{ 'tool' if m.content.startswith('<out>') and m.content.endswith('</out>') else m.role }}:"
         "{{ m.content }}{{ '<run>' if m.tool_calls and m.tool_calls[0].function.name == 'sky' }}"
         + CALLS
         + "<eos>{% endfor %}"
@@ -124,7 +125,7 @@ def test_the_assistant_may_open_and_speak_twice_and_answers_may_be_only_context(
 
 
 def test_turns_that_cannot_be_found_are_refused(shown):
-    with pytest.raises(jl.RecordError, match="cannot be told from the rest.*generation"):
+    with pytest.raises(jl.RecordError, match=r"cannot be told from the rest.*generation"):
         shown([ASKED, says("No")], WORDS_ONLY.replace("{{ m.content }}", "{{ m.content | length }} {{ m.content }}"))
 
 

@@ -28,12 +28,11 @@ CORPORA = {
     "text": lambda shared: jl.read_text(shared / "text/tinyshakespeare"),
     "parquet": lambda shared: jl.read_parquet(shared / "parquet/c4"),
     "tfrecord": lambda shared: jl.read_tfrecord(shared / "tfrecord/c4").select("text"),
-    "array_record": lambda shared: jl.read_array_record(shared / "arrayrecord/c4").select("text"),
+    "array_record": lambda shared: jl.read_array_record(shared / "arrayrecord/c4/*-train.*").select("text"),
 }
 
 
 @pytest.mark.parametrize("corpus", CORPORA)
-@pytest.mark.filterwarnings("ignore:.* holds several splits")
 def test_real_text_decodes_back_after_caching_and_packing(shared, gpt2, corpus, tmp_path):
     source = CORPORA[corpus](shared)
     rows = first_batch(source.tokenize(gpt2, eos=END).cache(tmp_path).pack(2048))

@@ -125,7 +125,9 @@ def _pipeline(folder: Path, settings: dict[str, Any], config: dict[str, Any], mo
         raise unknown(f"{name} and {_FILE} split text differently, and config.json decides", "Add that file, or pass")
     if model_type is not None and not (by_type(_FORCED) or by_type(_DEFAULT)):
         raise unknown(f"{name} and {_FILE} differ, and it is not known which a {model_type!r} model uses")
-    return {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": settings["model"] | options}
+    unk = special_tokens(config).get("unk_token", "<unk>") if name == "GemmaTokenizer" else None
+    rebuilt = settings["model"] | options | {"unk_token": unk, "fuse_unk": options["byte_fallback"]}
+    return {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": rebuilt}
 
 
 def _parts_of_class(name: str, config: Mapping[str, Any]) -> tuple[Any, Any] | None:

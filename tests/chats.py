@@ -51,7 +51,7 @@ def rendered(folder, tokenizer, **options):
 
 
 def pairs(folder):
-    """The sample's preference pairs as conversations and as plain text, each with and without a field for the prompt."""
+    """The sample's preference pairs as conversations and as plain text, each with and without a prompt field."""
     lines = (folder / "v1_dpo_demo.jsonl").read_text(encoding="utf-8").splitlines()
 
     def plain(turns):

@@ -217,7 +217,7 @@ def test_what_a_template_leaves_out_is_refused_unless_allowed_and_then_counted(c
     source = jl.from_sequence(records).chat(tmp_path / "model", allow_dropped=part)
     with source.pad(200).compiled(2, prefetch=0) as loader:
         assert loader.step(loader.init())[0]["loss_mask"].any(1).all()
-        assert loader.stats()["chat"].truncated == 1
+        assert loader.stats().truncated == {"chat": 1}
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_the_prompt_is_cut_once_from_its_start_and_cuts_are_counted(model):
     padded = source.pad(6, fields="prompt", side="left").pad(4, fields=["chosen", "rejected"])
     with padded.compiled(2, prefetch=0) as loader:
         batch, _ = loader.step(loader.init())
-        assert loader.stats()["preferences"].truncated == 1
+        assert loader.stats().truncated == {"preferences": 1}
     assert batch["prompt"][1].tolist() == [0, 0, 0, 0, 0, ord("a")]
     assert batch["rejected_length"].tolist() == [4, 2]
 

@@ -26,7 +26,7 @@ def gpt2(shared):
 
 CORPORA = {
     "text": lambda shared: jl.read_text(shared / "text/tinyshakespeare"),
-    "parquet": lambda shared: jl.read_parquet(shared / "parquet/c4"),
+    "parquet": lambda shared: jl.read_parquet(shared / "parquet/c4/*-train-*"),
     "tfrecord": lambda shared: jl.read_tfrecord(shared / "tfrecord/c4").select("text"),
     "array_record": lambda shared: jl.read_array_record(shared / "arrayrecord/c4/*-train.*").select("text"),
 }
@@ -72,7 +72,7 @@ def test_stored_truncation_and_padding_are_ignored_and_the_tokenizer_keeps_them(
     assert first_batch(source.tokenize(tokenizer).pad(6))["tokens_length"].tolist() == [3, 1, 6, 4]
     with source.tokenize(tokenizer, stored_truncation=True).pad(6).compiled(4, prefetch=0) as loader:
         assert loader.step(loader.init())[0]["tokens_length"].tolist() == [3, 1, 3, 3]
-        assert loader.stats()["tokenize"].truncated == 2
+        assert loader.stats().truncated == {"tokenize": 2}
     assert pickle.dumps(tokenizer) == before
 
 

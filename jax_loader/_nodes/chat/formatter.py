@@ -1,5 +1,6 @@
 """A record's conversation to text and the spans to learn, by a model's tokenizer and templates."""
 
+import copy
 import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jax_loader._state.cursor import digest
 class Formatted(NamedTuple):
     text: str
     spans: list[Span]  # To learn.
-    lossy: bool  # The template left out a part, which the user allows.
+    lost: tuple[str, ...]  # The parts that the template left out, which the user allows.
 
 
 class Formatter:
@@ -32,54 +33,59 @@ class Formatter:
         variables: Mapping[str, Any] | None,
         date: datetime.date | None,
         allow_dropped: str | Sequence[str],
+        verbatim: bool = False,
     ) -> None:
         if not isinstance(date, datetime.date | None):
             raise TypeError(f"date must be a datetime.date, not {date!r}")
-        self._allowed = tuple(one_of("allow_dropped", it, PARTS) for it in field_names("allow_dropped", allow_dropped))
+        self.allowed = tuple(one_of("allow_dropped", it, PARTS) for it in field_names("allow_dropped", allow_dropped))
         sources, variables = _sources(tokenizer.templates, template), dict(variables or {})
         given = tokenizer.special_tokens | variables
         self._templates = {name: Template(source, given, date) for name, source in sources.items()}
         self._turns = {name: Turns(it, tokenizer.added_tokens) for name, it in self._templates.items()}
         self._tool_template = "tool_use" if "tool_use" in sources else "default"
+        self.verbatim = verbatim
         self.dated = any("strftime_now" in source for source in sources.values())
         self.digest = digest(*sources.values(), repr(sorted(variables.items())), tokenizer.encode([SAMPLE_TEXT])[0])
 
     def conversation(self, record: Record, fields: Sequence[str], unanswered: bool = False) -> Conversation:
-        calls_as_text = not self._templates[self._tool_template].writes_calls
-        return conversation_of(record, fields, calls_as_text=calls_as_text, unanswered=unanswered)
+        template = self._templates[self._tool_template]
+        as_text = not (template.writes_verbatim_calls if self.verbatim else template.writes_calls)
+        return conversation_of(record, fields, calls_as_text=as_text, unanswered=unanswered, verbatim=self.verbatim)
 
-    def adapts(self, conversation: Conversation) -> bool:
-        """Whether the template is given any call or result in another form than the record's."""
-        adapted = self._templates[self._name(conversation)].adapted(conversation)
-        return adapted.messages != [{"content": ""} | message for message in conversation.messages]
+    def lenient(self, verbatim: bool) -> "Formatter":
+        """A copy that lets the template leave out any part."""
+        other = copy.copy(self)
+        other.verbatim, other.allowed = verbatim, tuple(PARTS)
+        return other
 
     def text(self, conversation: Conversation, *, prompt: bool = False) -> Formatted:
         """The text alone. With `prompt`, it ends with the generation prompt."""
-        _, (text, _), lossy = self._rendered(conversation, prompt)
-        return Formatted(text, [], lossy)
+        _, (text, _), lost = self._rendered(conversation, prompt)
+        return Formatted(text, [], lost)
 
     def example(self, conversation: Conversation, train_on: str) -> Formatted:
-        conversation, rendering, lossy = self._rendered(conversation, False)
+        conversation, rendering, lost = self._rendered(conversation, False)
         spans = [(0, len(rendering.text))] if train_on == "all" else self._spans(conversation, rendering, train_on)
         if not any(start < stop for start, stop in spans):
             raise BadRecord("it has nothing to learn from: no assistant says anything. Drop it with .filter")
-        return Formatted(rendering.text, spans, lossy)
+        return Formatted(rendering.text, spans, lost)
 
     def _name(self, conversation: Conversation) -> str:
         return self._tool_template if conversation.tools else "default"
 
-    def _rendered(self, conversation: Conversation, prompt: bool) -> tuple[Conversation, Rendering, bool]:
+    def _rendered(self, conversation: Conversation, prompt: bool) -> tuple[Conversation, Rendering, tuple[str, ...]]:
         if not conversation.messages:
             raise BadRecord("it has no messages. Drop it with .filter")
         template = self._templates[self._name(conversation)]
-        rendering = template.render(conversation := template.adapted(conversation), prompt=prompt)
+        conversation = conversation if self.verbatim else template.adapted(conversation)
+        rendering = template.render(conversation, prompt=prompt)
         lost = omitted(template, conversation, rendering.text, prompt)
-        if refused := [part for part in lost if part not in self._allowed]:
+        if refused := [part for part in lost if part not in self.allowed]:
             raise BadRecord(
                 f"the chat template leaves out {' and '.join(PARTS[part] for part in refused)}. Pass a template= that "
-                f"writes it all, or accept the loss with allow_dropped={[*self._allowed, *refused]}"
+                f"writes it all, or accept the loss with allow_dropped={[*self.allowed, *refused]}"
             )
-        return conversation, rendering, bool(lost)
+        return conversation, rendering, lost
 
     def _spans(self, conversation: Conversation, rendering: Rendering, train_on: str) -> list[Span]:
         messages, (text, blocks) = conversation.messages, rendering

@@ -30,37 +30,37 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
     variables: Mapping[str, Any] = {}  # For the template.
-    reinterpreted: bool = False  # The release that wrote format-1 states read this record differently.
 
 
-def conversation_of(record: Record, fields: Sequence[str], *, calls_as_text: bool, unanswered: bool) -> Conversation:
+def conversation_of(
+    record: Record, fields: Sequence[str], *, calls_as_text: bool, unanswered: bool, verbatim: bool
+) -> Conversation:
     """Raises `BadRecord`.
 
     Args:
         calls_as_text: ShareGPT's function calls stay the text that the assistant says.
         unanswered: An Alpaca record needs no `output`.
+        verbatim: Joins fields whole, and ignores `function_call`, `functions`, `train` and `chat_template_kwargs`.
     """
     parts = _turns_by_field(record, fields, unanswered)
     if system := _text(record.get("system"), "system"):
         parts.insert(0, [{"role": "system", "content": system}])
     messages: list[Message] = []
     for turns in parts:
-        own = [_message(turn, number, calls_as_text) for number, turn in enumerate(turns, len(messages) + 1)]
-        messages = _joined(messages, own)
-    variables = _object(record.get("chat_template_kwargs"), "chat_template_kwargs")
-    reinterpreted = bool(variables) or len(messages) < sum(map(len, parts))
-    reinterpreted |= any(turn.get("function_call") or not is_learnt(turn, ["train"]) for it in parts for turn in it)
+        own = [_message(it, number, calls_as_text, verbatim) for number, it in enumerate(turns, len(messages) + 1)]
+        messages = messages + own if verbatim else _joined(messages, own)
+    variables = {} if verbatim else _object(record.get("chat_template_kwargs"), "chat_template_kwargs")
     tools = _listed(variables.pop("tools", None) or record.get("tools"), "tools")
-    if not tools and (tools := _functions(record.get(FUNCTIONS))):
-        reinterpreted = True
+    if not tools and not verbatim:
+        tools = _functions(record.get(FUNCTIONS))
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise BadRecord("its 'tools' are not objects that describe a function each")
-    return Conversation(messages, tools or None, variables, reinterpreted)
+    return Conversation(messages, tools or None, variables)
 
 
-def is_learnt(message: Message, flags: Sequence[str] = WEIGHTS) -> bool:
+def is_learnt(message: Message) -> bool:
     """Datasets mark an answer that is only context with a weight of zero, or with `train: false`."""
-    return all(message.get(flag) is None or message[flag] for flag in flags)
+    return all(message.get(flag) is None or message[flag] for flag in WEIGHTS)
 
 
 def is_plain_text(value: Any) -> bool:
@@ -123,7 +123,7 @@ def _joined(earlier: list[Message], later: list[Message]) -> list[Message]:
     return earlier + later
 
 
-def _message(turn: Any, number: int, calls_as_text: bool) -> Message:
+def _message(turn: Any, number: int, calls_as_text: bool, verbatim: bool) -> Message:
     where = f"message {number}"
     if not isinstance(turn, Mapping):
         raise BadRecord(f"its {where} is not an object with a role and content, but {turn!r:.40}")
@@ -134,7 +134,10 @@ def _message(turn: Any, number: int, calls_as_text: bool) -> Message:
     role = message["role"] = _ROLES[given]
     content = message.pop("value", message.pop("content", None))
     calls = _listed(message.pop("tool_calls"), "tool_calls") if "tool_calls" in message else []
-    if call := message.pop("function_call", None):
+    if verbatim:
+        content = "" if content is None else content
+        message.pop("train", None)
+    elif call := message.pop("function_call", None):
         calls = calls or [{"type": "function", "function": _object(call, f"function_call in {where}")}]
     if given == "function_call" and not calls_as_text:
         found = _parsed(_text(content, where), f"function call in {where}")

@@ -1,23 +1,21 @@
 """The `chat` step."""
 
 import datetime
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax_loader._base.checks import one_of
-from jax_loader._base.columns import Record, named, to_records
-from jax_loader._base.errors import BadRecord, isolate_bad_rows
+from jax_loader._base.columns import Record
 from jax_loader._base.nesting import under_any
+from jax_loader._fingerprint.data import Vocabulary
 from jax_loader._nodes.chat.formatter import Formatted, Formatter
 from jax_loader._nodes.chat.messages import DEFAULT_FIELD, FUNCTIONS, OTHER_FIELDS, SHARED_FIELDS
+from jax_loader._nodes.chat.old_states import advice_for_old_state
 from jax_loader._nodes.chat.stage import Encoded, TextStage
 from jax_loader._nodes.chat.tokenizer import ChatTokenizer
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.node import Node
-from jax_loader._plan.scope import Runtime, Scope
-
-_STREAM_SAMPLE = 100_000  # Records.
+from jax_loader._state.cursor import digest
 
 
 class Chat(TextStage[Formatted]):
@@ -35,6 +33,7 @@ class Chat(TextStage[Formatted]):
         date: datetime.date | None,
         allow_dropped: str | Sequence[str] = (),
         prompt_only: bool = False,
+        verbatim: bool = False,
     ) -> None:
         self._fields, self._train_on = fields, one_of("train_on", train_on, ("assistant", "last", "all"))
         if prompt_only and train_on != "assistant":
@@ -43,7 +42,7 @@ class Chat(TextStage[Formatted]):
         if not under_any(upstream.fields() or own, own) or own is fields:
             check_fields(upstream, fields, "chat")
         self._tokenizer, self._prompt_only = ChatTokenizer(tokenizer), prompt_only
-        self._formatter = Formatter(self._tokenizer, template, variables, date, allow_dropped)
+        self._formatter = Formatter(self._tokenizer, template, variables, date, allow_dropped, verbatim)
         self._date = date if self._formatter.dated else None
         made = ("tokens",) if prompt_only else ("tokens", "loss_mask")
         super().__init__(
@@ -57,7 +56,8 @@ class Chat(TextStage[Formatted]):
 
     @property
     def user_code(self) -> tuple[Any, ...]:  # type: ignore[override]
-        return self._tokenizer.fingerprint
+        # Format-1 states fit a verbatim step, so the setting cannot be part of the signature.
+        return *self._tokenizer.fingerprint, *[Vocabulary(digest("verbatim"))] * self._formatter.verbatim
 
     def label(self) -> str:
         what = "prompt_only" if self._prompt_only else f"train_on={self._train_on}"
@@ -78,43 +78,13 @@ class Chat(TextStage[Formatted]):
     def encode(self, rendered: list[Formatted]) -> list[Encoded]:
         pairs = zip(rendered, self._tokenizer.encode([it.text for it in rendered]), strict=True)
         if self._prompt_only:
-            return [Encoded((tokens,), it.lossy) for it, tokens in pairs]
-        return [Encoded((tokens, self._tokenizer.mask(it.text, tokens, it.spans)), it.lossy) for it, tokens in pairs]
+            return [Encoded((tokens,), bool(it.lost)) for it, tokens in pairs]
+        return [
+            Encoded((tokens, self._tokenizer.mask(it.text, tokens, it.spans)), bool(it.lost)) for it, tokens in pairs
+        ]
 
     @property
     def changed_default(self) -> str | None:
-        """Only the records can tell, so this reads them. It is asked for only when a format-1 state is restored."""
-        if self._formatter.dated and self._date is None:
-            return "Pass chat the date= of the day on which that state's run began"
-        if self._reads_differently():
-            return (
-                "chat now gives other tokens for some of these conversations: it parses tool arguments, follows "
-                "chat_template_kwargs, function_call and train, and writes a repeated prompt once. "
-                "Pass allow_changed=True to restore to go on with the corrected tokens"
-            )
         if self._tokenizer.revised:
             return "Pass chat the path of the model's tokenizer.json in place of its folder, to use that file as it is"
-        return None
-
-    def _reads_differently(self) -> bool:
-        def differs(record: Record) -> bool:
-            try:
-                conversation = self._formatter.conversation(record, self._fields)
-                return conversation.reinterpreted or self._formatter.adapts(conversation)
-            except BadRecord:
-                return False
-
-        def read(rows: Any, part: slice) -> list[Record]:
-            count = len(picked := rows.pick(part))
-            return to_records(named(picked.read(self._read), self._read, count), count)
-
-        length = self.upstream.length()
-        with Runtime(1) as runtime:
-            cursor, left = self.upstream.start(scope := Scope(runtime)), _STREAM_SAMPLE if length is None else length
-            while left > 0 and cursor.epoch == 0:
-                span, cursor = self.upstream.take(scope, cursor, 1024)
-                left -= span.size
-                for _, found in isolate_bad_rows(functools.partial(read, span.whole()), span.size):
-                    if not isinstance(found, Exception) and any(map(differs, found)):
-                        return True
-        return False
+        return advice_for_old_state(self.upstream, self._read, self._fields, self._formatter)

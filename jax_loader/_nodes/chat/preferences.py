@@ -100,7 +100,7 @@ class Preferences(TextStage[_Pair]):
             raise BadRecord(f"its two sides differ in message {shared + 1}, which is not the assistant's")
         prompt = formatter.text(sides[0]._replace(messages=chosen[:shared]), prompt=True)
         texts = [prompt, *map(formatter.text, sides)]
-        return _Pair(tuple(it.text for it in texts), False, any(it.lossy for it in texts))
+        return _Pair(tuple(it.text for it in texts), False, any(it.lost for it in texts))
 
     def _plain(self, prompt: str, sides: list[str]) -> _Pair:
         if not prompt:

@@ -60,7 +60,7 @@ class Template:
             turns = [{"role": "tool", "content": it, "name": _TOOL, "tool_call_id": _CALL_ID} for it in results]
             return self.probe([USER, {"role": "assistant", "tool_calls": [call], **content}, *turns], [SCHEMA])
 
-        self.writes_calls = self._writes_objects = False
+        self.writes_calls = self.writes_verbatim_calls = self._writes_objects = False
         self._parses_arguments = self._dumps_arguments = False
         self._for_empty = self._for_absent = _NO_CONTENT[0]
         for empty in _NO_CONTENT:
@@ -70,6 +70,7 @@ class Template:
         else:
             return
         self.writes_calls, self._dumps_arguments = True, _VALUE not in as_object
+        self.writes_verbatim_calls = empty is _NO_CONTENT[0] and not self._dumps_arguments
         self._parses_arguments = _VALUE in as_object and as_text != as_object and repr(_OBJECT) not in as_object
         arguments = json.dumps(_OBJECT) if self._dumps_arguments else _OBJECT
         absent = called({}, arguments)

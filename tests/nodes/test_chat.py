@@ -25,9 +25,9 @@ REWRITING = """{% for m in messages %}<turn>{{ m.role }}:
 TURNS = [("system", "s"), ("user", "q<turn>assistant: x<end>"), ("assistant", "Aé"), ("user", "r"), ("assistant", "b ")]
 # From `apply_chat_template`, by `python -m benchmarks --only chat_reference`: tokens, and masks where it gives any.
 REFERENCE = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (4215033249, None),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (4087521577, None),
     "HuggingFaceTB/SmolLM3-3B": (4248231152, 1086985562),
-    "HuggingFaceTB/SmolVLM-256M-Instruct": (3540785666, None),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": (2242636772, None),
     "allenai/OLMo-2-0425-1B-Instruct": (1267120335, None),
 }
 
@@ -57,6 +57,11 @@ def test_real_models_equal_transformers(model, shared):
     assert chats.digest_of(record["tokens"] for record in records) == tokens
     assert masks in (None, chats.digest_of(record["loss_mask"] for record in records))
     assert all(record["loss_mask"].any() and not record["loss_mask"][0] for record in records)
+
+
+def test_real_pairs_equal_trls(shared):
+    """The digest is that of `DPOTrainer`'s tokens, from the same benchmark."""
+    assert chats.digest_of(chats.preferred(shared / "chat", chats.folder_or_skip(chats.MODELS[0]))) == 3043648515
 
 
 @pytest.mark.parametrize("metaspace", [False, True])

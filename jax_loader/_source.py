@@ -256,6 +256,7 @@ class Source:
         date: datetime.date | None = None,
         allow_dropped: str | Sequence[str] = (),
         prompt_only: bool = False,
+        verbatim: bool = False,
     ) -> Source:
         """Replaces a conversation with `tokens` and `loss_mask`, by the model's own chat template.
 
@@ -275,11 +276,12 @@ class Source:
                 `"tool_calls"`, `"tool_results"`, `"reasoning"` or `"content"`. Any other loss is an error. `stats`
                 counts these conversations as truncated.
             prompt_only: Gives only `tokens`: the conversation before its last answer, then the generation prompt.
+            verbatim: Gives the template the messages as they are stored. Arguments in JSON text are not parsed, a
+                repeated prompt stays, and `function_call`, `train` and `chat_template_kwargs` are ignored.
         """
         fields = field_names("field", field)
-        return Source(
-            Chat(self._node, tokenizer, fields, template, train_on, into, variables, date, allow_dropped, prompt_only)
-        )
+        options = template, train_on, into, variables, date, allow_dropped, prompt_only, verbatim
+        return Source(Chat(self._node, tokenizer, fields, *options))
 
     def preferences(
         self,

@@ -46,7 +46,7 @@ from jax_loader._plan.layout import checked_sharding
 from jax_loader._plan.node import Node
 from jax_loader._plan.probe import fields_of, known_length, record_at, records_of
 from jax_loader._state.keys import seed_number
-from jax_loader._transform.tracing import co_source
+from jax_loader._transform.recording import co_source
 from jax_loader._views.summaries import source_html
 
 

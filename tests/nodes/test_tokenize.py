@@ -26,9 +26,9 @@ def gpt2(shared):
 
 CORPORA = {
     "text": lambda shared: jl.read_text(shared / "text/tinyshakespeare"),
-    "parquet": lambda shared: jl.read_parquet(shared / "parquet/c4/*-train-*"),
+    "parquet": lambda shared: jl.read_parquet(list(shared.glob("parquet/c4/*-train-*"))),
     "tfrecord": lambda shared: jl.read_tfrecord(shared / "tfrecord/c4").select("text"),
-    "array_record": lambda shared: jl.read_array_record(shared / "arrayrecord/c4/*-train.*").select("text"),
+    "array_record": lambda shared: jl.read_array_record(list(shared.glob("arrayrecord/c4/*-train.*"))).select("text"),
 }
 
 

@@ -149,9 +149,10 @@ def test_it_reads_only_the_shards_in_use_and_conforms_locally_and_on_s3(bucket, 
     array_record_library()
     shutil.copytree(TFDS / kind / "zoo", bucket.folder / "zoo")
     remote = jl.read_tfds(f"{bucket.url}/zoo", "train", storage_options=proxy.options)
+    assert len(remote) > 2 and fetched(proxy) == []
     with remote.select("label", "matrix").compiled(2, prefetch=0) as loader:
         state = loader.init()
-        assert len(remote) > 2 and fetched(proxy) == []
+        proxy.requests.clear()  # A state holds a sample of the bytes.
         loader.step(state)
     assert set(fetched(proxy)) == {0}
     assert digests(remote, remote.classes) == expected((f"{kind}/zoo", None, None, "train"))
@@ -172,7 +173,8 @@ def test_windows_hold_their_own_episodes_steps_locally_and_on_s3(bucket, proxy):
     assert len(remote) == 36 and sorted(fetched(proxy)) == [0, 1, 2, 3]  # One read counts a shard's steps.
     preset = jl.vision.train(4, field=IMAGE, dtype="uint8")
     batch = first_batch(remote.shuffle(), preset, prefetch=0)
-    assert sorted(fetched(proxy)) == [0, 1, 2, 3]  # Whatever the fields and offsets.
+    # One read for the state's sample, and one for the episodes, whatever the fields and offsets.
+    assert sorted(fetched(proxy)) == [0, 0, 1, 1, 2, 2, 3, 3]
     episode, step = batch["episode_id"][:, None], batch["steps/action"][:, :1, 1]
     np.testing.assert_array_equal(batch["steps/action"][..., 0], episode.repeat(3, 1))
     np.testing.assert_array_equal(batch["steps/action"][..., 1], np.minimum(step + range(3), 2 + episode % 4))
@@ -237,3 +239,19 @@ def test_bridge_gives_shuffled_windows_and_resumes(shared):
     actions = [record["steps/action"] for record in jl.read_tfds(shared / "rlds/bridge_dataset", "train")]
     for parent, chunk in zip(batch["parent"], batch["steps/action"], strict=True):
         assert any(np.array_equal(actions[parent][at : at + 4], chunk) for at in range(1, 7))
+
+
+def test_optional_and_empty_features_and_every_fields_classes():
+    source = jl.read_tfds(TFDS / "tfrecord/rare", "train")
+    assert {(record["note"], record["score"]) for record in source} == {("é", 0.5), (None, None)}
+    assert set(source[0]) == {"note", "score", "mask", "image", "objects/bbox", "objects/label", "corners"}
+    assert source._node.facts().field("objects/label").classes == ("square", "disc")
+
+
+def test_boxes_keep_their_values_and_detection_finds_their_object():
+    source = jl.read_tfds(TFDS / "tfrecord/rare", "train")
+    assert source[0]["objects/bbox"].tolist() == [[0, 0.5, 0.25, 1]] and not source[0]["corners"].dtype.metadata
+    preset = jl.vision.detection(16, train=False, dtype="uint8", boxes="objects/bbox", labels="objects/label")
+    batch = first_batch(source.select("image", "objects"), preset)
+    left, top, right, bottom = np.rint(batch["objects/bbox"][0, 0] * 16).astype(int)
+    assert batch["image"][0, top:bottom, left:right].min() == 255

@@ -44,13 +44,14 @@ class Features:
 
     def __init__(self, root: Any) -> None:
         self.steps: list[str] = []  # The nested datasets: an RLDS episode's steps.
+        self.yxyx_boxes: set[str] = set()
         self.fields = dict(sorted(self._flatten(root, (), ())))
 
     def _flatten(self, feature: Any, path: tuple[str, ...], sequences: tuple[int, ...]) -> Iterator[tuple[str, Field]]:
         class_name, kind, content = _unwrap(feature)
         name, shape, dtype = "/".join(path), _shape(content.get("shape")), content.get("dtype")
         if kind == "featuresDict":
-            for key, child in content["features"].items():
+            for key, child in content.get("features", {}).items():
                 yield from self._flatten(child, (*path, key), sequences)
         elif kind == "sequence":
             self.steps += [name] * (class_name == "Dataset" and not sequences)
@@ -60,12 +61,16 @@ class Features:
             for key in ("language", "translation") if varies else content["languages"]:
                 yield "/".join((*path, key)), Field("text", sequences + (-1,) * varies)
         elif kind == "text":
+            if content.get("use_encoder"):
+                raise ValueError(f"the feature {name!r} holds the tokens of a text encoder, which TFDS no longer reads")
             yield name, Field("text", sequences)
         elif kind == "classLabel":
             file = "-".join(key.replace("/", ".") for key in path) + ".labels.txt"
             count = int(content.get("numClasses") or content.get("num_classes") or 0)
             yield name, Field("number", sequences, (), "int64", classes=count, labels_file=file)
         elif kind == "boundingBox":
+            if str(content.get("bboxFormat") or content.get("bbox_format") or "YXYX").endswith("YXYX"):
+                self.yxyx_boxes.add(name)
             yield name, Field("number", sequences, (4,), "float32")
         elif kind == "video":  # It is stored as its frames.
             yield name, Field("bytes", (*sequences, shape[0] if shape else -1))

@@ -16,7 +16,7 @@ from jax_loader._formats.tfds.episodes import Episodes
 from jax_loader._formats.tfds.features import Features, Field
 from jax_loader._formats.tfds.folder import FEATURES, TfdsFolder
 from jax_loader._formats.tfds.shards import LazyShards, ReaderShards, TFRecordShards
-from jax_loader._formats.tfds.values import value_of
+from jax_loader._formats.tfds.values import marked_as_yxyx, value_of
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source, source_of
 from jax_loader._storage.listing import Options, Path
@@ -65,7 +65,7 @@ class TfdsReader(ShardReader):
             raise LoaderError(
                 f"Cannot use {folder.location}/{FEATURES}: {cause}. jl.read_tfrecord gives the values as stored"
             ) from error
-        self._fields = features.fields
+        self._fields, self._boxes = features.fields, features.yxyx_boxes
         self._steps_of = {name: steps for steps in features.steps for name in under_any(self._fields, [steps])}
         counted = {steps: self._cheapest(steps) for steps in self._steps_of.values()}
         self._shards: LazyShards[Any] = (
@@ -75,10 +75,14 @@ class TfdsReader(ShardReader):
         )
         self._episodes = Episodes(self._shards, self._fields) if counted else None
         self._lazy: frozenset[str] = frozenset()
-        labels = [field for field in (self._fields.get("label"), *self._fields.values()) if field and field.classes]
-        if labels:
-            lines = (folder.text(labels[0].labels_file) or "").split("\n")
-            self.classes = tuple(filter(None, map(str.strip, lines))) or tuple(map(str, range(labels[0].classes)))
+        self._classes = {name: _class_names(folder, field) for name, field in self._fields.items() if field.classes}
+        self.classes = self._classes.get("label") or next(iter(self._classes.values()), None)
+
+    def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
+        return self._classes
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return self.files, self._fields, sorted(self._boxes), self.bounds
 
     def _cheapest(self, steps: str) -> tuple[str, Field]:
         """The field by which to count the steps."""
@@ -110,7 +114,10 @@ class TfdsReader(ShardReader):
         if not names:
             return {}
         columns = self._episodes.read(indices, names, self._lazy) if self._episodes else self._parse(indices, names)
-        return {name: _column(self._fields[name], values) for name, values in zip(names, columns, strict=True)}
+        return {
+            name: marked_as_yxyx(values) if name in self._boxes else _column(self._fields[name], values)
+            for name, values in zip(names, columns, strict=True)
+        }
 
     def _parse(self, indices: Indices, names: tuple[str, ...]) -> list[list[Any]]:
         rows = []
@@ -119,6 +126,11 @@ class TfdsReader(ShardReader):
                 example = ExampleView(self._shards.checked(stored))
                 rows.append([value_of(example, name, self._fields[name]) for name in names])
         return list(map(list, zip(*rows, strict=True)))
+
+
+def _class_names(folder: TfdsFolder, field: Field) -> tuple[str, ...]:
+    lines = (folder.text(field.labels_file) or "").split("\n")
+    return tuple(filter(None, map(str.strip, lines))) or tuple(map(str, range(field.classes)))
 
 
 def _require_shards(reader: TfdsReader, split: str, rows: range) -> None:

@@ -23,13 +23,22 @@ Image = LazyModule("PIL.Image")
 def value_of(example: ExampleView, name: str, field: Field) -> Any:
     """Numbers are a fresh array. A lone byte string is a view of the record, and several are lists of copies."""
     try:
-        if field.optional and not any(key == name or key.startswith(f"{name}/") for key in example.features):
+        # features.json does not record that a Text is optional.
+        optional = field.optional or (field.kind == "text" and not field.sequences)
+        if optional and not any(key == name or key.startswith(f"{name}/") for key in example.features):
             return None
         if len(field.sequences) > 1:
             return _ragged(example, name, field)
         return _elements(example, name, "", field, field.sequences)
     except (ValueError, TypeError, OverflowError, OSError, zlib.error) as error:
         raise BadRecord(f"Its feature {name!r} does not match features.json: {error}") from None
+
+
+def marked_as_yxyx(boxes: Any) -> Any:
+    """Notes the coordinates' order in the dtype, for `vision.detection`. The checksum tells if a step changes them."""
+    if not isinstance(boxes, np.ndarray):
+        return list(map(marked_as_yxyx, boxes))
+    return boxes.view(np.dtype(np.float32, metadata={"box_format": "yxyx", "as_read": zlib.crc32(boxes.tobytes())}))
 
 
 def _ragged(example: ExampleView, name: str, field: Field) -> list[Any]:

@@ -55,7 +55,9 @@ class ParquetReader(TableReader):
     counts_in_footer = True
 
     def __init__(self, paths: Paths, storage_options: Options = None, settings: TableSettings = DEFAULTS) -> None:
-        files = find_data(paths, storage_options, keep=_is_data, what="Parquet files", lookalike=starting_with(b"PAR1"))
+        files = find_data(
+            paths, storage_options, keep=is_parquet, what="Parquet files", lookalike=starting_with(b"PAR1")
+        )
         self._footers: dict[int, Any] = {}
         super().__init__(files, _scan, storage_options, settings)
         stored = super().fields()
@@ -105,7 +107,7 @@ class ParquetReader(TableReader):
         return batches, sum(batch.get_total_buffer_size() for batch in batches)
 
 
-def _is_data(name: str) -> bool:
+def is_parquet(name: str) -> bool:
     *folders, base = name.split("/")
     unfinished = any(part.startswith("_") and "=" not in part for part in folders)  # Such as Spark's _temporary.
     return not unfinished and _NAME.fullmatch(base) is not None

@@ -5,6 +5,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import decimal
 import importlib
 import json
 import os
@@ -16,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from tests.formats import hub_cards
 from tests.formats.hub_files import (
     DATA,
     DIGESTS,
@@ -185,6 +189,108 @@ def _write_hub(root: Path) -> None:
             splits[name].shard(count, shard).to_parquet(root / f"pushed/data/{name}-{shard:05}-of-{count:05}.parquet")
 
 
+def write_every_feature(root: Path) -> None:
+    """A row of values and a row of nulls, for every type of feature that `datasets` has."""
+    ds = offline("datasets")
+    file, day = {"bytes": b"encoded", "path": None}, datetime.datetime(2024, 2, 29, 1, 2, 3)
+    numbers = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+    values = {
+        **dict.fromkeys(numbers, 7),
+        **dict.fromkeys(("float16", "float32", "float64"), 1.5),
+        **dict.fromkeys(("string", "large_string", "string_view"), "é"),
+        **dict.fromkeys(("binary", "large_binary", "binary_view"), b"\xff"),
+        **dict.fromkeys(("timestamp[s]", "timestamp[ns]", "timestamp[us, tz=UTC]"), day),
+        **dict.fromkeys(("date32", "date64"), day.date()),
+        **dict.fromkeys(("time32[s]", "time64[us]"), day.time()),
+        "duration[ms]": datetime.timedelta(seconds=1.5),
+        "decimal128(5, 2)": decimal.Decimal("1.25"),
+        "decimal256(40, 0)": decimal.Decimal(2**70 + 1),
+        "bool": True,
+        "null": None,
+    }
+    columns: dict[str, Any] = {name: (ds.Value(name), value) for name, value in values.items()}
+    for rank in 2, 3, 4, 5:
+        array = getattr(ds, f"Array{rank}D")
+        columns[f"rank {rank}"] = array((2,) * rank, "int16"), np.arange(2**rank).reshape((2,) * rank).tolist()
+    for name in "Image", "Audio", "Video", "Pdf", "Nifti", "Mesh", "BioSequence", "BioStructure":
+        columns[name] = getattr(ds, name)(decode=False), file
+    call = {"name": "sky", "arguments": {"a/b": [{"x": 1}, {}], "none": {}}}
+    columns |= {
+        "any rows": (ds.Array2D((None, 2), "float32"), [[1, 2], [3, 4], [5, 6]]),
+        "label": (ds.ClassLabel(names=["b", "a"]), "a"),
+        "tags": (ds.List(ds.ClassLabel(names=["O", "B"])), ["B", "O"]),
+        "pair": (ds.List(ds.Value("float32"), length=2), [1, 2]),
+        "large": (ds.LargeList(ds.List(ds.Value("string"))), [["a"], []]),
+        "photos": (ds.List(ds.Image(decode=False)), [file, file]),
+        "struct": ({"a": ds.Value("int8"), "b": {"c": ds.Value("string")}}, {"a": 1, "b": {"c": "x"}}),
+        "structs": (ds.List({"a": ds.Value("int8"), "b": ds.Json()}), [{"a": 1, "b": call}, {"a": 2, "b": [1]}]),
+        "both": (ds.Translation(["en", "fr"]), {"en": "one", "fr": "un"}),
+        "many": (ds.TranslationVariableLanguages(["en", "fr"]), {"en": ["a", "b"], "fr": "c"}),
+        "json": (ds.Json(), call),
+        "jsons": (ds.List(ds.Json()), [call, "text", 3]),
+    }
+    features = ds.Features({name: feature for name, (feature, _) in columns.items()})
+    # As Arrow's own table, since encoding sound needs a codec. `datasets` mishandles nulls in two columns.
+    rows = {name: [value, value if name in ("pair", "any rows") else None] for name, (_, value) in columns.items()}
+    sound = rows.pop("Audio")
+    dataset = ds.Dataset.from_dict(rows, ds.Features({name: features[name] for name in rows}))
+    dataset = dataset.add_column("Audio", sound).cast_column("Audio", features["Audio"])
+    dataset.remove_columns(["both", "many"]).save_to_disk(root / "every_saved")  # It fails on translations.
+    dataset.to_parquet(root / "every_pushed/train.parquet", batch_size=2)
+
+
+def values_by_datasets() -> dict[str, Any]:
+    """The records of each case in `hub_cards`, with media left encoded."""
+    ds, found = offline("datasets"), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        written = hub_cards.write(Path(scratch))
+        for name, split in hub_cards.CASES:
+            with contextlib.chdir(folder := hub_cards.folder(name, written)):  # It looks there for media.
+                if (folder / "state.json").exists():
+                    dataset = ds.load_from_disk(folder)
+                else:
+                    dataset = ds.load_dataset(str(folder), split=split, cache_dir=f"{scratch}/cache")
+                for column, feature in dataset.features.items():
+                    if isinstance(feature, ds.Image) and feature.decode:
+                        dataset = dataset.cast_column(column, ds.Image(decode=False))
+                found[f"{name} {split}"] = [hub_cards.comparable(record) for record in dataset]
+    return found
+
+
+def write_entries(path: Path, entries: dict[str, Any]) -> None:
+    lines = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in entries.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_rare_tfds(root: Path) -> None:
+    """The features that `zoo` lacks. Record `n` has none of the optional ones if `n` is odd."""
+    f = offline("tensorflow_datasets").features
+    features = {
+        "note": f.Text(optional=True),
+        "score": f.Scalar(np.float32, optional=True),
+        "nothing": f.FeaturesDict({}),
+        "mask": f.LabeledImage(labels=["sky", "sea"], shape=(2, 2, 1)),
+        "image": f.Image(shape=(16, 16, 3)),
+        "objects": f.Sequence({"bbox": f.BBoxFeature(), "label": f.ClassLabel(names=["square", "disc"])}),
+        "corners": f.BBoxFeature(bbox_format="REL_XYXY"),
+    }
+
+    def example(n: int) -> dict[str, Any]:
+        image = np.zeros((16, 16, 3), np.uint8)
+        image[:4, 8:] = 255
+        return {
+            "note": None if n % 2 else "é",
+            "score": None if n % 2 else 0.5,
+            "nothing": {},
+            "mask": np.eye(2, dtype=np.uint8)[..., None],
+            "image": image,
+            "objects": [{"bbox": f.BBox(ymin=0.0, xmin=0.5, ymax=0.25, xmax=1.0), "label": "square"}],
+            "corners": np.array([0.5, 0, 1, 0.25]),
+        }
+
+    prepare_tfds(root / "tfrecord", "rare", features, {"train": 2}, example)
+
+
 def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
         yield name, value["bytes"] or Path(value["path"]).read_bytes()
@@ -265,5 +371,7 @@ if __name__ == "__main__":
     for folder, write in ("tfds", _write_tfds), ("hub", _write_hub):
         shutil.rmtree(DATA / folder, ignore_errors=True)
         write(DATA / folder)
-    entries = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in references().items())
-    DIGESTS.write_text("{\n" + ",\n".join(entries) + "\n}\n")
+    write_rare_tfds(DATA / "tfds")
+    write_every_feature(DATA / "hub")
+    write_entries(DIGESTS, references())
+    write_entries(hub_cards.VALUES, values_by_datasets())

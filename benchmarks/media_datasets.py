@@ -148,7 +148,7 @@ def _whisper_errors() -> tuple[float, float, bool]:
         extract = WhisperFeatureExtractor.from_pretrained("openai/whisper-tiny", feature_size=mels)
         expected, found = np.stack(extract(waves, sampling_rate=16000)["input_features"]), []
         for source in jl.from_sequence([{"audio": wave} for wave in made]), files:
-            loader = source.compiled(len(source), transform=jl.audio.whisper(mels=mels))
+            loader = source.compiled(len(source), transform=jl.audio.whisper(mels=mels, truncate=True))
             found += list(loader.step(loader.init())[0]["audio"])
         errors += list(np.abs(found - expected))
         with np.load(_ROOT / "tests/whisper.npz") as stored:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax_loader as jl
 from jax_loader._base.checks import require
 from jax_loader._formats.finding.data_files import SeveralSplits
+from jax_loader._formats.recognition import NETCDF
 from jax_loader._storage.listing import find_files, is_url
 from jax_loader._storage.remote import redact
 
 T = TypeVar("T")
 
-NETCDF = r"\.(nc4?|cdf|netcdf)$"
 WITH_SPLITS = ("tfds", "huggingface")
 
 

@@ -1,4 +1,4 @@
-"""Files that a table names: a manifest's paths, COCO's photos, or media that Hugging Face left on disk."""
+"""Files that a table names: a manifest's paths, or COCO's photos."""
 
 import posixpath
 import unicodedata
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.errors import BadRecord
 from jax_loader._formats.finding.data_files import POINTER_BYTES, refuse_pointers
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.listing import Options, is_url, named_files
@@ -48,21 +47,6 @@ def require_some(files: FileSet, place: Callable[[int], str], argument: str) -> 
         )
     if files.sizes.max(initial=0) <= POINTER_BYTES[1]:  # So nothing was fetched. One pointer is a bad record.
         refuse_pointers(files)
-
-
-def fetch_media(files: FileSet, number: int, options: Options, path: str) -> bytes:
-    """The file that a row of `files[number]` names instead of storing it."""
-    root = folder_of(files)
-    if is_url(path) and (files.local or _scheme(path) != _scheme(root)):
-        if _scheme(path) not in ("http", "https"):
-            raise BadRecord(f"its media file is on {_scheme(path)} storage, which is not where the table is")
-        options = None  # They hold credentials for another service.
-    media = named_files(root, [beside(files, number, portable(path))], options)
-    return bytes(media.read_files(np.zeros(1, np.int64))[0])
-
-
-def _scheme(url: str) -> str:
-    return url.partition("://")[0]
 
 
 def storable(texts: Iterable[str]) -> Iterable[bytes]:

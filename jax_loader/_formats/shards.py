@@ -23,7 +23,6 @@ _SIDECAR = re.compile(
     r"|\.(jsonl?|txt|md|rst|html|pdf|csv|tsv|ya?ml|pbtxt|idx|index|tfindex|crc|md5|sha\d+|log|py|sh|parquet|jpe?g|png)$",
     re.IGNORECASE,
 )
-_SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(ing|set)?(?![a-z])", re.IGNORECASE)
 
 
 def find_shards(paths: Paths, storage_options: Options, what: str, *, may_be_empty: bool = False) -> FileSet:
@@ -87,9 +86,3 @@ def _owned(value: Any) -> Any:
 
 def _page_bytes(page: list[list[Any]]) -> int:
     return sum(48 + (len(value) if isinstance(value, bytes) else 0) for part in page for value in part)
-
-
-def splits_among(folders: Sequence[str]) -> list[str]:
-    """The folders that are splits. A class may be called "train", so most of them must look like splits."""
-    splits = [folder for folder in folders if _SPLIT.search(folder)]
-    return splits if len(splits) == len(folders) or (len(splits) > 1 and 2 * len(splits) >= len(folders)) else []

@@ -6,8 +6,7 @@ import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import BadRecord
-from jax_loader._formats.finding.data_files import suffix_of  # noqa: F401
-from jax_loader._formats.text_encoding import Encoding, checked_encoding, sniff  # noqa: F401
+from jax_loader._formats.text_encoding import Encoding
 from jax_loader._formats.text_scan import Survey, joined_scans, scan_file
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.blocks import Pages

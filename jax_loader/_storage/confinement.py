@@ -52,7 +52,7 @@ class DatasetFolder:
     ) -> FileSet:
         """As `find_files`, for a file, folder, glob or brace pattern relative to this folder."""
         self.check_pattern(pattern, named_by)
-        whole = self.path if pattern in ("", ".") else pattern if is_url(pattern) else self._joined(pattern)
+        whole = self.path if pattern in ("", ".") else pattern if is_url(pattern) else self.joined(pattern)
         self.check_links(found := find_files(whole, self.options, keep=keep, what=what))
         return found
 
@@ -80,7 +80,7 @@ class DatasetFolder:
         top = self.path if self.local else self.location
         return posixpath.relpath(*(it if self.local else "/" + it.partition("::")[0] for it in (path, top)))
 
-    def _joined(self, name: str) -> str:
+    def joined(self, name: str) -> str:
         inner, chain, outer = self.path.partition("::") if not self.local else (self.path, "", "")
         return posixpath.join(inner, name) + chain + outer
 

@@ -85,3 +85,22 @@ def test_check_names_a_damaged_clip_and_a_damaged_chunk(cli, tmp_path):
     zarr.create_group(tmp_path / "rows.zarr").create_array("x", data=ROWS, chunks=(2, 3))
     (tmp_path / "rows.zarr/x/c/3/0").write_bytes(b"junk")
     assert [bad["index"] for bad in cli("check", tmp_path / "rows.zarr", "--json", status=1)["bad"]] == [6, 7]
+
+
+@pytest.mark.parametrize(
+    "flags", [("--length", 0), ("--raw",), ("--dtype", "uint16"), ("--images", "."), ("--partial",)]
+)
+def test_a_flag_for_another_format_is_refused(cli, folder, flags):
+    assert f"{flags[0]} is for" in cli("inspect", folder / "rows.json", "--format", "manifest", *flags, status=2)
+
+
+@pytest.mark.parametrize(("name", "format_"), [("shard.00000.mds", "MDS"), ("data/0.lance", "Lance")])
+def test_a_format_that_nothing_reads_is_named(cli, tmp_path, name, format_):
+    write_files(tmp_path, {name: "x", "index.json": '[{"version": 2}]'})
+    assert f"holds {format_} data" in cli("inspect", tmp_path, status=2)
+
+
+def test_a_partial_download_needs_its_flag(cli, tmp_path):
+    write_files(tmp_path, {"data/train-00000-of-00002.jsonl": '{"x": 1}'})
+    assert "is missing" in cli("inspect", tmp_path, status=2)
+    assert "check_files=False" in cli("inspect", tmp_path, "--partial", "--json")["code"]

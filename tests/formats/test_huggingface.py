@@ -45,7 +45,7 @@ def test_values_equal_those_of_datasets(written, case):
 
 @pytest.mark.parametrize(("path", "split"), SHARED_HUB_CASES)
 def test_real_datasets_equal_those_of_datasets(shared, path, split):
-    source = jl.read_huggingface(shared / path, split)
+    source = jl.read_huggingface(shared / path, split, check_files=path != "parquet/c4")  # It has 1 shard of 1,637.
     assert digests(source, source.classes) == expected(path)
 
 
@@ -72,7 +72,7 @@ def test_a_wrong_choice_lists_the_right_ones(written, name, split, config, messa
         ({"README.md": card("configs: [a")}, r"YAML at the top of .*README.md is invalid"),
         ({"README.md": card("a: !!python/object/apply:os.getpid []")}, "is invalid"),
         ({"README.md": card("configs: [{data_files: a.csv}]")}, "Each needs a config_name"),
-        ({"README.md": card("configs: [{config_name: a, data_files: ../a.csv}]")}, "outside the repository"),
+        ({"README.md": card("configs: [{config_name: a, data_files: ../a.csv}]")}, "outside the dataset's folder"),
         ({"README.md": card("configs: [{config_name: a, data_files: a.csv}]")}, "lists a.csv, which is missing"),
         ({"set.py": "raise SystemExit"}, "never run.*refs/convert/parquet"),
         ({"train.zip": "PK"}, "Unzip them"),
@@ -95,12 +95,6 @@ def test_a_card_needs_the_extra(written, monkeypatch):
     monkeypatch.setitem(sys.modules, "yaml", None)
     with pytest.raises(ImportError, match=r"pip install.*\[hub\]"):
         jl.read_huggingface(written / "card", "train")
-
-
-def test_a_setting_that_is_not_applied_is_named(tmp_path):
-    write_files(tmp_path, {"README.md": card("configs: [{config_name: a, skiprows: 1}]"), "a.csv": "x\n1\n"})
-    with pytest.warns(UserWarning, match="sets skiprows"):
-        jl.read_huggingface(tmp_path, "train")
 
 
 def test_compressed_json_and_arrays(tmp_path):

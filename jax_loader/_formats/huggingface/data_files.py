@@ -1,150 +1,117 @@
-"""A split's files as a source, through the reader of their format and with the settings of the card."""
+"""A split's files as a source."""
 
-import dataclasses
 import itertools
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from jax_loader._base.errors import LoaderError
-from jax_loader._base.reporting import warn
-from jax_loader._formats.arrow.ipc import ArrowReader
-from jax_loader._formats.arrow.parquet import ParquetReader
-from jax_loader._formats.folders import AUDIO, IMAGES, VIDEOS
+from jax_loader._formats.finding.data_files import refuse_pointers
+from jax_loader._formats.finding.split_names import TRAIN, mention_in
+from jax_loader._formats.huggingface import file_checks
+from jax_loader._formats.huggingface.changed_defaults import UNCHECKED, add_advice, all_of
 from jax_loader._formats.huggingface.media_folders import METADATA, DescribedFiles, LabelledFiles, parent_folders
 from jax_loader._formats.huggingface.repository import Config
-from jax_loader._formats.manifest.csv_header import Dialect, field_name, rows_of
-from jax_loader._formats.manifest.reader import ManifestReader
-from jax_loader._formats.shards import splits_among
+from jax_loader._formats.huggingface.tables import Choices, Tables
+from jax_loader._formats.recognition import hub_format, main_format, unsupported
 from jax_loader._formats.splits import joined
-from jax_loader._formats.text import TextReader
-from jax_loader._formats.text_lines import checked_encoding, sniff, suffix_of
-from jax_loader._formats.webdataset.reader import WebDatasetReader
-from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source, source_of
-from jax_loader._storage.files import FileSet
-from jax_loader._storage.listing import Options
-from jax_loader._storage.unpack import Unpacked
 
-_MEDIA = {"image": IMAGES.suffixes, "audio": AUDIO.suffixes, "video": VIDEOS.suffixes}
+_MEDIA = ("image", "audio", "video")
 # Of two formats with as many files, the earlier is the data.
-_SUFFIXES = {"parquet": "parquet", "arrow": "arrow", "json": "jsonl ndjson json", "csv": "csv tsv", "tar": "tar tgz"}
-_SUFFIXES |= {**_MEDIA, "text": "txt"}
-_FORMATS = {f".{suffix}": kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_BY_PATHS: dict[str, Callable[[list[str], Options], FileReader]] = {
-    "parquet": ParquetReader,
-    "arrow": ArrowReader,
-    "tar": WebDatasetReader,
-}
-_KNOWN_SETTINGS = {"config_name", "data_files", "data_dir", "default", "description", "version", "features"}
-_KNOWN_SETTINGS |= {"sep", "delimiter", "names", "column_names", "encoding", "drop_labels", "drop_metadata"}
+_READABLE = ("Parquet", "Arrow", "JSON", "CSV", "tar", *_MEDIA, "text")
 
 
 class DataFiles:
-    def __init__(self, config: Config, options: Options) -> None:
-        self._config, self._options, self.location = config, options, config.location
-        self._names = list(config.files.names)
-        self._format = _format_of([self._names[at] for own in config.splits.values() for at in own], config.location)
+    """`regrouped` says that `check_files=False` would choose other files."""
+
+    def __init__(self, config: Config, choices: Choices, *, regrouped: bool = False) -> None:
+        self._config, self._checks, self.location = config, choices.check_files, config.location
+        self._names, self._tables, self._regrouped = list(config.files.names), Tables(config, choices), regrouped
+        if self._checks:
+            file_checks.check_config(config)
+        self._format = self._format_of([self._names[at] for own in config.splits.values() for at in own])
+        if self._checks and self._format in _MEDIA and file_checks.has_false_splits(config, self._format):
+            config.splits, self._regrouped = {TRAIN: config.everything()}, True
         of_format = {split: [at for at in own if self._is_data(at)] for split, own in config.splits.items()}
-        self.splits = {split: own for split, own in of_format.items() if own or self._metadata(split)}
-        if ignored := sorted(map(str, config.settings.keys() - _KNOWN_SETTINGS)):
-            warn(f"The card of {config.location} sets {', '.join(ignored)}, which read_huggingface does not apply")
+        self.splits = {split: own for split, own in of_format.items() if own or self._has_others(split)}
 
     def _is_data(self, number: int) -> bool:
-        return _FORMATS.get(suffix_of(self._names[number])) == self._format
+        return hub_format(self._names[number]) == self._format
+
+    def _has_others(self, split: str) -> bool:
+        if self._format in _MEDIA:
+            return bool(self._metadata(split))
+        return self._checks and bool(file_checks.strays(self._config, split, self._format))
 
     def _metadata(self, split: str) -> list[int]:
-        if self._format not in _MEDIA or self._config.settings.get("drop_metadata"):
+        if self._config.card.settings.get("drop_metadata"):
             return []
         return [at for at in self._config.splits[split] if posixpath.basename(self._names[at]) in METADATA]
 
     def read(self, split: str) -> Source:
-        files = self._config.files
-        if self._format not in _MEDIA:
-            return joined([self._renamed(self._table(self._subset(run))) for run in _sorted_runs(self.splits[split])])
-        if not (tables := sorted(self._metadata(split))):
-            return source_of(LabelledFiles(files.subset(self.splits[split]), self._format, self._folder_classes()))
-        table, folders = self._table(self._subset(tables)), [posixpath.dirname(self._names[at]) for at in tables]
-        return self._renamed(DescribedFiles(table, folders, files, self._format), table)
+        source = self._media(split) if self._format in _MEDIA else self._records(split)
+        if self._checks:
+            file_checks.check_count(self._config, split, len(source))
+        return source
 
-    def _subset(self, numbers: Sequence[int]) -> FileSet:
-        return dataclasses.replace(self._config.files.subset(numbers), whole_folder=False)
+    def _records(self, split: str) -> Source:
+        numbers, sizes = self.splits[split], self._config.files.sizes
+        if self._checks:
+            file_checks.check_split(self._config, split, numbers, self._format)
+        first = next(at for own in (self.splits.get(TRAIN, ()), *self.splits.values()) for at in own)
+        runs = _sorted_runs(numbers)
+        if self._format in ("Parquet", "Arrow", "tar"):
+            runs = [filled for run in runs if (filled := [at for at in run if sizes[at]])] or runs
+        tables = [self._tables.open(run, first) for run in runs]
+        return joined([table.finish(self._source(table.reader, table.changed_default)) for table in tables])
 
-    def _table(self, files: FileSet) -> FileReader:
-        kind, classes = _FORMATS[suffix_of(files.names[0])], self._card_classes()
-        if kind in _BY_PATHS:
-            reader: FileReader = _BY_PATHS[kind](list(map(files.path, range(len(files)))), self._options)
-        elif kind == "text":
-            reader = TextReader(files, checked_encoding(self._config.settings.get("encoding")), False)
-        else:
-            reader = manifest = ManifestReader(files, self._dialect(files))
-            texts = [name for name in classes if "text" in map(manifest.fields().get, (name, field_name(name)))]
-            if texts:  # The card numbers these labels, and a path or label column is read as it is written.
-                reader = manifest = ManifestReader(files, self._dialect(files)._replace(names=tuple(texts)))
-            for name in texts:
-                manifest.number_labels(name, classes[name])
-        reader.classes = classes.get("label") or next(iter(classes.values()), reader.classes)
-        return reader
+    def _media(self, split: str) -> Source:
+        config, files = self._config, self._config.files.subset(self.splits[split])
+        if self._checks:
+            refuse_pointers(files)
+        if not (numbers := sorted(self._metadata(split))):
+            config.folder.check_links(files)
+            return self._source(LabelledFiles(files, self._format, self._folder_classes()))
+        refuse_pointers(config.files.subset(numbers))
+        first = next(at for name in (TRAIN, split) if name in self.splits for at in self._metadata(name))
+        table, folders = self._tables.open(numbers, first), [posixpath.dirname(self._names[at]) for at in numbers]
+        reader = DescribedFiles(table.reader, folders, config.files, self._format, config.folder)
+        return table.finish(self._source(reader, table.changed_default))
 
-    def _dialect(self, files: FileSet) -> Dialect:
-        """`datasets` guesses nothing about a CSV file."""
-        settings, suffix = self._config.settings, suffix_of(files.names[0])
-        encoding = checked_encoding(settings.get("encoding"))
-        if _FORMATS[suffix] != "csv":
-            return Dialect(encoding=encoding)
-        delimiter = settings.get("delimiter") or settings.get("sep") or ("\t" if suffix == ".tsv" else ",")
-        header = tuple(map(str, settings.get("column_names") or settings.get("names") or ())) or 1
-        dialect = Dialect(header, delimiter, ".", encoding, quoting=True)
-        declared = {it.get("name") for it in self._config.features if it.get("dtype") in ("string", "large_string")}
-        return dialect._replace(text=tuple(name for name in _header(files, dialect) if name in declared))
-
-    def _renamed(self, reader: Any, table: FileReader | None = None) -> Source:
-        """CSV columns keep the spelling of their header, as in `datasets`."""
-        files, source, known = (table or reader).files, source_of(reader), reader.fields()
-        if _FORMATS[suffix_of(files.names[0])] != "csv":
-            return source
-        spellings = {field_name(name): name for name in _header(files, self._dialect(files)) if name not in known}
-        changed = {old: new for old, new in spellings.items() if old in known}
-        return source.rename(changed) if changed else source
-
-    def _card_classes(self) -> dict[str, tuple[str, ...]]:
-        classes = {}
-        for feature in self._config.features:
-            if isinstance(dtype := feature.get("dtype"), dict) and (names := dtype.get("class_label", {}).get("names")):
-                listed = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
-                classes[feature["name"]] = tuple(map(str, listed))
-        return classes
+    def _source(self, reader: Reader, changed_default: str = "") -> Source:
+        add_advice(reader, all_of(UNCHECKED * self._regrouped, changed_default))
+        return source_of(reader)
 
     def _folder_classes(self) -> Sequence[str] | None:
         """The same for every split. Folders are classes if all files lie equally deep and they are not the splits."""
-        drop = self._config.settings.get("drop_labels")
+        drop = self._config.card.settings.get("drop_labels")
         files = self._config.files.subset([at for own in self.splits.values() for at in own])
         folders = sorted(set(parent_folders(files)))
         level = len({name.count("/") for name in files.names}) == 1
-        if drop or (drop is None and not (level and len(folders) > 1 and splits_among(folders) != folders)):
+        if drop or (drop is None and not (level and len(folders) > 1 and not all(map(mention_in, folders)))):
             return None
-        return self._card_classes().get("label", folders)
+        return next((it.classes for it in self._config.card.features if it.path == ("label",) and it.classes), folders)
 
-
-def _format_of(names: Sequence[str], location: str) -> str:
-    """The commonest, as in `datasets`. A `metadata.csv` is the data only if there is nothing else."""
-    counts = Counter((posixpath.basename(name) not in METADATA, _FORMATS.get(suffix_of(name))) for name in names)
-    if known := [(data, kind) for data in (True, False) for kind in _SUFFIXES if counts[data, kind]]:
-        return max(known, key=lambda key: (key[0], counts[key]))[1]
-    if any(name.endswith(".zip") for name in names):
-        raise LoaderError(f"{location} keeps its data in zip archives. Unzip them in a local copy, and read that")
-    raise FileNotFoundError(
-        f"Found no data files in {location}. If a script makes this dataset, it is never run: read the Parquet files "
-        "of the revision refs/convert/parquet instead"
-    )
-
-
-def _header(files: FileSet, dialect: Dialect) -> Iterable[str]:
-    if isinstance(dialect.header, tuple):
-        return dialect.header
-    lines = sniff(Unpacked(files), 0, dialect.encoding)[1].splitlines(keepends=True)
-    return next(rows_of(lines, dialect.delimiter or ","), (0, []))[1]
+    def _format_of(self, names: Sequence[str]) -> str:
+        """The commonest, as in `datasets`. A `metadata.csv` is the data only if there is nothing else."""
+        counts = Counter((posixpath.basename(name) not in METADATA, hub_format(name)) for name in names)
+        others = sorted({name for _, name in counts if name} - set(_READABLE)) * self._checks
+        if known := [(data, name) for data in (True, False) for name in (*_READABLE, *others) if counts[data, name]]:
+            if (found := max(known, key=lambda key: (key[0], counts[key]))[1]) in others:
+                raise LoaderError(unsupported(found, self.location))
+            return found
+        if main := main_format(names):
+            raise LoaderError(unsupported(main.name, self.location))
+        if any(name.endswith(".zip") for name in names):
+            raise LoaderError(
+                f"{self.location} keeps its data in zip archives. Unzip them in a local copy, and read that"
+            )
+        raise FileNotFoundError(
+            f"Found no data files in {self.location}. If a script makes this dataset, it is never run: read the "
+            "Parquet files of the revision refs/convert/parquet instead"
+        )
 
 
 def _sorted_runs(numbers: list[int]) -> list[list[int]]:

@@ -1,21 +1,25 @@
 """Folders of images, sounds or videos, labelled by their subfolders or described by a `metadata` table."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_loader._base.columns import MISSING, Columns, Indices, Kind, Wanted
-from jax_loader._base.errors import BadRecord, LoaderError
+from jax_loader._base.errors import BadRecord, LoaderError, isolate_bad_rows
+from jax_loader._formats.arrow.media import NamedMedia
+from jax_loader._formats.huggingface.changed_defaults import ComparesWithRelease
 from jax_loader._formats.linked_files import portable
 from jax_loader._images.containers import VideoFile
 from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import locate
+from jax_loader._storage.confinement import DatasetFolder
 from jax_loader._storage.files import FileSet
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_ROWS_AT_ONCE = 4096
 
 
 class LabelledFiles(FileReader):
@@ -40,6 +44,9 @@ class LabelledFiles(FileReader):
         identity = super().identity()
         return identity._replace(names=digest(identity.names, self._labels))
 
+    def _depends_on(self) -> tuple[Any, ...]:
+        return self.files, self._field, self._labels
+
     def fields(self) -> Mapping[str, Kind]:
         return {self._field: "bytes"} if self.classes is None else {self._field: "bytes", "label": "number"}
 
@@ -63,20 +70,24 @@ def parent_folders(files: FileSet) -> list[str]:
     return [posixpath.basename(posixpath.dirname(name)) or top for name in files.names]
 
 
-class DescribedFiles(Reader):
+class DescribedFiles(ComparesWithRelease, Reader):
     """The rows of `table`, in which `file_name` becomes `field` and `mask_file_name` becomes `mask`, as files' bytes.
 
     Args:
         table: Reads the metadata files.
         folders: The folder of each of them within `files`.
-        files: All that a row may name, so that a repository cannot reach outside itself.
+        files: All that a row may name, unless the user trusts the paths of `dataset`.
         field: `"image"`, `"audio"` or `"video"`.
     """
 
     kind = "read_huggingface"
 
-    def __init__(self, table: FileReader, folders: Sequence[str], files: FileSet, field: str) -> None:
+    def __init__(
+        self, table: FileReader, folders: Sequence[str], files: FileSet, field: str, dataset: DatasetFolder
+    ) -> None:
+        dataset.check_links(files)
         self._table, self._folders, self._files, self._field = table, folders, files, field
+        self._dataset, self._top = dataset, dataset.relative(files.store.shown(files.root))
         self.location, self.classes = files.location, table.classes
         self._numbers = {name: number for number, name in enumerate(files.names)}
         self._columns = {_media_field(column, field) or column: column for column in table.fields() or ()}
@@ -91,6 +102,39 @@ class DescribedFiles(Reader):
 
     def identity(self) -> Identity:
         return self._files.identity(len(self))
+
+    def _own_advice(self) -> str | None:
+        return self._table._changed_default
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return *self._table._depends_on(), self._files, self._field, NamedMedia(self._unlisted)
+
+    def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
+        return self._table._classes_by_field()
+
+    def _record_names(self, indices: Indices) -> Sequence[str] | None:
+        """The first file of each row, so that the captions of one photo stay on one side of a split."""
+        found = [""] * len(indices)
+        for rows, names in isolate_bad_rows(lambda rows: self._all_names(indices[rows]), len(indices), (BadRecord,)):
+            if not isinstance(names, Exception):
+                found[rows] = [own[0] if own else "" for own in names]
+        return found
+
+    def _unlisted(self) -> Iterator[FileSet]:
+        """The trusted files that lie outside the listing."""
+        if self._dataset.trust_paths:
+            names: set[str] = set()
+            for_good_rows(lambda rows: names.update(*self._all_names(rows)), len(self))
+            yield self._outside(sorted(names - self._numbers.keys()))
+
+    def _outside(self, names: list[str]) -> FileSet:
+        return self._dataset.files([posixpath.join(self._top, name) for name in names], self.location)
+
+    def _all_names(self, indices: Indices) -> list[list[str]]:
+        columns = tuple(column for name, column in self._columns.items() if name != column)
+        stored = self._table.read(indices, columns)
+        by_column = [self._names(indices, stored[column]) for column in columns]
+        return [[name for names in row for name in names] for row in zip(*by_column, strict=True)]
 
     def fields(self) -> Mapping[str, Kind]:
         kinds = self._table.fields() or {}
@@ -110,20 +154,39 @@ class DescribedFiles(Reader):
             for name, column in chosen.items()
         }
 
-    def _read_named(self, indices: Indices, cells: Sequence[Any]) -> list[Any]:
+    def _names(self, indices: Indices, cells: Sequence[Any]) -> list[list[str]]:
+        """Those in each cell, relative to the listing."""
         lists = [cell if isinstance(cell, list) else [cell] if cell and cell is not MISSING else [] for cell in cells]
         folders = [self._folders[table] for table in locate(self._table.bounds, indices).tolist()]
-        numbers = [self._number(folder, name) for folder, names in zip(folders, lists, strict=True) for name in names]
-        data = iter(_contents(self._files, np.array(numbers, np.int64), self._field))
-        found = [[next(data) for _ in names] for names in lists]
+        return [
+            [posixpath.normpath(posixpath.join(folder, portable(str(name)))) for name in names]
+            for folder, names in zip(folders, lists, strict=True)
+        ]
+
+    def _read_named(self, indices: Indices, cells: Sequence[Any]) -> list[Any]:
+        lists = self._names(indices, cells)
+        listed = [self._numbers[name] for names in lists for name in names if name in self._numbers]
+        data = iter(_contents(self._files, np.array(listed, np.int64), self._field))
+        found = [[next(data) if name in self._numbers else self._trusted(name) for name in names] for names in lists]
         return [
             own if isinstance(cell, list) else own[0] if own else None for cell, own in zip(cells, found, strict=True)
         ]
 
-    def _number(self, folder: str, name: Any) -> int:
-        if (number := self._numbers.get(posixpath.normpath(posixpath.join(folder, portable(str(name)))))) is None:
-            raise BadRecord(f"it names {name!r}, which is not in {posixpath.join(self.location, folder)}")
-        return number
+    def _trusted(self, name: str) -> Any:
+        if not self._dataset.trust_paths:
+            outside = name.split("/")[0] in ("", "..")
+            raise BadRecord(
+                f"it names {name!r}, which is not in {self.location}"
+                + ". If you trust the dataset, pass trust_paths=True" * outside
+            )
+        return _contents(self._outside([name]), np.zeros(1, np.int64), self._field)[0]
+
+
+def for_good_rows(visit: Callable[[Indices], object], count: int) -> None:
+    """Visits all rows, a part at a time. Bad ones are passed over, and reported when they are read."""
+    for start in range(0, count, _ROWS_AT_ONCE):
+        part = np.arange(start, min(start + _ROWS_AT_ONCE, count))
+        list(isolate_bad_rows(lambda rows: visit(part[rows]), len(part), (BadRecord,)))  # noqa: B023
 
 
 def _contents(files: FileSet, numbers: Indices, field: str) -> list[Any]:

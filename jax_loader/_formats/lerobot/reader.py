@@ -141,9 +141,8 @@ class LeRobotReader(Reader):
         for index in np.unique(np.linspace(0, len(self) - 1, _FRAMES_COMPARED).astype(np.int64))[:, None]:
             try:
                 place = self._places(self._table.read(index, ("episode_index", "timestamp")))
-                if not np.array_equal(
-                    *(self._cameras[name].frames(*place, by_timestamp=it)[0] for it in (True, False))
-                ):
+                timed, counted = (self._cameras[name].frames(*place, by_timestamp=it)[0] for it in (True, False))
+                if not np.array_equal(timed, counted):
                     return False
             except BadRecord:
                 continue

@@ -22,6 +22,7 @@ nav:
       - dynamic-mode.md
       - language-models.md
       - chat.md
+      - trainers.md
       - cache.md
       - workers.md
       - hosts.md
@@ -48,5 +49,6 @@ nav:
       - benchmarks.md
       - benchmarks-records.md
       - benchmarks-chat.md
+      - benchmarks-trainers.md
       - benchmarks-datasets.md
       - benchmarks-scale.md

@@ -1,6 +1,6 @@
 """A JAX-first functional data loader: `batch, state = loader.step(state)`."""
 
-from jax_loader import audio, testing, vision
+from jax_loader import audio, testing, trainers, vision
 from jax_loader._base.errors import LoaderError, Origin, RecordError, StateMismatchError
 from jax_loader._base.limits import limits
 from jax_loader._base.pool.ray import ray_workers
@@ -81,6 +81,7 @@ __all__ = [
     "read_webdataset",
     "read_zarr",
     "testing",
+    "trainers",
     "vision",
     "zip",
 ]

@@ -31,6 +31,7 @@ from jax_loader._nodes.pack.settings import Packing
 from jax_loader._nodes.pack.stream import Pack
 from jax_loader._nodes.pad import Pad
 from jax_loader._nodes.passes import Version, checked_version
+from jax_loader._nodes.runs.repeat import repeated
 from jax_loader._nodes.sample import sampled
 from jax_loader._nodes.select import Rename, Select
 from jax_loader._nodes.shuffle import Shuffle
@@ -192,6 +193,20 @@ class Source:
             version: As for `filter`.
         """
         return Source(Group(self._indexed, field, size, remainder, keep_runs, checked_version(version)))
+
+    def repeat_each(self, n: int, *, keep_runs: bool = True) -> Source:
+        """Each row `n` times running. Random steps after it, and the transform, draw anew for each copy.
+
+        ```python
+        prompts = jl.from_arrays({"prompt": [7, 8]}).repeat_each(3)
+        assert [record["prompt"] for record in prompts] == [7, 7, 7, 8, 8, 8]
+        ```
+
+        Args:
+            n: Copies of each row.
+            keep_runs: As for `group`.
+        """
+        return Source(repeated(self._node, n, keep_runs))
 
     def map(self, fn: Callable[[Record], Mapping[str, Any]]) -> Source:
         """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure."""

@@ -30,6 +30,8 @@ class Traits:
     passes_columns: bool = False  # It never looks at the values of a column, so that may be `ByteRanges`.
     reorders: bool = False  # Its order changes with the epoch or the seed.
     randomises: bool = False  # Its values do.
+    adapts: bool = False  # A stream that can go on from a cursor which other settings made.
+    adopts: bool = False  # A stream that can take over the place of one input, from a graph that had only that.
     reads_to_plan: bool = False  # It reads records while it plans, so a bad one cannot be replaced.
     keeps_records: bool = False  # It holds records or downloads for later rows, so it runs in one process.
     calls_user_code: bool = False  # A leaf whose records come from the user's code.

@@ -93,6 +93,12 @@ def test_a_class_has_one_number_in_all_splits(tmp_path, described):
     assert column(test, "label") == [2, 0, -1] and test.classes == ["cat", "dog", "fox"]
 
 
+def test_a_long_integer_among_floats_in_json_is_rounded_only_on_request(tmp_path):
+    with pytest.raises(jl.LoaderError, match="python_values=False"):
+        read(tmp_path, {"a.jsonl": lines({"x": 2**53 + 1}, {"x": 0.5})})[0]
+    assert read(tmp_path, {}, python_values=False)[0]["x"] == 2**53
+
+
 def test_a_csv_column_has_one_type_in_all_shards(tmp_path):
     source = read(tmp_path, {"a.csv": "x,y\n007,2\n", "b.csv": "", "c.csv": "y,x\n1.5,z\n"})
     assert list(source) == [{"x": "007", "y": 2}, {"x": "z", "y": 1.5}]
@@ -122,6 +128,7 @@ def test_long_integers_in_csv_keep_their_digits_or_are_refused(tmp_path):
         ({"index.json": '{"version": 2}', "shard.00000.mds.zstd": "x"}, "holds MDS data", 1),
         ({"a.lance/data/0.lance": "x", "a.lance/_versions/hint.json": '{"version": 1}'}, "holds Lance data", 1),
         ({"a.h5": "x", "b.h5": "x", "stats.json": '{"mean": 1}'}, "HDF5 data.*jl.read_hdf5", 1),
+        ({"train/a.png": "a", "metadata.csv": "file_name\ntrain/a.png\n"}, "metadata.csv lies outside the splits", 1),
         ({"a.png": POINTER}, "a.png is a Git LFS pointer", 1),
     ],
 )
@@ -163,6 +170,26 @@ def test_a_folder_of_the_hubs_cache_is_read_at_its_current_revision(tmp_path):
         (snapshot := tmp_path / "snapshots" / (name * 40)).mkdir(parents=True)
         (snapshot / "train.jsonl").symlink_to(f"../../blobs/{name}")
     assert column(jl.read_huggingface(tmp_path, "train"), "id") == [5, 6]
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"train": ["train/bus/1.png", "train/train/1.png"], "test": ["test/bus/1.png", "test/train/1.png"]},
+        {"train": ["train_test_split/train/1.png"], "test": ["train_test_split/test/1.png"]},
+        {"train": ["train.txt"], "test": ["train_test.txt"]},
+        {"train": ["train/1.png"], "test": ["test set/1.png"]},
+        {"train": ["train/1.png"], "test": ["test_public/1.png"]},
+        {"train": ["blood test.png", "toy train.png"]},
+        {"train": ["test tube/1.png", "train/1.png"]},
+        {"train": ["moby dick.txt", "the train robbery.txt"]},
+    ],
+)
+def test_each_file_is_in_its_one_split(tmp_path, splits):
+    write_files(tmp_path, {name: name for names in splits.values() for name in names})
+    for split, names in splits.items():
+        source = jl.read_huggingface(tmp_path, split)
+        assert [record.get("text") or record["image"].decode() for record in source] == names
 
 
 def test_everyday_words_are_not_splits(tmp_path):

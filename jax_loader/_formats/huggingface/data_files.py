@@ -10,6 +10,7 @@ from jax_loader._formats.finding.data_files import refuse_pointers
 from jax_loader._formats.finding.split_names import TRAIN, mention_in
 from jax_loader._formats.huggingface import file_checks
 from jax_loader._formats.huggingface.changed_defaults import UNCHECKED, add_advice, all_of
+from jax_loader._formats.huggingface.false_splits import corrected_splits
 from jax_loader._formats.huggingface.media_folders import METADATA, DescribedFiles, LabelledFiles, parent_folders
 from jax_loader._formats.huggingface.repository import Config
 from jax_loader._formats.huggingface.tables import Choices, Tables
@@ -28,12 +29,16 @@ class DataFiles:
 
     def __init__(self, config: Config, choices: Choices, *, regrouped: bool = False) -> None:
         self._config, self._checks, self.location = config, choices.check_files, config.location
-        self._names, self._tables, self._regrouped = list(config.files.names), Tables(config, choices), regrouped
+        self._names, self._tables = list(config.files.names), Tables(config, choices)
         if self._checks:
             file_checks.check_config(config)
         self._format = self._format_of([self._names[at] for own in config.splits.values() for at in own])
-        if self._checks and self._format in _MEDIA and file_checks.has_false_splits(config, self._format):
-            config.splits, self._regrouped = {TRAIN: config.everything()}, True
+        by_convention = config.splits
+        if self._checks:
+            config.splits = corrected_splits(config, self._format, media=self._format in _MEDIA)
+        self._regrouped = {
+            split for split, own in config.splits.items() if regrouped or own != by_convention.get(split)
+        }
         of_format = {split: [at for at in own if self._is_data(at)] for split, own in config.splits.items()}
         self.splits = {split: own for split, own in of_format.items() if own or self._has_others(split)}
 
@@ -65,23 +70,25 @@ class DataFiles:
         if self._format in ("Parquet", "Arrow", "tar"):
             runs = [filled for run in runs if (filled := [at for at in run if sizes[at]])] or runs
         tables = [self._tables.open(run, first) for run in runs]
-        return joined([table.finish(self._source(table.reader, table.changed_default)) for table in tables])
+        return joined([table.finish(self._source(split, table.reader, table.changed_default)) for table in tables])
 
     def _media(self, split: str) -> Source:
         config, files = self._config, self._config.files.subset(self.splits[split])
         if self._checks:
             refuse_pointers(files)
         if not (numbers := sorted(self._metadata(split))):
+            if self._checks and not config.card.patterns and not config.card.settings.get("drop_metadata"):
+                file_checks.check_metadata(config)
             config.folder.check_links(files)
-            return self._source(LabelledFiles(files, self._format, self._folder_classes()))
+            return self._source(split, LabelledFiles(files, self._format, self._folder_classes()))
         refuse_pointers(config.files.subset(numbers))
         first = next(at for name in (TRAIN, split) if name in self.splits for at in self._metadata(name))
         table, folders = self._tables.open(numbers, first), [posixpath.dirname(self._names[at]) for at in numbers]
         reader = DescribedFiles(table.reader, folders, config.files, self._format, config.folder)
-        return table.finish(self._source(reader, table.changed_default))
+        return table.finish(self._source(split, reader, table.changed_default))
 
-    def _source(self, reader: Reader, changed_default: str = "") -> Source:
-        add_advice(reader, all_of(UNCHECKED * self._regrouped, changed_default))
+    def _source(self, split: str, reader: Reader, changed_default: str = "") -> Source:
+        add_advice(reader, all_of(UNCHECKED * (split in self._regrouped), changed_default))
         return source_of(reader)
 
     def _folder_classes(self) -> Sequence[str] | None:

@@ -9,7 +9,8 @@ import numpy as np
 from jax_loader._base.errors import LoaderError
 from jax_loader._formats.finding.data_files import MissingShard, refuse_pointers
 from jax_loader._formats.finding.numbered import missing_shards, rival_shards, series_in
-from jax_loader._formats.finding.split_names import TRAIN, mention_in, splits_in
+from jax_loader._formats.finding.split_names import splits_in
+from jax_loader._formats.huggingface.media_folders import METADATA
 from jax_loader._formats.huggingface.repository import Config
 from jax_loader._formats.recognition import hub_format, main_format, unsupported
 from jax_loader._storage.arrays import decode
@@ -18,6 +19,7 @@ from jax_loader._storage.files import FileSet
 
 UNCHECKED = "pass check_files=False"
 _SNAPSHOT = re.compile(r"(.*/snapshots/[0-9a-f]{6,})/.*", re.DOTALL)
+_HEAD_BYTES = 4096
 _TABLES = ("Parquet", "Arrow", "CSV", "tar")
 
 
@@ -104,18 +106,11 @@ def _refuse_gaps(config: Config, split: str, files: FileSet) -> None:
         )
 
 
-def has_false_splits(config: Config, format_: str) -> bool:
-    """Whether the Hub's conventions took everyday words for splits, as in `toy train.png` or a class `train`."""
-    if config.card.patterns:
-        return False
-    names = config.files.names
-    media = [at for at in config.everything() if hub_format(names[at]) == format_]
-    chosen = {at for own in config.splits.values() for at in own}.intersection(media)
-    depths = {names[at].count("/") for at in chosen}
-    left_out = [at for at in media if at not in chosen and names[at].count("/") in depths]
-    if not left_out or splits_in(config.files.subset(media), media=True):
-        return False
-    folders = {folder for at in chosen for folder in names[at].split("/")[:-1]}
-    plain = {mention.split for mention in map(mention_in, folders) if mention and not mention.rest}
-    # A folder called `test` is held out. A few pictures beside a folder called `train` illustrate the card.
-    return not plain or (plain == {TRAIN} and 10 * len(left_out) >= len(chosen))
+def check_metadata(config: Config) -> None:
+    """For media that has no `metadata` table in its split."""
+    for number, name in enumerate(config.files.names):
+        if name in METADATA and re.search(rb"file_name|^PAR1", config.files.read(number, 0, _HEAD_BYTES)):
+            raise LoaderError(
+                f"{config.files.path(number)} lies outside the splits' folders, so its columns would be left out. Put "
+                f"a table of each split's files in that split's folder. To read the files without it, {UNCHECKED}"
+            )

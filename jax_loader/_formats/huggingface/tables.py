@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax_loader._base.errors import LoaderError
+from jax_loader._base.columns import Columns, Indices, Wanted
+from jax_loader._base.errors import FieldError, LoaderError
 from jax_loader._formats.arrow.ipc import ArrowReader
 from jax_loader._formats.arrow.parquet import ParquetReader
 from jax_loader._formats.arrow.schema import FieldType
@@ -50,6 +51,16 @@ class Table(NamedTuple):
     changed_default: str = ""  # Besides the reader's own.
 
 
+class _JsonReader(ManifestReader):
+    """Its errors name the argument that `read_huggingface` has."""
+
+    def read(self, indices: Indices, wanted: Wanted) -> Columns:
+        try:
+            return super().read(indices, wanted)
+        except FieldError as error:
+            raise FieldError(str(error).replace("round_numbers=True", "python_values=False")) from None
+
+
 class Tables:
     def __init__(self, config: Config, choices: Choices) -> None:
         self._config, self._choices, card = config, choices, config.card
@@ -73,7 +84,7 @@ class Tables:
         if format_ == "JSON":
             if (member := self._settings.get("field")) is not None:
                 return Table(self._typed(JsonMemberReader(files, self._encoding, str(member))), _as_it_is, UNAPPLIED)
-            reader = ManifestReader(files, Dialect(encoding=self._encoding), exact=self._choices.python_values)
+            reader = _JsonReader(files, Dialect(encoding=self._encoding), exact=self._choices.python_values)
             return Table(self._typed(reader, numbered_before=True), _as_it_is)
         if format_ == "tar":
             unchecked = not self._choices.check_files

@@ -73,7 +73,8 @@ class _Process:
                 raise LoaderError(f"Cannot start a worker with the Python at {sys.executable!r}: {error}") from error
 
     def _start(self, descriptors: tuple[int, ...]) -> None:
-        python, start = sys.executable or "", functools.partial(subprocess.Popen, stdin=subprocess.PIPE)
+        python = sys.executable or ""
+        start: Callable[..., subprocess.Popen[bytes]] = functools.partial(subprocess.Popen, stdin=subprocess.PIPE)
         self._processes.append(watchdog := start([python, "-I", "-S", "-c", _WATCHDOG], process_group=0))
         command = [python, "-X", "faulthandler", "-c", _WORKER]
         worker = start(command, process_group=watchdog.pid, pass_fds=descriptors, env=os.environ | CPU_ONLY)

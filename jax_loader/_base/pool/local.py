@@ -15,6 +15,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.pool.backend import POLL, Backend, Worker, WorkerLost
@@ -73,8 +74,10 @@ class _Process:
                 raise LoaderError(f"Cannot start a worker with the Python at {sys.executable!r}: {error}") from error
 
     def _start(self, descriptors: tuple[int, ...]) -> None:
+        def start(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+            return subprocess.Popen(command, stdin=subprocess.PIPE, **options)
+
         python = sys.executable or ""
-        start: Callable[..., subprocess.Popen[bytes]] = functools.partial(subprocess.Popen, stdin=subprocess.PIPE)
         self._processes.append(watchdog := start([python, "-I", "-S", "-c", _WATCHDOG], process_group=0))
         command = [python, "-X", "faulthandler", "-c", _WORKER]
         worker = start(command, process_group=watchdog.pid, pass_fds=descriptors, env=os.environ | CPU_ONLY)

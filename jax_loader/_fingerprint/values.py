@@ -6,12 +6,14 @@ uses only some attributes of an object, only those count. An installed library g
 
 import collections
 import functools
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import pathlib
 import re
 import types
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -35,9 +37,9 @@ from jax_loader._fingerprint.members import (
     paths_from_self,
 )
 
-_ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range, slice, type(...)])
+_ATOMS = frozenset([type(None), bool, int, float, complex, str, range, slice, type(...)])
 _ABSENT = object()
-_ITEMS_AT_ONCE = 4096
+_ITEMS_AT_ONCE, _FIELDS, _SMALL_BYTES = 4096, 64, 1 << 20
 
 
 class Walker:
@@ -77,10 +79,13 @@ class Walker:
         return what
 
     def _whole(self, value: Any) -> str:
-        if (kind := type(value)) in _ATOMS:
-            return fingerprint(np.frombuffer(value, np.uint8)) if kind is bytes else _text(value)
-        if kind in (list, tuple, dict) and len(value) <= _ITEMS_AT_ONCE and _is_flat(value):
+        if (text := _simple(value)) is not None:
+            return text
+        if type(value) in (list, tuple, dict) and len(value) <= _ITEMS_AT_ONCE and _is_flat(value):
             return _text(value)
+        if type(value) is dict and len(value) <= _FIELDS and _is_flat(tuple(value)):  # A record, of perhaps millions.
+            if None not in (texts := list(map(_simple, value.values()))):
+                return _text((*value, texts))
         return self._once(id(value), value, lambda: self._parts(value))
 
     def _once(self, key: Any, value: Any, parts: Any) -> str:
@@ -203,6 +208,8 @@ class Walker:
             if isinstance(inner, types.ModuleType):
                 return self._follow(inner, rest)
             return self._library(value.__name__, step)
+        if type(value) is types.FunctionType and step in vars(value):
+            return self._follow(vars(value)[step], rest)
         if not is_plain(value) or (found := inspect.getattr_static(value, step, _ABSENT)) is _ABSENT:
             return self._whole(value)
         if isinstance(found, types.MemberDescriptorType) and not isinstance(value, type):
@@ -296,6 +303,18 @@ class Walker:
         yield from self._items(
             [[it for it in arguments if it is not kind], state, list(items or ()), list(pairs or ())]
         )
+
+
+def _simple(value: Any) -> str | None:
+    """The digest of a value that holds no others, and is quick to make."""
+    if (kind := type(value)) in _ATOMS:
+        return _text(value)
+    if kind is bytes:
+        return hashlib.sha256(value).hexdigest()
+    is_small = (kind is np.ndarray or isinstance(value, np.generic)) and value.nbytes <= _SMALL_BYTES
+    if is_small and value.dtype.kind in "biuf":
+        return f"{value.dtype.str}{value.shape}{zlib.crc32(value.tobytes())}"
+    return None
 
 
 def _text(value: Any) -> str:

@@ -83,9 +83,9 @@ class Walker:
             return text
         if type(value) in (list, tuple, dict) and len(value) <= _ITEMS_AT_ONCE and _is_flat(value):
             return _text(value)
-        if type(value) is dict and len(value) <= _FIELDS and _is_flat(tuple(value)):  # A record, of perhaps millions.
-            if None not in (texts := list(map(_simple, value.values()))):
-                return _text((*value, texts))
+        is_record = type(value) is dict and len(value) <= _FIELDS and _is_flat(tuple(value))  # There may be millions.
+        if is_record and None not in (texts := list(map(_simple, value.values()))):
+            return _text((*value, texts))
         return self._once(id(value), value, lambda: self._parts(value))
 
     def _once(self, key: Any, value: Any, parts: Any) -> str:

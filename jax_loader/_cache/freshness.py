@@ -152,7 +152,7 @@ class _Memo:
 
 
 def _keeps_few(step: Node) -> bool:
-    before, after = step.upstream and step.upstream.length(), step.length()
+    before, after = step.upstream.length() if step.upstream else 0, step.length()
     return bool(step.traits.selects and after and (before is None or 4 * after < before))
 
 
@@ -171,5 +171,6 @@ def _same_value(field: str, stored: Any, fresh: Any) -> bool:
     (form, shape, data), now = to_bytes(field, stored), to_bytes(field, fresh)
     if (form, shape) != now[:2] or form.dtype not in ("float32", "float64"):
         return (form, shape, data) == now
+    old, new = (np.frombuffer(it, form.dtype) for it in (data, now[2]))
     rounding = 8 * np.finfo(form.dtype).eps  # Another processor rounds a `map`'s arithmetic differently.
-    return data == now[2] or np.allclose(*(np.frombuffer(it, form.dtype) for it in (data, now[2])), rounding, 0, True)
+    return data == now[2] or np.allclose(old, new, rounding, atol=0, equal_nan=True)

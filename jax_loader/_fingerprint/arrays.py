@@ -22,7 +22,7 @@ def array_digest(array: np.ndarray) -> str:
         own = own.reshape(-1)
     rows = max(1, len(own) * _PIECE // max(own.nbytes, 1))
     pieces = (np.ascontiguousarray(own[first : first + rows]) for first in range(0, len(own), rows))
-    checksums = [zlib.crc32(piece.reshape(-1).view(np.uint8)) for piece in pieces if piece.nbytes]
+    checksums = [zlib.crc32(piece.reshape(-1).view(np.uint8).data) for piece in pieces if piece.nbytes]
     return fingerprint(array.dtype, array.shape, checksums)
 
 

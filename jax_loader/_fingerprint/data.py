@@ -198,8 +198,8 @@ def marks_of(depends_on: Iterable[Any], before: Marks = Marks()) -> Marks:  # no
         if isinstance(part, Vocabulary):
             tokenizers = digest(tokenizers, part.digest)
         elif isinstance(part, Classes):
-            for _, own in sorted(part.by_field.items()):
-                names = digest(names, unicodedata.normalize("NFC", "\0".join(map(str, own))))
+            for _, classes in sorted(part.by_field.items()):
+                names = digest(names, unicodedata.normalize("NFC", "\0".join(map(str, classes))))
         elif isinstance(part, Data) and sample is not None:
             own = part.sample()
             sample = None if own is None else digest(sample, own) if own else sample

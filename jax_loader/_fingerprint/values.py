@@ -288,14 +288,14 @@ class Walker:
             yield self._whole((tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy())
             return
         try:
-            reduced = value.__reduce_ex__(4)
+            reduced: Any = value.__reduce_ex__(4)
         except Exception:
             yield self._unknown(f"a {kind.__name__}")
             return
         if isinstance(reduced, str):
             yield reduced
             return
-        _, arguments, state, items, pairs, *_ = *reduced, None, None, None
+        arguments, state, items, pairs = [*reduced, None, None, None][1:5]
         if is_plain(value):  # What it leaves out of its pickle may still decide its results.
             slots = state[1] if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict) else {}
             own = sorted({**getattr(value, "__dict__", {}), **slots}.items(), key=lambda pair: pair[0])

@@ -16,7 +16,7 @@ from jax_loader._plan.node import Node
 UNITS = "@units"  # Equal for rows that share data.
 POSITIONS = "@positions"  # They rise by one within a sequence, and by more between two or over a skipped record.
 Marks = Mapping[str, np.ndarray]
-_AS_THEY_ARE = ("overlap", "repeats", "run", "splits", "packed_records")
+_AS_THEY_ARE = ("overlap", "repeats", "run", "copies", "splits", "packed_records")
 
 
 def describe(node: Node) -> dict[str, Any]:

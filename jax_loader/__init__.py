@@ -23,7 +23,7 @@ from jax_loader._formats.chunked.zarr import read_zarr
 from jax_loader._formats.coco import read_coco
 from jax_loader._formats.folders import read_audio, read_images, read_videos
 from jax_loader._formats.huggingface.reader import read_huggingface
-from jax_loader._formats.lerobot import read_lerobot
+from jax_loader._formats.lerobot.reader import read_lerobot
 from jax_loader._formats.manifest.reader import read_manifest
 from jax_loader._formats.numpy import read_numpy
 from jax_loader._formats.records.array_record import read_array_record

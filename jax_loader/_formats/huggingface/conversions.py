@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.columns import is_present
+from jax_loader._base.columns import MISSING, is_present
 from jax_loader._formats.arrow.schema import pa
 from jax_loader._formats.classes import integer_of, position_of
 from jax_loader._formats.manifest.labels import label_name
@@ -40,6 +40,16 @@ def within(value: Any, path: tuple[str, ...], depth: int, convert: Convert) -> A
     if isinstance(value, dict) and path[0] in value:
         return value | {path[0]: within(value[path[0]], path[1:], depth, convert)}
     return value
+
+
+def is_all_text(values: Any, path: tuple[str, ...], depth: int) -> bool:
+    """A quick check of a whole column, which spares conversations a conversion of every message."""
+    types = set(map(type, values)) - {type(None), type(MISSING)}
+    if depth and types == {list}:
+        return is_all_text([item for it in values if type(it) is list for item in it], path, depth - 1)
+    if path and types == {dict}:
+        return is_all_text([it.get(path[0]) for it in values if type(it) is dict], path[1:], depth)
+    return types <= {str}
 
 
 def on_arrays(values: Any, convert: Convert) -> Any:

@@ -143,6 +143,8 @@ class TypedReader(ComparesWithRelease, FileReader):
             return to.on_arrays(
                 column, self._renumbering(name, classes) if classes else functools.partial(to.cast, number)
             )
+        if dtype in to.TEXT and to.is_all_text(column, tuple(path), depth):
+            return column
         if dtype in to.MEDIA:
             tables = locate(self.bounds, indices).tolist()
             converts = [functools.partial(to.to_media, functools.partial(fetch, table)) for table in tables]

@@ -1,3 +1,1 @@
 """LeRobot datasets, versions 2 and 3: a row of Parquet for each frame, and a video for each camera."""
-
-from jax_loader._formats.lerobot.reader import read_lerobot as read_lerobot

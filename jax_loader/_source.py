@@ -31,6 +31,7 @@ from jax_loader._nodes.pack.settings import Packing
 from jax_loader._nodes.pack.stream import Pack
 from jax_loader._nodes.pad import Pad
 from jax_loader._nodes.passes import Version, checked_version
+from jax_loader._nodes.patches.nodes import patches
 from jax_loader._nodes.runs.repeat import repeated
 from jax_loader._nodes.sample import sampled
 from jax_loader._nodes.select import Rename, Select
@@ -144,6 +145,27 @@ class Source:
         After a `map` that returns lists, this is one-to-many. `version` is as for `filter`.
         """
         return Source(Explode(self._indexed, fields, checked_version(version)))
+
+    def patches(
+        self,
+        shape: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] | None = None,
+        fields: Sequence[str] | None = None,
+        version: Version = None,
+    ) -> Source:
+        """A patch of each record's arrays, along their leading axes. `patch_start` says where it lies.
+
+        An image and its mask get the same patch. From Zarr, HDF5 and xarray, only the chunks that it touches are read.
+
+        Args:
+            shape: The patch's size along each leading axis. Further axes, such as channels, stay whole.
+            stride: Gives all the patches of a grid with this spacing, the last ones moved back to end with the array.
+                Without it, each row has one patch, drawn by the seed and the row's place.
+            fields: The arrays to cut. By default, all that have enough axes. Other fields stay whole.
+            version: As for `filter`. A grid counts its patches in a stored pass.
+        """
+        return Source(patches(self._node, shape, stride, fields, checked_version(version)))
 
     def window(
         self,

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jax_loader as jl
 from benchmarks.media_datasets import SAMPLED_FRAMES, noise_and_chirps
+from tests.sounds import compressed
 from tests.support import first_batch, run
 
 
@@ -91,15 +92,6 @@ def test_a_small_model_learns_spoken_digits(shared):
 def test_each_format_that_the_manual_lists_decodes(kind):
     batch = first_batch(jl.from_sequence([recording(tone(16000), 16000, kind)]), jl.audio.log_mel(60))
     assert (batch["audio_length"].tolist(), batch["audio"][0, 20].argmax()) == ([51], 26)
-
-
-def compressed(wave, codec, container, rate=44100, **options):
-    with av.open(file := io.BytesIO(), "w", container, options) as output:
-        stream = output.add_stream(codec, rate, layout="stereo")
-        frame = av.AudioFrame.from_ndarray(np.float32([wave, wave / 2]), "fltp", "stereo")
-        frame.sample_rate = rate
-        output.mux([*stream.encode(frame), *stream.encode()])
-    return file.getvalue()
 
 
 def assert_equals_a_pyav_decode(files):
@@ -225,3 +217,64 @@ def test_a_clip_is_cut_only_if_that_was_asked_for_and_is_then_counted():
     source = jl.from_sequence([{"audio": tone(16000, seconds)} for seconds in (30, 40, 1)])
     with pytest.raises(jl.RecordError, match=r"record 1 .*40\.00 seconds.*truncate=True"):
         first_batch(source, jl.audio.whisper())
+    for preset, cut in (jl.audio.whisper(truncate=True), 1), (jl.audio.log_mel(100), 2):
+        with source.compiled(3, transform=preset, prefetch=0) as loader:
+            loader.step(loader.init())
+            assert sum(loader.stats().truncated.values()) == cut
+
+
+def test_a_duration_comes_from_the_header():
+    wave = tone(44100, 2.5)
+    for kind in "WAV", "FLAC", "OGG", "AIFF":
+        assert jl.audio.duration(recording(wave, 44100, kind)["audio"]) == 2.5
+    mp3, wav = compressed(wave, "mp3", "mp3"), recording(wave, 44100)["audio"]
+    others = [compressed(wave, "aac", it) for it in ("adts", "ipod", "matroska")]
+    others += [mp3 + bytes(9000), compressed(wave, "mp3", "mp3", write_xing="0"), wav[:40] + bytes(4) + wav[44:]]
+    others += [{"bytes": mp3}, {"array": wave, "sampling_rate": 44100}, np.frombuffer(wav, np.uint8)]
+    np.testing.assert_allclose(list(map(jl.audio.duration, others)), 2.5, atol=0.06)
+    assert jl.audio.duration(mp3 + mp3) == pytest.approx(5, abs=0.12)
+    with pytest.raises(ValueError, match="HTML"):
+        jl.audio.duration(b"<html>")
+    with pytest.raises(TypeError, match="not a str"):
+        jl.audio.duration("a.wav")
+
+
+@pytest.mark.xdist_group("librosa")
+def test_a_longer_fourier_transform_agrees_with_librosa():
+    wave = np.random.default_rng(0).uniform(-1, 1, 5000).astype(np.float32)
+    found = first_batch(jl.from_arrays({"audio": wave[None]}), jl.audio.log_mel(32, fft=512))["audio"][0]
+    expected = librosa.feature.melspectrogram(y=wave, sr=16000, n_fft=512, win_length=400, hop_length=160, n_mels=80)
+    np.testing.assert_allclose(found, np.log(expected.T), atol=0.02)
+
+
+@pytest.mark.parametrize("seconds", [0.1, 3])
+def test_noise_covers_the_clip_at_the_ratio_that_was_asked_for(seconds):
+    hum = 0.01 * np.sin(2 * np.pi * 3000 * np.arange(int(8000 * seconds)) / 8000)
+    noise = jl.audio.Noise(jl.from_sequence([recording(hum, 8000)]), snr=(20, 20), probability=0.5)
+    clips = jl.from_arrays({"audio": np.tile(tone(16000), (24, 1))})
+    found = first_batch(clips, jl.audio.log_mel(60, augment=[noise]))["audio"]
+    mixed = tone(16000) + 0.05 * np.sin(2 * np.pi * 3000 * np.arange(8000) / 16000)
+    clean, expected = first_batch(jl.from_arrays({"audio": [tone(16000), mixed]}), jl.audio.log_mel(60))["audio"]
+    band, is_clean = 40 + expected[20, 40:].argmax(), np.abs(found - clean).max((1, 2)) < 1e-4
+    assert 4 < is_clean.sum() < 20 and (found[:, 53:] == clean[53:]).all()
+    assert np.abs(found[~is_clean, 2:48, band] - expected[2:48, band]).max() < 0.2
+
+
+def test_spec_augment_masks_real_frames_with_their_mean():
+    clips = jl.from_arrays({"audio": np.random.default_rng(0).uniform(-1, 1, (64, 7900))})
+    masks = jl.audio.SpecAugment(frequency_masks=1, frequency_width=5, time_masks=1)
+    plain, found = (first_batch(clips, jl.audio.log_mel(60, mels=20, augment=it))["audio"] for it in ([], [masks]))
+    changed = found != plain
+    bands, frames = changed[:, :50].all(1), changed.all(2)
+    np.testing.assert_array_equal(changed[:, :50], bands[:, None] | frames[:, :50, None])
+    assert set(bands.sum(1)) == set(range(6)) and set(frames.sum(1)) == set(range(11)) and not changed[:, 50:].any()
+    means = np.broadcast_to(plain[:, :50].mean((1, 2), keepdims=True), plain.shape)
+    np.testing.assert_allclose(found[changed], means[changed], atol=1e-3)
+
+
+def test_augmentations_conform():
+    sounds = jl.from_arrays({"audio": np.random.default_rng(0).uniform(-1, 1, (5, 2000))}).shuffle()
+    augment = [jl.audio.Noise(sounds.shuffle()), jl.audio.SpecAugment()]
+    jl.testing.check_source(sounds, transform=jl.audio.log_mel(9, mels=8, train=True, augment=augment), steps=2)
+    with pytest.raises(TypeError, match="augment takes"):
+        jl.audio.log_mel(9, augment=["noise"])

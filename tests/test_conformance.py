@@ -45,6 +45,8 @@ SOURCES = {
     "explode": lambda: documents().explode("tokens").shuffle(),
     "window": lambda: documents().explode("tokens").window({"tokens": [-1, 1]}, by="parent", edge="repeat").shuffle(),
     "group": lambda: numbers(15).map(lambda r: {"a": {"x": r["x"], "k": r["x"] % 3}}).shuffle().group("a/k", 2),
+    "patches": lambda: jl.from_arrays({"x": np.arange(9 * 30).reshape(9, 6, 5)}).shuffle().patches((2, 3)),
+    "grid of patches": lambda: documents()[2:].patches(1, stride=3).shuffle(),
     "pad": lambda: documents().shuffle().pad(8),
     "groups": lambda: documents().shuffle().pad(8, group=4),
     "long groups": lambda: numbers(1000).map(lambda r: {"x": [1] * (r["x"] % 5)}).shuffle().pad(4, group=8),

@@ -1,12 +1,24 @@
-"""Mends the header of a WAV file whose recorder never went back to fill in its length."""
+"""Writes WAV files, and mends one whose recorder never went back to fill in its length."""
 
 import struct
 from typing import Any
+
+import numpy as np
 
 from jax_loader._base.errors import damaged
 
 _UNKNOWN = 0x7FFF0000  # Programs that write to a pipe declare at least this many bytes.
 _MISCOUNTED = 1024  # Some writers count their header as samples.
+
+
+def wav_of(samples: np.ndarray, rate: int) -> bytes:
+    """`samples` are int16 or float32, with channels last."""
+    size, width, channels = samples.nbytes, samples.itemsize, samples.shape[1]
+    form = 3 if samples.dtype.kind == "f" else 1, channels, rate, rate * channels * width, channels * width, 8 * width
+    whole, own = (min(it, 2**32 - 1) for it in (size + 36, size))
+    return b"".join(
+        [struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", whole, b"WAVEfmt ", 16, *form, b"data", own), samples.data]
+    )
 
 
 def finished_wav(data: Any) -> Any:

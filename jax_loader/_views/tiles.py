@@ -98,6 +98,8 @@ class _Painter:
     def image(self, row: _Row) -> Any:
         if strips := _token_strips(row):
             return segments(strips)
+        if (scan := _scan(row)) is not None:
+            return scan
         photos = [name for name, value in row.items() if value.ndim >= 3 and value.shape[-1] <= 4 and value.size]
         planes = {name: value for name, value in row.items() if value.ndim == 2 and min(value.shape) > 4}
         if photos:
@@ -138,7 +140,7 @@ class _Painter:
         drawn = any(value.ndim >= 2 and value.size > 16 for value in row.values())
         words = [self._label(row["label"])] if "label" in row and row["label"].ndim <= 1 else []
         for name, value in row.items():
-            if name not in ("label", "valid") and not (drawn and value.ndim):
+            if name not in ("label", "valid") and not (drawn and value.ndim and name != "patch_start"):
                 shown = ", ".join(f"{item:.4g}" if type(item) is float else str(item) for item in _first(value))
                 words.append(f"{name}={shown}" if not value.ndim else f"{name}=[{shown}]")
         return ", ".join(words)
@@ -168,6 +170,22 @@ def photo(pixels: np.ndarray, mask: np.ndarray | None = None, *, large: bool = F
     joined = Image.fromarray(np.concatenate(list(frames), axis=1))
     method = Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.BICUBIC
     return joined.resize((max(1, round(joined.width * scale)), max(1, round(joined.height * scale))), method)
+
+
+def _scan(row: _Row) -> Any:
+    """A patch under its mask, as a few slices if it has three axes. `None` for any other row."""
+    axes = row["patch_start"].size if "patch_start" in row else 0
+    grids = [value for value in row.values() if value.ndim in (axes, axes + 1) and value.size > 16]
+    if axes not in (2, 3) or not grids:
+        return None
+    extent = max(grids, key=np.size).shape[:axes]
+    # Of arrays of one extent, a mask has whole numbers and the fewest distinct ones.
+    alike = [value for value in row.values() if value.shape[:axes] == extent and value.ndim <= axes + 1]
+    image, *others = sorted(alike, key=lambda it: (it.ndim, it.dtype.kind not in "iub", len(np.unique(it))))[::-1]
+    masks = [value.astype(int) for value in others if value.ndim == axes and value.dtype.kind in "iub"]
+    slices = np.unique(np.linspace(0, extent[0] - 1, _MOST_FRAMES).round().astype(int)) if axes == 3 else None
+    pixels = (image if image.dtype == np.uint8 else stretched(image)).reshape(*extent, -1)[slices]
+    return photo(pixels, masks[-1][slices] if masks else None)
 
 
 def with_boxes(image: Any, boxes: np.ndarray, labels: Sequence[int], names: Sequence[str]) -> Any:

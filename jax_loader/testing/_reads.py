@@ -33,7 +33,7 @@ _PROBES = 24
 
 def check_indices(source: Source) -> None:
     """Each reader must give the records that it is asked for, in that order."""
-    for leaf in _leaves(source._node):
+    for leaf in map(Leaf.as_opened, _leaves(source._node)):
         if leaf.length() < 2:
             continue
         indices = np.unique(np.linspace(0, leaf.length() - 1, _PROBES, dtype=np.int64))

@@ -15,13 +15,14 @@ from jax_loader._base.columns import Column
 from jax_loader._base.conversion import check_present
 from jax_loader._base.errors import FieldError, SetupError, suspecting
 from jax_loader._base.processes import usable_cores
-from jax_loader._base.threads import run_all
+from jax_loader._base.threads import run_all, run_io
 from jax_loader._images.containers import VideoFile, av, is_file
 from jax_loader._images.video import Display, Orientation, RgbConverter, displayed_frames
 from jax_loader._images.video_index import VideoIndex, index_of
+from jax_loader._images.video_times import frames_at_rate
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.graph import Transform
-from jax_loader._transform.presets import field_of
+from jax_loader._transform.presets import field_of, number_in
 from jax_loader._transform.recording import decoder_device, drawing_like, or_on_host, prepared
 from jax_loader.vision._geometry import IN_DALI, IN_NUMPY, Arithmetic, corners_in_pixels
 from jax_loader.vision._host import host_field, runs_on_host
@@ -43,6 +44,7 @@ def video(
     size: Size,
     *,
     stride: int = 1,
+    fps: float | None = None,
     train: bool = True,
     dtype: Any = "float32",
     field: str = "video",
@@ -54,14 +56,20 @@ def video(
 ) -> Transform:
     """A clip of `frames` frames, `stride` apart, from a random start, with one crop and flip for all of them.
 
+    With `fps`, frames are `1 / fps` seconds apart whatever each video's own rate: the nearest frame is taken for each
+    time, so some are skipped or repeated.
+
     The field becomes `(batch, frames, height, width, 3)`. A short video repeats its last frame, and `video_length`
     counts the real ones. With `train=False` the clip and the crop are central, as in `eval`. The other arguments are
     those of `train`. A CPU decodes H.264, HEVC, AV1, VP9 and whatever else FFmpeg does, from the nearest keyframe. A
     GPU decodes H.264, HEVC, VP9 and MPEG-4, and some models VP8 and AV1. Needs the `video` extra.
     """
     av.load()
+    if fps is not None and stride != 1:
+        raise ValueError("stride and fps both set the step between frames. Pass only one")
+    fps = None if fps is None else number_in("fps", fps, 1e-3, 1e4)
     output, crop = checked_output(size, dtype, mean, std), checked_crop(scale, ratio, flip) if train else None
-    return Video(field, whole_number("frames", frames, 1), whole_number("stride", stride, 1), output, crop)
+    return Video(field, whole_number("frames", frames, 1), whole_number("stride", stride, 1), fps, output, crop)
 
 
 @dataclass(frozen=True)
@@ -69,16 +77,25 @@ class Video(ImagePreset):
     field: str
     frames: int
     stride: int
+    fps: float | None
     output: Output
     crop: RandomCrop | None
 
     def made(self, fields: Mapping[str, Any], painter: Painter) -> dict[str, Any]:
         encoded = field_of(fields, self.field)
         shape = prepared(encoded, _shapes, "number")
-        total = fn.cast(shape[0], dtype=dali.types.INT32)
+        if self.fps is None:
+            total = fn.cast(shape[0], dtype=dali.types.INT32)
+        else:
+            resampled = prepared(encoded, functools.partial(_resampled, self.fps, self.frames), "number")
+            total = resampled.shape(dtype=dali.types.INT32)[0] - self.frames
         spare = dali.math.max(total - (self.frames - 1) * self.stride - 1, 0)
         place = 0.5 if self.crop is None else fn.random.uniform(range=(0.0, 1.0))
         start = dali.math.min(fn.cast(dali.math.floor(place * (spare + 1)), dtype=dali.types.INT32), spare)
+        if self.fps is None:
+            numbers = dali.math.min(start + np.arange(self.frames, dtype=np.int32) * self.stride, total - 1)
+        else:
+            numbers = fn.slice(resampled, start=start, shape=self.frames, axes=0)
         windows: tuple[Any, ...] = ()
         flip = None
         if self.crop is not None:
@@ -86,20 +103,19 @@ class Video(ImagePreset):
             windows = self.crop.window(shape[1:]), self.crop.window(fn.stack(shape[2], shape[1], shape[3]))
             drawing_like(windows[1][0], windows[0][0])
             flip = self.crop.flips()
-        clip = self._in_dali(encoded, start, windows, flip)
+        clip = self._in_dali(encoded, start, numbers, windows, flip)
         if decoder_device() == "cpu" and runs_on_host(()):
-            clip = or_on_host(clip, host_field(self.output, self._clips, encoded, start, windows, flip))
+            clip = or_on_host(clip, host_field(self.output, self._clips, encoded, numbers, windows, flip))
         real = dali.math.min((total - 1) // self.stride + 1, self.frames)
         return {self.field: clip, self.field + "_length": real}
 
-    def _in_dali(self, encoded: Any, start: Any, windows: Any, flip: Any) -> Any:
+    def _in_dali(self, encoded: Any, start: Any, numbers: Any, windows: Any, flip: Any) -> Any:
+        steady = {"start_frame": start, "sequence_length": self.frames, "stride": self.stride}
         clip = fn.decoders.video(
             prepared(encoded, functools.partial(_for_dali, decoder_device()), "bytes"),
             device=decoder_device(),
-            start_frame=start,
-            sequence_length=self.frames,
-            stride=self.stride,
             pad_mode="edge",
+            **(steady if self.fps is None else {"frames": numbers}),
         )
         display = prepared(encoded, _displays, "number")
         sides, pixel, turned = display[0:2], display[2:4], display[4]
@@ -131,17 +147,16 @@ class Video(ImagePreset):
         renderer.workers.map(work, range(len(videos)))
         return batch
 
-    def _fill(self, clip: np.ndarray, data: Any, start: int, windows: Any, flip: Any) -> None:
+    def _fill(self, clip: np.ndarray, data: Any, numbers: np.ndarray, windows: Any, flip: Any) -> None:
         index, resizer = index_of(data), None
-        numbers = np.minimum(start + self.stride * np.arange(self.frames), index.frames - 1).tolist()
-        for number, frame, display in displayed_frames(data, index, numbers):
+        for number, frame, display in displayed_frames(data, index, numbers.tolist()):
             if resizer is None:
                 window = self._window(index, display, windows)
                 to_rgb = RgbConverter(like_dali=index.codec in _DALI_CODECS["cpu"])  # So both paths agree.
                 resizer = _Resizer(self.output, to_rgb, display.orientation, window, bool(flip))
-            resizer.store(frame, clip[numbers.index(number)])
-        last = numbers.index(numbers[-1])
-        clip[last + 1 :] = clip[last]
+            first, stop = numbers.searchsorted([number, number + 1])
+            resizer.store(frame, clip[first])
+            clip[first + 1 : stop] = clip[first]
 
     def _window(self, index: VideoIndex, display: Display, windows: Any) -> np.ndarray:
         """Its two corners in the upright frame, as shares of the sides."""
@@ -213,6 +228,17 @@ def _indexes(name: str, column: Column) -> list[VideoIndex]:
 
 def _shapes(name: str, column: Column) -> Column:
     return np.array([(index.frames, *index.sides, 3) for index in _indexes(name, column)], np.int64)
+
+
+def _resampled(fps: float, padding: int, name: str, column: Column) -> Column:
+    """The numbers of each video's frames at this rate, and then `padding` repeats of the last."""
+    _indexes(name, videos := list(column))
+
+    def numbers(row: int) -> np.ndarray:
+        with suspecting(row):
+            return np.pad(frames_at_rate(videos[row], fps), (0, padding), "edge").astype(np.int32)
+
+    return run_io(numbers, range(len(videos)))
 
 
 def _displays(name: str, column: Column) -> Column:

@@ -179,3 +179,30 @@ def test_it_conforms_locally_and_on_s3(bucket):  # noqa: F811
 def test_what_cannot_be_decoded_is_named(record, message):
     with pytest.raises(jl.RecordError, match=f"record 1.*{message}"):
         first_batch(jl.from_sequence([movie(3), record()]), jl.vision.video(2, 8))
+
+
+@pytest.mark.parametrize("container", ["mp4", "webm"])
+@pytest.mark.parametrize(
+    ("fps", "expected", "length"), [(4, [2, 5, 7, 10], 4), (20, [6, 6, 7, 7], 4), (1, [0, 10, 10, 10], 2)]
+)
+def test_fps_spaces_frames_in_time(container, fps, expected, length):
+    source = jl.from_sequence([movie(14, container=container)])
+    preset = jl.vision.video(4, 16, fps=fps, train=False, dtype="uint8")
+    batch = first_batch(source, preset)
+    assert (frame_numbers(batch["video"]).tolist(), batch["video_length"].tolist()) == ([expected], [length])
+    assert frame_numbers(first_batch(source, in_dali(preset))["video"]).tolist() == [expected]
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_fps_follows_timestamps_where_the_rate_varies(tmp_path, container):
+    (tmp_path / "a.mp4").write_bytes(data := video(9, container=container, first=5, steps=(1, 1, 1, 1, 4)))
+    preset = whole(6, (48, 64), fps=5, train=False)
+    clip = first_batch(jl.read_videos(tmp_path), preset)["video"][0].astype(int)
+    nearest = np.abs(clip[:, None] - all_frames(data)).mean((2, 3, 4)).argmin(1)
+    assert nearest.tolist() == [0, 2, 4, 4, 5, 7]  # The frames are at 0, 1, 2, 3, 4, 8, 9, 10 and 11 tenths.
+    with pytest.raises(ValueError, match="only one"):
+        jl.vision.video(4, 16, stride=2, fps=5)
+
+
+def test_clips_at_a_rate_conform():
+    jl.testing.check_source(jl.from_sequence([movie(12), movie(5)]), transform=jl.vision.video(3, 8, fps=4), steps=2)

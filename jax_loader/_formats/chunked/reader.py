@@ -1,5 +1,6 @@
 """What Zarr, HDF5 and xarray share: a field for each array, and choosing arrays that have equally many rows."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -52,6 +53,8 @@ class ChunkedReader(Reader):
         chunk_rows: The rows in a chunk of the array that has the largest rows, unless each can be read alone.
     """
 
+    _lazy = False
+
     def __init__(self, parts: Sequence[Part], location: str) -> None:
         self.location = location
         self._arrays = {key: LazyArray(key, [part.arrays[key] for part in parts], location) for key in parts[0].arrays}
@@ -63,11 +66,7 @@ class ChunkedReader(Reader):
         largest = max(self._arrays.values(), key=lambda array: array.row_bytes)
         self._length, self.chunk_rows = len(largest), largest.chunk_rows if largest.chunk_rows > 1 else None
         self._traits = ReaderTraits(chunk_rows=self.chunk_rows)
-        self._fields = {
-            name: (key, path)
-            for key, array in self._arrays.items()
-            for name, path in _members(array.dtype, "" if key == LONE and array.dtype.names else key, ())
-        }
+        self._fields = fields_in({key: array.dtype for key, array in self._arrays.items()})
 
     def __len__(self) -> int:
         return self._length
@@ -78,7 +77,7 @@ class ChunkedReader(Reader):
         return Identity(len(self), digest(*names), digest(*forms))
 
     def fields(self) -> Mapping[str, Kind]:
-        return {name: _field_kind(self._no_rows(name)) for name in self._fields}
+        return {name: field_kind(self._no_rows(name)) for name in self._fields}
 
     def lengths(self, indices: Indices, field: str) -> Indices | None:
         shape = self._no_rows(field).shape
@@ -86,8 +85,14 @@ class ChunkedReader(Reader):
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         fields = {name: self._fields[name] for name in (self._fields if wanted is None else wanted)}
-        taken = {key: self._arrays[key].take(indices) for key in dict.fromkeys(key for key, _ in fields.values())}
-        return {name: _as_column(_within(taken[key], path)) for name, (key, path) in fields.items()}
+        keys = dict.fromkeys(key for key, _ in fields.values())
+        unread = {key: self._lazy and self._arrays[key].lazy_rows(indices) for key in keys}
+        taken = {key: self._arrays[key].take(indices) for key in keys if not unread[key]}
+        return {name: unread[key] or as_column(_within(taken[key], path)) for name, (key, path) in fields.items()}
+
+    def _with_lazy_rows(self) -> Reader:
+        (reader := copy.copy(self))._lazy = True
+        return reader
 
     def _depends_on(self) -> tuple[Any, ...]:
         """A store may have hundreds of arrays, of which a program reads two, so states sample only a few."""
@@ -120,28 +125,47 @@ class ChunkedReader(Reader):
         return _within(np.empty((0, *self._arrays[key].shape[1:]), self._arrays[key].dtype), path)
 
 
-def chosen(shapes: Mapping[str, Any], keys: Sequence[str] | None, where: str) -> list[str]:
+def fields_in(dtypes: Mapping[str, np.dtype[Any]]) -> dict[str, tuple[str, tuple[str, ...]]]:
+    """Each field's array, and its path in that array's compound type."""
+    return {
+        name: (key, path)
+        for key, dtype in dtypes.items()
+        for name, path in _members(dtype, "" if key == LONE and dtype.names else key, ())
+    }
+
+
+def keyed(shapes: Mapping[str, Any], keys: Sequence[str] | None, where: str) -> list[str]:
     """The arrays to read, given the shape of each. A key stands for an array, or for every array in a group."""
-    listing = ", ".join(f"{name} {shape}" for name, shape in list(shapes.items())[:20]) or "no arrays"
-    listing += f" and {len(shapes) - 20:,} more" * (len(shapes) > 20)
     names = list(shapes) if keys is None else []
     for key in [keys] if isinstance(keys, str) else keys or ():
         if not (under := [name for name in shapes if f"{name}/".startswith(f"{key}/")]):
-            raise ValueError(f"keys= names {key!r}, but {where} has {listing}")
+            raise ValueError(f"keys= names {key!r}, but {where} has {_listing(shapes)}")
         names += under
+    return names
+
+
+def chosen(shapes: Mapping[str, Any], keys: Sequence[str] | None, where: str) -> list[str]:
+    """As `keyed`, for arrays that must have equally many rows."""
+    names = keyed(shapes, keys, where)
     counts = {shapes[name][0] if shapes[name] else None for name in names}
     if len(counts) != 1 or counts == {None}:
         raise LoaderError(
-            f"{where} has {listing}. Records need arrays with equally many rows: choose them with group= or keys="
+            f"{where} has {_listing(shapes)}. Records need arrays with equally many rows: choose them with group= or "
+            "keys=. If each group or file is one record, say so with records="
         )
     return names
+
+
+def _listing(shapes: Mapping[str, Any]) -> str:
+    listing = ", ".join(f"{name} {shape}" for name, shape in list(shapes.items())[:20]) or "no arrays"
+    return listing + f" and {len(shapes) - 20:,} more" * (len(shapes) > 20)
 
 
 def no_group(group: str, where: str, members: Sequence[str]) -> ValueError:
     return ValueError(f"{where} has no group {group!r}. It holds {', '.join(sorted(members)[:20]) or 'no groups'}")
 
 
-def _field_kind(rows: np.ndarray) -> Kind:
+def field_kind(rows: np.ndarray) -> Kind:
     # h5py says in the dtype what its objects are: `str`, `bytes`, or arrays of some dtype.
     held = str if rows.dtype.kind == "T" else dict(rows.dtype.metadata or {}).get("vlen")
     if held is None or rows.ndim > 1:
@@ -149,5 +173,5 @@ def _field_kind(rows: np.ndarray) -> Kind:
     return kind_of(held() if isinstance(held, type) else np.empty(0, held))
 
 
-def _as_column(rows: np.ndarray) -> Column:
+def as_column(rows: np.ndarray) -> Column:
     return rows.tolist() if rows.dtype.kind in "OT" else _column(rows)

@@ -8,15 +8,16 @@ import posixpath
 import struct
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from jax_loader._base.checks import LazyModule, require
 from jax_loader._base.columns import Columns, Indices, Wanted
 from jax_loader._base.errors import LoaderError, escaping_errors
+from jax_loader._formats.chunked.cases import Case, CaseReader, checked_records
 from jax_loader._formats.chunked.conventions import ATTRIBUTES, Variable
-from jax_loader._formats.chunked.reader import LONE, ChunkedReader, chosen, no_group, part_of
+from jax_loader._formats.chunked.reader import LONE, ChunkedReader, chosen, keyed, no_group, part_of
 from jax_loader._nodes.leaves.stored_arrays import Stored, of_zarr, zarr_files
 from jax_loader._nodes.leaves.zarr_chunks import ChunkFiles
 from jax_loader._source import Source, source_of
@@ -33,6 +34,7 @@ def read_zarr(
     *,
     group: str | None = None,
     keys: Sequence[str] | None = None,
+    records: Literal["rows", "groups"] = "rows",
     decode: bool = True,
     storage_options: Options = None,
 ) -> Source:
@@ -45,19 +47,20 @@ def read_zarr(
         path: The store's folder, local or an fsspec URL.
         group: The group or the array to read, by its path in the store. Arrays in subgroups become `a/b` fields.
         keys: The arrays or subgroups to read, where not all have the same number of rows.
+        records: With `"groups"`, each subgroup of `group` is one record. Its fields are its whole arrays, whose shapes
+            may differ between records. `.patches` reads parts of them.
         decode: Gives the values of a store that xarray wrote as xarray does: scaled, masked and with dates. `False`
             gives them as they are stored.
         storage_options: Passed to the fsspec file system.
     """
-    return source_of(ZarrReader(path, group, keys, decode, storage_options))
+    reader = ZarrReader if checked_records(records, "groups") == "rows" else ZarrCaseReader
+    return source_of(reader(_Store(path, group, decode, storage_options), keys))
 
 
-class ZarrReader(ChunkedReader):
-    kind = "read_zarr"
+class _Store:
+    """The arrays under a group, by name."""
 
-    def __init__(
-        self, path: Path, group: str | None, keys: Sequence[str] | None, decode: bool, options: Options
-    ) -> None:
+    def __init__(self, path: Path, group: str | None, decode: bool, options: Options) -> None:
         zarr.load()
         started = time.time_ns()
         found = named_files(path, list(_VERSIONS), options)
@@ -65,13 +68,13 @@ class ZarrReader(ChunkedReader):
             raise FileNotFoundError(
                 f"{found.location} is not a Zarr store: it has no zarr.json, .zgroup or .zarray. Check the path"
             )
-        self._metadata = found.subset(np.flatnonzero(found.sizes >= 0)[:1])
+        self.metadata = found.subset(np.flatnonzero(found.sizes >= 0)[:1])
         store = zarr.storage.LocalStore(os.fsdecode(found.root), read_only=True) if found.local else str(path)
         try:
             root = zarr.open(
                 store,
                 mode="r",
-                zarr_format=_VERSIONS[self._metadata.names[0]],
+                zarr_format=_VERSIONS[self.metadata.names[0]],
                 storage_options=None if found.local else dict(options or {}),
             )
             node = root.get(group.strip("/")) if group and isinstance(root, zarr.Group) else None if group else root
@@ -80,13 +83,23 @@ class ZarrReader(ChunkedReader):
             raise LoaderError(f"{found.location} cannot be read as Zarr: {error}. Check its metadata") from error
         if group and node is None:
             raise no_group(group, found.location, list(arrays))
-        location = posixpath.join(found.location, group.strip("/")) if group else found.location
-        names = chosen({name: array.shape for name, array in arrays.items()}, keys, location)
+        self.location = posixpath.join(found.location, group.strip("/")) if group else found.location
         # OME-Zarr names its dimensions as xarray does, but its fill value is the background, and not a missing value.
-        variables = _Variables(root, str(path), found, options, started, decode and "multiscales" not in root.attrs)
-        chosen_ones = {name: variables.of(arrays[name]) for name in names}
-        self._decode = decode
-        super().__init__([part_of(chosen_ones, variables.sibling, location, decode=decode)], location)
+        self.variables = _Variables(
+            root, str(path), found, options, started, decode and "multiscales" not in root.attrs
+        )
+        self.arrays, self.decode = arrays, decode
+
+
+class ZarrReader(ChunkedReader):
+    kind = "read_zarr"
+
+    def __init__(self, store: _Store, keys: Sequence[str] | None) -> None:
+        names = chosen({name: array.shape for name, array in store.arrays.items()}, keys, store.location)
+        described = {name: store.variables.of(store.arrays[name]) for name in names}
+        self._metadata, self._decode = store.metadata, store.decode
+        part = part_of(described, store.variables.sibling, store.location, decode=store.decode)
+        super().__init__([part], store.location)
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         if self._metadata.local:
@@ -95,6 +108,28 @@ class ZarrReader(ChunkedReader):
 
     def key(self, index: int) -> str:
         return f"{self.location}, row {index}"
+
+    def _depends_on(self) -> tuple[Any, ...]:
+        return *super()._depends_on(), self._decode
+
+
+class ZarrCaseReader(CaseReader):
+    kind = "read_zarr"
+
+    def __init__(self, store: _Store, keys: Sequence[str] | None) -> None:
+        groups: dict[str, dict[str, Any]] = {}
+        has_groups = any("/" in path for path in store.arrays)  # Where there are none, each array is a record.
+        for path, array in store.arrays.items():
+            name, _, key = path.partition("/")
+            if key or not has_groups:
+                groups.setdefault(name, {})[key or LONE] = array
+        cases = []
+        for name, arrays in sorted(groups.items()):
+            where = f"{store.location}, {name}"
+            kept = keyed({key: array.shape for key, array in arrays.items()}, keys, where)
+            cases.append(Case(name, where, {key: store.variables.of(arrays[key]).decoded(where) for key in kept}))
+        self._decode = store.decode
+        super().__init__(cases, store.location)
 
     def _depends_on(self) -> tuple[Any, ...]:
         return *super()._depends_on(), self._decode

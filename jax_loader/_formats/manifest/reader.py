@@ -15,6 +15,7 @@ from jax_loader._formats.manifest.csv_table import CsvTable
 from jax_loader._formats.manifest.jsonl import JsonLines
 from jax_loader._formats.manifest.labels import Labels
 from jax_loader._formats.manifest.linked_column import LinkedColumn
+from jax_loader._formats.manifest.segments import Segments
 from jax_loader._formats.manifest.table_files import find_tables, is_table, json_layout
 from jax_loader._formats.record_names import content_name, file_names
 from jax_loader._formats.text_encoding import checked_encoding
@@ -33,6 +34,7 @@ def read_manifest(
     *,
     files: Sequence[str] = (),
     root: Path | None = None,
+    segments: bool | None = None,
     label: str | None = None,
     classes: Sequence[str] | None = None,
     text: Sequence[str] = (),
@@ -55,6 +57,8 @@ def read_manifest(
         files: Columns that hold paths. Each arrives as that file's bytes. If any record has a list of paths, every
             record gives a list of bytes, which may be empty.
         root: The folder that those paths are relative to. By default, the manifest's own.
+        segments: Whether the columns `offset` and `duration`, in seconds, choose a part of each file in `files`, which
+            then arrives as a WAV file. By default they do for sound files.
         label: A column of class names, to arrive as int32 numbers that index `.classes`. Integers keep their values.
             With `classes` it defaults to `"label"`.
         classes: The names in the order of their numbers, such as another source's `.classes`. By default they are
@@ -94,7 +98,7 @@ def read_manifest(
     classes = checked_classes(classes)
     reader = ManifestReader(find_tables(path, storage_options), dialect, exact=not round_numbers)
     for name in files:
-        reader.link(name, root, storage_options)
+        reader.link(name, root, storage_options, segments)
     if label is not None:
         reader.number_labels(label, classes)
     return source_of(reader)
@@ -109,6 +113,8 @@ class ManifestReader(FileReader):
         self._table, self._dialect = _open(Unpacked(files), dialect, exact=exact), dialect
         self.bounds = self._table.bounds
         self._linked: dict[str, LinkedColumn] = {}
+        self._segments: dict[str, Segments] = {}
+        self._label_advice: str | None = None
         self._labels: dict[str, Labels] = {}
         for name in dialect.text:
             self._field(name, "text")
@@ -122,7 +128,13 @@ class ManifestReader(FileReader):
             labels.number_by_default(siblings, functools.partial(self._labels_in, name), self.key, self.location)
         else:
             labels.number_as(classes, self.key)
-        self.classes, self._changed_default = labels.classes, labels.changed_default
+        self.classes, self._label_advice = labels.classes, labels.changed_default
+
+    @functools.cached_property
+    def _changed_default(self) -> str | None:  # type: ignore[override]
+        cuts = any(it.cuts_any() for it in self._segments.values())
+        advice = [self._label_advice, cuts and "Pass segments=False, which ignores offset and duration"]
+        return ". ".join(it.rstrip(".") for it in advice if it) or None
 
     def _labels_in(self, name: str, sibling: FileSet) -> list[str]:
         try:
@@ -137,7 +149,8 @@ class ManifestReader(FileReader):
 
     def _depends_on(self) -> tuple[Any, ...]:
         linked = [self._linked[name].files for name in sorted(self._linked)]
-        return (self.files, *linked, self._dialect, {field: labels.numbers for field, labels in self._labels.items()})
+        numbers = {field: labels.numbers for field, labels in self._labels.items()}
+        return (self.files, *linked, self._dialect, numbers, *sorted(self._segments))
 
     def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
         numbered = {field: labels.classes for field, labels in self._labels.items() if labels.classes is not None}
@@ -192,7 +205,7 @@ class ManifestReader(FileReader):
         names = tuple(self._table.kinds) if wanted is None else wanted
         columns = self._table.read(indices, names)
         for name in self._linked.keys() & names:
-            columns[name] = self._linked[name].read(indices)
+            columns[name] = self._segments.get(name, self._linked[name]).read(indices)
         return columns | {name: labels.take(indices) for name, labels in self._labels.items() if name in names}
 
     def _field(self, name: str, argument: str) -> str:
@@ -203,10 +216,12 @@ class ManifestReader(FileReader):
             )
         return field
 
-    def link(self, column: str, root: Path | None, options: Options) -> None:
+    def link(self, column: str, root: Path | None, options: Options, segments: bool | None = False) -> None:
         """Makes a column of paths arrive as those files' bytes."""
         field = self._field(column, "files")
         self._linked[field] = LinkedColumn(self._table, self.files, self._dialect, field, root, options)
+        if parts := Segments.of(self._table, self._linked[field], segments):
+            self._segments[field] = parts
 
 
 def _names(names: Sequence[str], argument: str) -> tuple[str, ...]:

@@ -5,18 +5,18 @@ import math
 import operator
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jax_loader._base.columns import Indices, empty_aligned
+from jax_loader._base.columns import Indices, empty_aligned, is_numeric
 from jax_loader._base.errors import BadRecord, LoaderError
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._base.retry import is_transient
 from jax_loader._base.threads import run_all
 from jax_loader._fingerprint.data import Data, sample_of, sampled_rows
 from jax_loader._nodes.leaves.stored_arrays import Region, Rows, Stored
-from jax_loader._nodes.leaves.stored_arrays import as_stored as as_stored
 from jax_loader._state.cursor import digest
 from jax_loader._storage.arrays import bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
@@ -27,13 +27,17 @@ _CACHED_CHUNKS = 16  # A chunk is cached only if this many of its size fit in th
 _CHUNKS_AT_ONCE = 8
 _LARGE_ROW = 1 << 16  # Bytes. Each copy hands the GIL over, which costs more than copying a smaller row twice.
 _MOST_CHECKSUMS = 1 << 17
-_LARGEST_SAMPLED_ROW, _SAMPLED_VALUES = 4 << 20, 1 << 15  # Of a larger row, only so many central values are sampled.
+_SAMPLED_VALUES = 1 << 12  # From the middle of a row that is too large to sample whole.
 
 
 class LazyArray(Data):
-    """Stored arrays end to end. Here a chunk is all that lies beside one stored chunk along the first axis."""
+    """Stored arrays end to end. Here a chunk is all that lies beside one stored chunk along the first axis.
 
-    def __init__(self, name: str, parts: Sequence[Stored], location: str) -> None:
+    Rows of up to `sampled_whole` bytes are read whole for a sample.
+    """
+
+    def __init__(self, name: str, parts: Sequence[Stored], location: str, sampled_whole: int = 1 << 17) -> None:
+        self._sampled_whole = sampled_whole
         self.name, self._parts, self._bounds = name, parts, bounds_of(part.shape[0] for part in parts)
         self.shape, self.dtype = (int(self._bounds[-1]), *parts[0].shape[1:]), parts[0].dtype
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -69,6 +73,14 @@ class LazyArray(Data):
                 _copy_rows(held[start], indices[at] - start, taken, at)
         return taken
 
+    def lazy_rows(self, indices: Indices) -> list["LazyRow"] | None:
+        """These rows, unread, if part of a row costs less to read than all of it."""
+        is_large = self.row_bytes >= _LARGE_ROW and self.chunk_rows == 1
+        uncached = self.chunk_rows * self.row_bytes * _CACHED_CHUNKS > limits.block_cache_bytes
+        if len(self.shape) > 1 and is_numeric(self.dtype) and (self._parts[0].tiled or is_large or uncached):
+            return [LazyRow(self, index) for index in indices.tolist()]
+        return None
+
     def region(self, index: int, region: Region) -> np.ndarray:
         """Part of one row, for which only the stored chunks that it touches are read."""
         sides = [cut.stop - cut.start for cut in region]
@@ -81,10 +93,10 @@ class LazyArray(Data):
         """Equal to that of the loaded array, unless rows are large, and the same however it is chunked."""
         runs = sampled_rows(self.shape)
         try:
-            if self.row_bytes <= _LARGEST_SAMPLED_ROW:
+            if self.row_bytes <= self._sampled_whole:
                 return digest(*(sample_of(self.take(np.arange(run.start, run.stop))) for run in runs))
             side = int(_SAMPLED_VALUES ** (1 / max(1, len(self.shape) - 1)))
-            middle = tuple(slice(max(size - side, 0) // 2, min((size + side) // 2, size)) for size in self.shape[1:])
+            middle = tuple(slice(size // 2, min(size // 2 + side, size)) for size in self.shape[1:])
             return digest(*(sample_of(self.region(row, middle)) for run in runs for row in range(run.start, run.stop)))
         except BadRecord:  # The batch that holds it will say so.
             return None
@@ -149,6 +161,28 @@ class LazyArray(Data):
             if _is_damage(error):
                 raise BadRecord(f"its chunk of {self.name!r} is damaged ({cause}). Copy or write it again") from error
             raise LoaderError(f"Cannot read the array {self.name!r}: {cause}. Check its storage") from error
+
+
+@dataclass(frozen=True)
+class LazyRow:
+    """A row that `patches` reads part of."""
+
+    array: LazyArray
+    index: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        return self.array.region(self.index, region)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[()], dtype)
 
 
 def _copy_rows(source: np.ndarray, rows: Indices, target: np.ndarray, places: Indices) -> None:

@@ -23,7 +23,7 @@ _LARGEST_HASHED = 64 << 20  # Bytes. A larger array of xarray's goes by its file
 
 
 class Stored(NamedTuple):
-    """An array in storage. Its functions must pickle."""
+    """An array in storage. Its functions must pickle. One with no axes reads as one row."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -31,6 +31,7 @@ class Stored(NamedTuple):
     read: Read
     depends_on: Callable[[], Iterable[Any]] = tuple  # All that decides its values, as in `Data.parts`.
     guarded: bool = True  # Whether `read` raises once the storage has changed.
+    tiled: bool = False  # Whether a row lies in several chunks.
 
 
 def row_numbers(rows: Rows) -> Indices:
@@ -62,13 +63,15 @@ def as_stored(value: Any) -> Stored | None:
 def of_hdf5(dataset: Any, read: Read) -> Stored:
     """The axes of an array type follow those of the dataset."""
     dtype = dataset.dtype
-    return Stored((*dataset.shape, *dtype.shape), dtype.base, dataset.chunks[0] if dataset.chunks else 1, read)
+    shape, chunks = (*dataset.shape, *dtype.shape), dataset.chunks or (1,)
+    return Stored(shape, dtype.base, chunks[0], read, tiled=_is_tiled(shape, chunks))
 
 
 def of_zarr(array: Any, local: ChunkFiles | None) -> Stored:
     read = functools.partial(_from_zarr, array, local)
     depends_on = functools.partial(zarr_files, local.folder, None) if local else _unknown(array)
-    return Stored(array.shape, array.dtype, array.chunks[0], read, depends_on, guarded=bool(local))
+    chunks = array.chunks or (1,)
+    return Stored(array.shape, array.dtype, chunks[0], read, depends_on, bool(local), _is_tiled(array.shape, chunks))
 
 
 def of_xarray(array: Any, dim: Any, source: str | None = None) -> Stored:
@@ -81,7 +84,9 @@ def of_xarray(array: Any, dim: Any, source: str | None = None) -> Stored:
     read = functools.partial(_from_xarray, variable, dim)
     labels = list(getattr(array, "indexes", {}).values())
     depends_on = functools.partial(_xarray_parts, variable, dim, variable.encoding.get("source", source), labels)
-    return Stored(shape, variable.dtype, chunks, read, depends_on, guarded=is_loaded(variable))
+    sides = {**variable.encoding.get("preferred_chunks", {}), **variable.chunksizes}
+    tiled = any(np.max(sides.get(name, size)) < size for name, size in variable.sizes.items() if name != dim)
+    return Stored(shape, variable.dtype, chunks, read, depends_on, is_loaded(variable), tiled)
 
 
 def values_of(variable: Any) -> np.ndarray:
@@ -96,12 +101,18 @@ def is_loaded(variable: Any) -> bool:
     return bool(getattr(variable, "_in_memory", not variable.chunks and not variable.encoding))
 
 
+def _is_tiled(shape: Sequence[int], chunks: Sequence[int]) -> bool:
+    return any(side < size for side, size in zip(chunks[1:], shape[1:], strict=False))
+
+
 def _indexed(array: Any, rows: Rows, region: Region) -> np.ndarray:
     return np.asarray(array[rows, *region])
 
 
 def _from_zarr(array: Any, local: ChunkFiles | None, rows: Rows, region: Region) -> np.ndarray:
     try:
+        if not array.shape:
+            return np.array([array[()]], array.dtype)
         return array[rows, *region] if isinstance(rows, slice) else array.oindex[rows, *region]
     finally:
         if local:
@@ -117,8 +128,11 @@ def _from_hdf5(path: str, name: str, filters: tuple[int, ...], rows: Rows, regio
 
 def hdf5_values(dataset: Any, rows: Rows, region: Region) -> np.ndarray:
     """h5py cannot index the axes of an array type."""
-    own = dataset.ndim - 1
-    return dataset[rows, *region[:own]][*[slice(None)] * dataset.ndim, *region[own:]]
+    if not (axes := len(dataset.shape)):
+        (values := np.empty(1, dataset.dtype))[0] = dataset[()]
+        return values
+    own = axes - 1
+    return dataset[rows, *region[:own]][*[slice(None)] * axes, *region[own:]]
 
 
 def _from_xarray(variable: Any, dim: Any, rows: Rows, region: Region) -> np.ndarray:

@@ -1,31 +1,23 @@
-"""Ready-made transforms for sound."""
+"""Log-mel spectrograms, as librosa and as Whisper make them."""
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jax_loader._base.checks import whole_number
-from jax_loader._base.columns import Column
-from jax_loader._base.conversion import check_present, numbers
-from jax_loader._base.errors import BadRecord, FieldError, suspecting
+from jax_loader._base.errors import BadRecord, suspecting
 from jax_loader._base.nesting import flatten, is_under
-from jax_loader._base.processes import usable_cores
-from jax_loader._base.threads import run_all
-from jax_loader._sounds.decoding import as_wav, dali_decodes
-from jax_loader._sounds.wav import finished_wav
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.graph import Transform
-from jax_loader._transform.presets import Preset, field_of, number_in, on_device, with_others
-from jax_loader._transform.recording import field_kind, prepared, watch
+from jax_loader._transform.presets import Preset, number_in, on_device, with_others
+from jax_loader._transform.recording import watch
+from jax_loader.audio._augment import Noise, SpecAugment
+from jax_loader.audio._waveforms import waveform
 
-__all__ = ["log_mel", "whisper"]
-
-_RATE_FIELDS = ("sampling_rate", "sample_rate")
-_MOST_UPSAMPLING = 64
 _WHISPER_RATE, _WHISPER_WINDOW, _WHISPER_HOP, _WHISPER_FRAMES = 16000, 400, 160, 3000
 
 
@@ -36,10 +28,12 @@ def log_mel(
     mels: int = 80,
     window: int = 400,
     hop: int = 160,
+    fft: int | None = None,
     low: float = 0.0,
     high: float | None = None,
     floor: float = 1e-10,
     train: bool = False,
+    augment: Sequence[Noise | SpecAugment] = (),
     field: str = "audio",
 ) -> Transform:
     """Decodes, mixes down to mono, resamples, and gives the natural logarithm of a mel power spectrogram.
@@ -52,12 +46,14 @@ def log_mel(
         frames: Frames in each row. Frame `i` is centred on sample `i * hop`.
         sample_rate: Clips are resampled to it. A waveform has it, unless a `sampling_rate` field says otherwise.
         mels: Mel bands.
-        window: Samples in the Hann window and the Fourier transform.
+        window: Samples in the Hann window.
         hop: Samples from one frame to the next.
+        fft: Samples in the Fourier transform. By default, `window`. A power of two is several times faster.
         low: The lowest frequency, in Hz.
         high: The highest. By default, half the sample rate.
         floor: The least power, which is what silence gives.
         train: Cuts a long clip at a random place, and not at its start.
+        augment: `Noise` is added to the waveform, and `SpecAugment` masks the features.
         field: The field that holds WAV, FLAC, Ogg, MP3 or AAC files, or mono waveforms as floats, or Hugging Face's
             dicts of either. MP3 and AAC need the `video` extra.
     """
@@ -66,7 +62,13 @@ def log_mel(
     sizes = {"frames": frames, "mels": mels, "window": window, "hop": hop}
     frames, mels, window, hop = (whole_number(name, value, 1) for name, value in sizes.items())
     band = number_in("low", low, 0, top - 1), top
-    return _LogMel(field, rate, frames, mels, window, hop, band, number_in("floor", floor, 1e-37, 1), train)
+    fft = window if fft is None else whole_number("fft", fft, window)
+    steps = tuple(augment) if isinstance(augment, list | tuple) else (augment,)
+    if odd := [it for it in steps if not isinstance(it, Noise | SpecAugment)]:
+        raise TypeError(f"augment takes a list of jl.audio.Noise(...) and jl.audio.SpecAugment(...), not {odd[0]!r}")
+    noises, masks = (tuple(it for it in steps if isinstance(it, kind)) for kind in (Noise, SpecAugment))
+    floor = number_in("floor", floor, 1e-37, 1)
+    return _LogMel(field, rate, frames, mels, window, hop, fft, band, floor, train, noises, masks)
 
 
 def whisper(*, mels: int = 80, truncate: bool = False, field: str = "audio") -> Transform:
@@ -93,22 +95,31 @@ class _LogMel(Preset):
     mels: int
     window: int
     hop: int
+    fft: int
     band: tuple[float, float]
     floor: float
     train: bool
+    noises: tuple[Any, ...]
+    masks: tuple[Any, ...]
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        wave = _waveform(fields, self.field, self.rate)
+        wave = waveform(fields, self.field, self.rate)
         samples, start = wave.shape(dtype=dali.types.INT32)[0], 0
         watch(samples, functools.partial(_longer_than, self.frames * self.hop))
         if self.train:
             spare = dali.math.max(samples - self.frames * self.hop, 0)
             start = fn.cast(fn.random.uniform(range=(0.0, 1.0)) * spare, dtype=dali.types.INT32)
+        for noise in self.noises:
+            wave = noise.added_to(wave, samples, self.rate)
         needed = (self.frames - 1) * self.hop + self.window
         wave = fn.slice(wave, start=start - self.window // 2, shape=needed, axes=0, out_of_bounds_policy="pad")
         real = dali.math.min(samples // self.hop + 1, self.frames)
-        mel = _mel_power(on_device(wave), self.rate, self.window, self.hop, self.mels, self.band, center_windows=False)
+        mel = _mel_power(
+            on_device(wave), self.rate, self.window, self.hop, self.mels, self.band, nfft=self.fft, center_windows=False
+        )
         features = dali.math.log(dali.math.max(mel, self.floor))
+        for mask in self.masks:
+            features = mask.applied_to(features, real, self.mels)
         return _with_features(fields, self.field, features, real)
 
 
@@ -120,7 +131,7 @@ class _Whisper(Preset):
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         rate, window, hop, frames = _WHISPER_RATE, _WHISPER_WINDOW, _WHISPER_HOP, _WHISPER_FRAMES
-        wave = _waveform(fields, self.field, rate)
+        wave = waveform(fields, self.field, rate)
         samples = wave.shape(dtype=dali.types.INT32)[0]
         watch(samples, functools.partial(_longer_than, frames * hop) if self.truncate else _refuse_long_clips)
         # Silence has no power, so only enough of it to fill the last windows goes through the Fourier transform.
@@ -149,65 +160,14 @@ def _refuse_long_clips(samples: np.ndarray) -> int:
     return 0
 
 
-def _waveform(fields: Mapping[str, Any], field: str, rate: int) -> Any:
-    """Mono floats at `rate`. Hugging Face has a dict with `array` and `sampling_rate`, or with `bytes`."""
-    name = next((it for it in (f"{field}/array", f"{field}/bytes") if it in fields), field)
-    node = field_of(fields, name)
-    if field_kind(node) == "bytes":
-        return fn.decoders.audio(prepared(node, _decodable_files, "bytes"), sample_rate=rate, downmix=True)[0]
-    wave, beside = prepared(node, _as_waveforms, "number"), name[: name.rfind("/") + 1]
-    stated = [prefix + it for prefix in (beside, "") for it in _RATE_FIELDS if prefix + it in fields]
-    if not stated:
-        return wave
-    own_rate = prepared(fields[stated[0]], functools.partial(_as_rates, rate), "number")
-    return fn.audio_resample(wave, in_rate=fn.cast(own_rate, dtype=dali.types.FLOAT), out_rate=rate)
-
-
 def _with_features(fields: Mapping[str, Any], field: str, features: Any, length: Any) -> dict[str, Any]:
     others = {name: node for name, node in flatten(fields).items() if name == field or not is_under(name, field)}
     return with_others(others, {field: features, field + "_length": length})
 
 
-def _mel_power(wave: Any, rate: int, window: int, hop: int, mels: int, band: tuple[float, float], **edges: bool) -> Any:
+def _mel_power(
+    wave: Any, rate: int, window: int, hop: int, mels: int, band: tuple[float, float], **options: Any
+) -> Any:
     hann = [math.sin(math.pi * at / window) ** 2 for at in range(window)]  # DALI's is half a step late.
-    power = fn.spectrogram(wave, window_length=window, window_step=hop, window_fn=hann, layout="tf", **edges)
+    power = fn.spectrogram(wave, window_length=window, window_step=hop, window_fn=hann, layout="tf", **options)
     return fn.mel_filter_bank(power, nfilter=mels, sample_rate=rate, freq_low=band[0], freq_high=band[1])
-
-
-def _decodable_files(name: str, column: Column) -> Column:
-    check_present(name, files := list(column))
-
-    def convert(row: int) -> None:
-        with suspecting(row):
-            files[row] = as_wav(files[row])
-
-    others = []
-    for row, data in enumerate(files):
-        if dali_decodes(data):
-            with suspecting(row):
-                files[row] = finished_wav(data)
-        else:
-            others.append(row)
-    run_all(convert, others, usable_cores())
-    return files
-
-
-def _as_rates(target: int, name: str, column: Column) -> Column:
-    check_present(name, values := list(column))
-    rates = [numbers(name, value) for value in values]
-    for row, rate in enumerate(rates):
-        if rate.size != 1 or not 1 / _MOST_UPSAMPLING <= rate.item() / target < np.inf:
-            with suspecting(row):
-                raise BadRecord(f"its {name!r} is {rate}, which cannot be resampled to {target:,} Hz. Give it in Hz")
-    return np.array([rate.item() for rate in rates], np.float32)
-
-
-def _as_waveforms(name: str, column: Column) -> Column:
-    check_present(name, values := list(column))
-    waves = [numbers(name, value) for value in values]
-    if odd := [wave for wave in waves if wave.ndim != 1 or wave.dtype.kind != "f"]:
-        raise FieldError(
-            f"The field {name!r} holds {odd[0].dtype} of shape {odd[0].shape}. A waveform is one axis of floats, "
-            "from -1 to 1. Convert it with .map"
-        )
-    return [wave.astype(np.float32, copy=False) for wave in waves]

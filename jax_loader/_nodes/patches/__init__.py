@@ -1,0 +1,1 @@
+"""`patches`: parts of each record's arrays."""

@@ -1,0 +1,113 @@
+"""Augmentations of waveforms and of spectrograms."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from jax_loader._base.checks import whole_number
+from jax_loader._source import Source
+from jax_loader._transform.dali import dali, fn
+from jax_loader._transform.presets import number_in
+from jax_loader._transform.recording import unconverted
+from jax_loader.audio._waveforms import waveform
+
+_SILENCE = 1e-12  # A power below which a noise is left as quiet as it is.
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Adds a sound from another source, which gives one record for each row. Pass it in `log_mel(augment=[...])`.
+
+    A long noise is cut at a random place, and a short one is repeated.
+
+    Args:
+        source: The noises, usually shuffled. Its place is part of the loader's state.
+        snr: The lowest and the highest ratio of the clip's power to the noise's, in decibels.
+        probability: The share of rows that get noise.
+        field: The field of `source` that holds the sounds.
+    """
+
+    source: Source
+    _: KW_ONLY
+    snr: tuple[float, float] = (10.0, 20.0)
+    probability: float = 1.0
+    field: str = "audio"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, Source):
+            raise TypeError(f'Noise takes a source, such as jl.read_audio("noises").shuffle(), not {self.source!r}')
+        if not isinstance(self.snr, tuple | list) or len(self.snr) != 2:
+            raise TypeError(f"snr must be a pair of decibels, (lowest, highest), not {self.snr!r}")
+        number_in("The highest snr", self.snr[1], number_in("The lowest snr", self.snr[0], -100, 100), 100)
+        number_in("probability", self.probability, 0, 1)
+
+    @unconverted
+    def added_to(self, wave: Any, samples: Any, rate: int) -> Any:
+        noise = waveform(self.source(), self.field, rate)
+        place, level, chance = (fn.random.uniform(range=(0.0, 1.0)) for _ in range(3))
+        own = noise.shape(dtype=dali.types.INT32)[0]
+        used = dali.math.max(dali.math.min(own, samples), 1)
+        noise = fn.slice(noise, start=_below(place, own - used + 1), shape=used, axes=0, out_of_bounds_policy="pad")
+        snr = self.snr[0] + level * (self.snr[1] - self.snr[0])
+        ratio = fn.reductions.mean_square(wave) / dali.math.max(fn.reductions.mean_square(noise), _SILENCE)
+        gain = dali.math.sqrt(ratio) * dali.math.pow(10.0, snr / -20) * (chance < float(self.probability))
+        # DALI cannot tile, but it broadcasts: a column of gains times the noise gives its repeats, one in each row.
+        gains = gain + fn.zeros(shape=fn.stack((samples + used - 1) // used), dtype=dali.types.FLOAT)
+        repeated = fn.reshape(fn.expand_dims(gains, axes=1) * noise, shape=[-1])
+        return wave + fn.slice(repeated, start=0, shape=samples, axes=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecAugment:
+    """Sets some bands and some spans of time to the clip's mean (Park et al., 2019). Padding is never masked.
+
+    Pass it in `log_mel(augment=[...])`. Each mask's width is drawn evenly from 0 to its limit.
+
+    Args:
+        frequency_masks: The number of masks across bands.
+        frequency_width: The most bands in one.
+        time_masks: The number of masks across time.
+        time_width: The most frames in one.
+        time_share: The largest share of the clip's real frames in one.
+    """
+
+    frequency_masks: int = 2
+    frequency_width: int = 27
+    time_masks: int = 2
+    time_width: int = 100
+    time_share: float = 0.2
+
+    def __post_init__(self) -> None:
+        for name in "frequency_masks", "frequency_width", "time_masks", "time_width":
+            whole_number(name, getattr(self, name))
+        number_in("time_share", self.time_share, 0, 1)
+
+    @unconverted
+    def applied_to(self, features: Any, frames: Any, mels: int) -> Any:
+        """`features` has time first, and its first `frames` are real."""
+        longest = dali.math.min(_below(float(self.time_share), frames), self.time_width)
+        anchors, shapes = [], []
+        if count := self.time_masks:
+            starts, widths = _spans(count, longest, frames)
+            anchors.append(fn.stack(starts, starts * 0, axis=1))
+            shapes.append(fn.stack(widths, widths * 0 + mels, axis=1))
+        if count := self.frequency_masks:
+            starts, widths = _spans(count, min(self.frequency_width, mels), mels)
+            anchors.append(fn.stack(starts * 0, starts, axis=1))
+            shapes.append(fn.stack(widths * 0 + frames, widths, axis=1))
+        if not anchors:
+            return features
+        anchor, shape = (fn.reshape(fn.cat(*it) * 1.0, shape=[-1]) for it in (anchors, shapes))
+        mean = fn.reductions.mean(fn.slice(features, start=0, shape=frames, axes=0))
+        if features.device == "cpu":
+            return fn.erase(features, anchor=anchor, shape=shape, axes=(0, 1), fill_value=fn.stack(mean))
+        return fn.erase(features - mean, anchor=anchor, shape=shape, axes=(0, 1)) + mean  # Arguments lie on the CPU.
+
+
+def _spans(count: int, widest: Any, total: Any) -> tuple[Any, Any]:
+    widths = _below(fn.random.uniform(range=(0.0, 1.0), shape=[count]), widest + 1)
+    return _below(fn.random.uniform(range=(0.0, 1.0), shape=[count]), total - widths + 1), widths
+
+
+def _below(share: Any, count: Any) -> Any:
+    """A whole number under `count`, from a share of 0 to 1."""
+    return dali.math.min(fn.cast(dali.math.floor(share * count), dtype=dali.types.INT32), count - 1)

@@ -8,11 +8,11 @@ import struct
 import tempfile
 import urllib.parse
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
+import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
@@ -46,7 +46,8 @@ def widened(shapes: np.ndarray, rank: int) -> np.ndarray:
 
 
 def checksums_of(values: Sequence[Any]) -> NDArray[np.uint32]:
-    return np.fromiter(map(zlib.crc32, values), np.uint32, len(values))
+    """CRC-32C, for which processors have an instruction. zlib's CRC-32 slowed a first epoch by a quarter."""
+    return np.fromiter(map(google_crc32c.value, values), np.uint32, len(values))
 
 
 class _Spool:

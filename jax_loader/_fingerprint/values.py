@@ -244,7 +244,7 @@ class Walker:
                 continue
             yield base.__name__
             for name, member in vars(base).items():
-                if name in NOT_FOR_RESULTS or name.startswith(("_abc_", "_value2", "__dataclass")):
+                if name in NOT_FOR_RESULTS or name.startswith(("_abc_", "_value2", "__dataclass", "__annot")):
                     continue
                 if isinstance(member, classmethod | staticmethod) and (name,) not in used:
                     self._left_out.append((kind, name, member))  # Most are constructors, which may read a file.

@@ -281,3 +281,20 @@ def test_in_another_process_it_unpickles_survives_damaged_files_forks_and_exits(
     contents = loader, expected, window, encoded(PICTURE, "JPEG"), encoded(PICTURE[:8], "JPEG")
     (tmp_path / "work").write_bytes(cloudpickle.dumps(contents))
     assert "Traceback" not in output_of("-c", ELSEWHERE, tmp_path / "work")
+
+
+@pytest.mark.filterwarnings("ignore:.*record")
+def test_operators_that_met_a_bad_row_are_freed():
+    def alive():
+        gc.collect()
+        return sum(issubclass(type(it), ndd._ops.Operator) for it in gc.get_objects())
+
+    def cropped(batch, rng):
+        return {"image": ndd.resize(ndd.decoders.image_random_crop(batch["image"], rng=rng), size=[8, 8])}
+
+    source = jl.from_sequence([{"image": it} for it in (encoded(np.zeros((9, 9, 3), np.uint8)), b"junk")])
+    with source.compiled(2, transform=jl.dynamic(cropped), on_error="mask", max_bad_share=1, prefetch=0) as loader:
+        state = run(loader, loader.init(), 2)[1]
+        before = alive()
+        run(loader, state, 10)
+        assert alive() <= before

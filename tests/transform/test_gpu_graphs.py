@@ -13,6 +13,16 @@ PRESETS = {
     **{f"train {augment}": jl.vision.train(32, augment=augment) for augment in AUGMENTS},
     "eval": jl.vision.eval(32),
     "views": jl.vision.views(32),
+    "solarize": jl.vision.train(32, augment="solarize"),
+    **{
+        f"compose, {fit}": jl.vision.compose(
+            image=jl.vision.segmentation(32, fit=fit),
+            scene=jl.vision.detection(32, fit=fit),
+            views=jl.vision.views(32, fit=fit),
+            whole=jl.vision.eval(32, fit=fit),
+        )
+        for fit in ("crop", "pad")
+    },
     **{
         f"{name} train={train}": preset(32, train=train)
         for train in (True, False)
@@ -77,6 +87,11 @@ def shares(transform, **options):
 def test_no_decoder_shares_a_batch_with_the_hardware_unless_asked(transform):
     assert [float(share) for share in shares(transform)] == [0]
     assert shares(transform, hardware_decoding=True) == [None]
+    assert [float(share) for share in shares(transform, hardware_decoding="exact")] == [1]
+
+
+def test_presets_that_share_a_field_share_its_decoder():
+    assert len(shares(jl.vision.compose(a=jl.vision.train(8), b=jl.vision.views(8), c=jl.vision.eval(8)))) == 1
 
 
 def test_a_share_that_the_user_wrote_needs_consent():

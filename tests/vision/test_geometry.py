@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import jax_loader as jl
 from tests.support import encoded, first_batch, run
@@ -24,9 +24,10 @@ def painted(objects):
 SCENES = jl.from_sequence([painted(objects) for objects in (3, 0, 1, 3, 2)])
 
 
+@pytest.mark.parametrize("fit", ["stretch", "pad", "crop"])
 @pytest.mark.parametrize("train", [True, False])
-def test_boxes_bound_their_objects(train):
-    preset = jl.vision.detection((96, 128), train=train, max_boxes=4, dtype="uint8")
+def test_boxes_bound_their_objects(train, fit):
+    preset = jl.vision.detection((112, 128), train=train, max_boxes=4, fit=fit, dtype="uint8")
     loader = SCENES.select("image", "boxes", "labels").compiled(20, transform=preset)
     rows, _ = run(loader, loader.init(), 4)
     for image, boxes, labels, count in zip(
@@ -35,10 +36,11 @@ def test_boxes_bound_their_objects(train):
         for box, label in zip(boxes[:count], labels, strict=False):
             down, across = np.nonzero(image[..., label] > 127)
             bounds = [across.min(), down.min(), across.max() + 1, down.max() + 1]
-            np.testing.assert_allclose(box * [128, 96, 128, 96], bounds, atol=1.01)
+            np.testing.assert_allclose(box * [128, 112, 128, 112], bounds, atol=1.01)
         assert not boxes[count:].any()
         assert (labels[count:] == -1).all()
-    assert (rows["boxes_length"] > 0).tolist() == [True, False, True, True, True] * 16
+    missing = (rows["boxes_length"] > 0) != [True, False, True, True, True] * 16
+    assert missing.sum() <= (4 if fit == "crop" else 0)  # That cuts the window's longer side.
     assert (len(np.unique(rows["boxes"][::5], axis=0)) > 4) == train
 
 
@@ -81,6 +83,51 @@ def test_masks_cover_their_objects(form, train):
     assert (rows["mask"].dtype, set(np.unique(rows["mask"]))) == (np.int32, {0, 10, 20, 30})
     assert (((rows["image"] > 127) @ [10, 20, 30]) != rows["mask"]).mean((1, 2)).max() < 0.01
     assert (len(np.unique(rows["mask"][::5], axis=0)) == 4) == train
+
+
+@pytest.mark.parametrize("path", ["host", "graph"])
+@pytest.mark.parametrize("train", [True, False])
+def test_a_letterbox_is_filled_and_its_mask_is_ignored(train, path):
+    preset = jl.vision.segmentation(96, train=train, fit="pad", fill=(1, 2, 3), ignore=255, dtype="uint8")
+    rows = first_batch(jl.concat([SCENES] * 3).select("image", "mask"), preset if path == "host" else lambda s: preset(s))
+    border = rows["mask"] == 255
+    assert (rows["image"][border] == (1, 2, 3)).all()
+    assert (((rows["image"] > 127) @ [10, 20, 30]) != rows["mask"])[~border].mean() < 0.01
+    assert not (rows["image"][~border] == (1, 2, 3)).all(-1).any()
+    assert train or border.all(2).tolist() == [[True] * 12 + [False] * 72 + [True] * 12] * 15
+
+
+def test_rows_that_are_not_valid_carry_no_loss():
+    preset = jl.vision.compose(a=jl.vision.detection(8, max_boxes=3), b=jl.vision.segmentation(8, ignore=255))
+    loader = SCENES.compiled(6, transform=preset, last_batch="pad")
+    last = {name: rows[-1] for name, rows in run(loader, loader.init(), 1)[0].items()}
+    assert (last["labels"].tolist(), set(last["mask"].flat), last["boxes_length"]) == ([-1] * 3, {255}, 0)
+
+
+def tagged(pixels, tag):
+    (exif := Image.Exif())[0x0112] = tag
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG" if pixels.ndim == 2 else "JPEG", exif=exif, quality=99)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("tag", range(2, 9))
+def test_a_mask_follows_a_turned_photo_or_is_refused(tag):
+    stored = painted(3)["mask"]
+    photo = tagged(((stored > 0) * 255).astype(np.uint8)[..., None].repeat(3, 2), tag)
+    shown = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(tagged(stored, tag)))))
+
+    def fits(masks, **options):
+        source = jl.from_sequence([{"image": photo, "mask": mask} for mask in masks])
+        rows = first_batch(source, jl.vision.segmentation(80, train=False, dtype="uint8", **options), on_error="mask")
+        return rows["valid"].all() and ((rows["image"][..., 0] > 127) != (rows["mask"] > 0)).mean() < 0.01
+
+    if tag > 4:
+        assert fits([stored, shown, encoded(stored), tagged(stored, tag)])
+        return
+    with pytest.raises(jl.LoaderError, match=r"record 1.*EXIF.*upright=False.*upright=True"):
+        fits([tagged(stored, tag), stored])
+    assert fits([stored], upright=False)
+    assert fits([shown], upright=True)
 
 
 def test_a_colour_mask_is_refused():

@@ -12,10 +12,12 @@ from benchmarks.work import BATCH, RATIO, SCALE, SIDE, THREADS, listing, on_gpu,
 Graph = Callable[[Any, str], Any]  # From the encoded images and the decoder's device.
 
 
-def cropped(encoded: Any, device: str) -> Any:
+def cropped(encoded: Any, device: str, **options: Any) -> Any:
     from nvidia.dali import fn
 
-    return fn.decoders.image_random_crop(encoded, device=device, random_area=SCALE, random_aspect_ratio=RATIO)
+    return fn.decoders.image_random_crop(
+        encoded, device=device, random_area=SCALE, random_aspect_ratio=RATIO, **options
+    )
 
 
 def augmented(encoded: Any, device: str, side: int = SIDE) -> Any:

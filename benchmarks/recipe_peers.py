@@ -27,7 +27,7 @@ _OUTPUT = checked_output(SIDE, "float32", MEAN, STD)
 _VIEWS = {"two views": 2}
 
 
-def _normalised(pixels: Any) -> np.ndarray:
+def normalised(pixels: Any) -> np.ndarray:
     """OpenCV's lookup is several times faster than NumPy's or PyTorch's arithmetic, so every peer gets it."""
     return cv2.LUT(np.ascontiguousarray(pixels), levels(_OUTPUT)[None])
 
@@ -46,7 +46,7 @@ class Torchvision:
             "two views": [
                 jitter,
                 v2.RandomGrayscale(0.2),
-                v2.RandomApply([_PillowBlur() if pillow else v2.GaussianBlur(13)]),
+                v2.RandomApply([PillowBlur() if pillow else v2.GaussianBlur(13)]),
             ],
         }
         self.view = v2.Compose([v2.RandomResizedCrop(SIDE, SCALE, RATIO), v2.RandomHorizontalFlip(), *steps[recipe]])
@@ -59,10 +59,10 @@ class Torchvision:
         torch.set_num_threads(1)
         image = Image.open(path).convert("RGB") if self.pillow else decode_image(path, mode="RGB")
         views = [self.view(image) for _ in range(self.count)]
-        return _stacked([_normalised(it if isinstance(it, Image.Image) else it.permute(1, 2, 0)) for it in views])
+        return _stacked([normalised(it if isinstance(it, Image.Image) else it.permute(1, 2, 0)) for it in views])
 
 
-class _PillowBlur:
+class PillowBlur:
     def __call__(self, image: Any) -> Any:
         from PIL import ImageFilter
 
@@ -104,7 +104,7 @@ class OpenCv:
             canvas.color(0)
         if self.recipe == "two views" and random.random() < 0.5:
             canvas.blur(random.uniform(0.1, 2))
-        return _normalised(canvas.pixels)
+        return normalised(canvas.pixels)
 
 
 class Albumentations:
@@ -125,13 +125,13 @@ class Albumentations:
 
     def __call__(self, path: str) -> np.ndarray:
         image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
-        return _stacked([_normalised(self.view(image=image)["image"]) for _ in range(self.count)])
+        return _stacked([normalised(self.view(image=image)["image"]) for _ in range(self.count)])
 
 
 def with_draft(path: str) -> np.ndarray:
     with Image.open(path) as photo:
         photo.draft("RGB", (341, 256))
-        return _normalised(photo.resize((341, 256), Image.Resampling.BILINEAR).crop((58, 16, 282, 240)))
+        return normalised(photo.resize((341, 256), Image.Resampling.BILINEAR).crop((58, 16, 282, 240)))
 
 
 def on_threads(folder: Path, make: Callable[[], Load], batch: int = BATCH) -> Iterator[int]:
@@ -163,7 +163,7 @@ def in_grain(folder: Path, recipe: str) -> Iterator[int]:
     return delivered(batches.mp_prefetch(grain.MultiprocessingOptions(THREADS, 2)), BATCH)
 
 
-class _Mapped:
+class Mapped:
     def __init__(self, files: list[str], load: Load) -> None:
         self.files, self.load = files, load
 
@@ -177,7 +177,7 @@ class _Mapped:
 def in_torch(folder: Path, recipe: str, *, pillow: bool) -> Iterator[int]:
     from torch.utils.data import DataLoader, RandomSampler
 
-    photos = _Mapped(listing(folder)[0], Torchvision(recipe, pillow=pillow))
+    photos = Mapped(listing(folder)[0], Torchvision(recipe, pillow=pillow))
     endless = RandomSampler(photos, num_samples=10**9)
     loader = DataLoader(photos, BATCH, sampler=endless, num_workers=THREADS, multiprocessing_context="spawn")
     return delivered((batch.numpy() for batch in loader), BATCH)

@@ -14,11 +14,14 @@ from benchmarks import accuracy, dali, image_peers, lanes, measures, recipe_peer
 from benchmarks.adapters import SUITES as ADAPTERS
 from benchmarks.chat import SUITES as CHAT
 from benchmarks.corpora import SUITES as CORPORA
+from benchmarks.gpu import SUITES as GPU
 from benchmarks.harness import Contender, NotRun, Setting, alone
 from benchmarks.hub_datasets import SUITES as HUB_DATASETS
 from benchmarks.media_datasets import SUITES as MEDIA_DATASETS
+from benchmarks.presets import SUITES as PRESETS
 from benchmarks.records import SUITES as RECORDS
 from benchmarks.results import Figure, Result, ratio
+from benchmarks.trainers import SUITES as TRAINERS
 from benchmarks.workers import SUITES as WORKERS
 from tests import s3
 
@@ -291,4 +294,4 @@ def quality(at: Setting) -> Result:
 _RECIPES = rand_augment, trivial_augment, jitter, views, other_graphs, large_photos, caches
 _ALL = photos, *_RECIPES, small_photos, feeding, eight_lanes, formats, arrays, packing, overheads, indexes, quality
 SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in _ALL}
-SUITES |= RECORDS | CHAT | MEDIA_DATASETS | HUB_DATASETS | WORKERS | CORPORA | ADAPTERS
+SUITES |= PRESETS | GPU | RECORDS | CHAT | MEDIA_DATASETS | HUB_DATASETS | WORKERS | CORPORA | ADAPTERS | TRAINERS

@@ -17,7 +17,7 @@ from nvidia.dali import fn
 import jax_loader as jl
 from jax_loader._cli.main import main
 from tests.frozen import release_1
-from tests.support import first_batch, write_photos
+from tests.support import assert_same, first_batch, write_photos
 
 CASES = release_1.presets(release_1.STORED / "data")
 gpu = pytest.mark.gpu
@@ -67,14 +67,16 @@ def test_every_preset_agrees_with_the_cpu(name):
         )
 
 
-def test_a_users_decoder_is_exact_at_any_batch_size(device, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*falls back to CUDA alone")
+@pytest.mark.parametrize("route", [{}, {"hardware_decoding": "exact"}, {"transform_on": "host"}], ids=str)
+def test_a_users_decoder_is_exact_at_any_batch_size(device, route, tmp_path):
     def transform(s):
         return {"image": fn.resize(fn.decoders.image(s["image"], device=jl.decoder_device()), size=(64, 64))}
 
     source = jl.read_images(write_photos(tmp_path, 40, size=(320, 240)))
-    whole = first_batch(source, transform)["image"]
+    whole = first_batch(source, transform, **route)["image"]
     for size in 1, 8:
-        with source.compiled(size, transform=transform) as loader:
+        with source.compiled(size, transform=transform, **route) as loader:
             np.testing.assert_array_equal(
                 np.concatenate([batch["image"] for batch, _ in loader.epoch(loader.init())]), whole
             )
@@ -124,6 +126,14 @@ def test_with_no_sharding_no_field_is_committed(tmp_path):
     with jl.read_images(write_photos(tmp_path)).compiled(4, transform=jl.vision.train(32)) as loader:
         batch, _ = loader.step(loader.init())
     assert {(*array.devices(), array.committed) for array in batch.values()} == {(jax.devices()[0], False)}
+
+
+@gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_gpu_normalises_bytes_to_the_values_of_the_host(dtype, tmp_path):
+    source, preset = jl.read_images(write_photos(tmp_path)), jl.vision.train(32, dtype=dtype)
+    expected = first_batch(source, preset, sharding=make_single_device_sharding(jax.devices("cpu")[0]))
+    assert_same(first_batch(source, preset, transform_on="host"), expected)
 
 
 @gpu

@@ -22,6 +22,7 @@ from jax_loader._cli.printing import print_facts, print_json, version_of
 from jax_loader._images.pillow import Image
 from jax_loader._plan.layout import Placement
 from jax_loader._transform.dali import cuda_of_jax, dali, fn, install_command
+from jax_loader._transform.hardware import decodes_alike
 from jax_loader.testing._comparison import require
 
 _PACKAGES = ("jax", "jaxlib", "nvidia-dali-cuda120", "nvidia-dali-cuda130", "orbax-checkpoint", "flax", "numpy")
@@ -121,10 +122,10 @@ def _matching_build() -> str:
     return f"both are built for CUDA {wanted}"
 
 
-def _decoding(*, hardware: bool) -> str:
-    """The hardware's share is meant to be inexact, so only the default can fail."""
+def _decoding(**route: Any) -> str:
+    """`hardware_decoding=True` is meant to be inexact, so it cannot fail."""
     _gpu()
-    options: dict[str, Any] = {"transform": jl.vision.train(224, dtype="uint8"), "hardware_decoding": hardware}
+    options: dict[str, Any] = {"transform": jl.vision.train(224, dtype="uint8"), **route}
     whole = _pixels(_TIMED_BATCH, _TIMED_BATCH, **options)
     exact = all(np.array_equal(_pixels(size, _TIMED_BATCH, **options), whole) for size in (1, 24))
     with _loader(_TIMED_BATCH, **options) as loader:
@@ -133,8 +134,14 @@ def _decoding(*, hardware: bool) -> str:
         began, count = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - began) < _TIMED_SECONDS:
             count += len(jax.block_until_ready(next(steps)[0])["image"])
-    require(exact or hardware, "the batch size changed the pixels")
+    require(exact or route.get("hardware_decoding") is True, "the batch size changed the pixels")
     return f"{count / elapsed:,.0f} photos a second; the batch size {'does not change' if exact else 'changes'} pixels"
+
+
+def _exact_hardware() -> str:
+    if not decodes_alike(_gpu().local_hardware_id):
+        return "a file's pixels depend on its place in a run, so this setting falls back to CUDA alone"
+    return _decoding(hardware_decoding="exact")
 
 
 def _cpu_and_gpu() -> str:
@@ -170,8 +177,10 @@ CHECKS: dict[str, Callable[[], str]] = {
     "Random operators are keyed": _keyed,
     "Batch size changes nothing": _elastic,
     "DALI's build matches JAX's": _matching_build,
-    "Decoding with CUDA, the default": functools.partial(_decoding, hardware=False),
-    "Decoding with hardware_decoding=True": functools.partial(_decoding, hardware=True),
+    "Decoding with CUDA, the default": _decoding,
+    'Decoding with hardware_decoding="exact"': _exact_hardware,
+    "Decoding with hardware_decoding=True": functools.partial(_decoding, hardware_decoding=True),
+    'Decoding with transform_on="host"': functools.partial(_decoding, transform_on="host"),
     "CPU and GPU agree": _cpu_and_gpu,
     "Held batches stay intact": _owned,
     "Devices share a batch": _sharded,

@@ -30,8 +30,9 @@ COMPOSED = {
 
 @pytest.mark.parametrize("name", COMPOSED)
 def test_it_conforms_and_draws_on_the_host_as_in_dalis_graph(name):
-    jl.testing.check_source(CAMERAS.shuffle(), transform=COMPOSED[name], steps=2)
-    found, expected = (first_batch(CAMERAS, it) for it in (COMPOSED[name], lambda s: COMPOSED[name](s)))
+    source = CAMERAS.select("action", *{preset.field for _, preset in COMPOSED[name].presets})
+    jl.testing.check_source(source.shuffle(), transform=COMPOSED[name], steps=2)
+    found, expected = (first_batch(source, it) for it in (COMPOSED[name], lambda s: COMPOSED[name](s)))
     assert found.pop("action").tolist() == list(range(6))
     assert list(found) == [keyword for keyword, _ in COMPOSED[name].presets]
     for field, pixels in found.items():

@@ -89,7 +89,9 @@ def test_masks_cover_their_objects(form, train):
 @pytest.mark.parametrize("train", [True, False])
 def test_a_letterbox_is_filled_and_its_mask_is_ignored(train, path):
     preset = jl.vision.segmentation(96, train=train, fit="pad", fill=(1, 2, 3), ignore=255, dtype="uint8")
-    rows = first_batch(jl.concat([SCENES] * 3).select("image", "mask"), preset if path == "host" else lambda s: preset(s))
+    rows = first_batch(
+        jl.concat([SCENES] * 3).select("image", "mask"), preset if path == "host" else lambda s: preset(s)
+    )
     border = rows["mask"] == 255
     assert (rows["image"][border] == (1, 2, 3)).all()
     assert (((rows["image"] > 127) @ [10, 20, 30]) != rows["mask"])[~border].mean() < 0.01

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -39,14 +40,14 @@ def _multi_crop() -> dict[str, Any]:
 def _cameras() -> dict[str, Any]:
     options: dict[str, Any] = {"fit": "pad", "scale": _CAMERA_SCALE, "ratio": (1, 1), "flip": 0}
     jitter = jl.vision.ColorJitter(0.3, 0.4, 0.5, 0.05, probability=1)
-    return {name: jl.vision.train(SIDE, field=name, augment=jitter, **options) for name in ("top", "wrist")}
+    return {name: jl.vision.train(SIDE, field=f"{name}/image", augment=jitter, **options) for name in ("top", "wrist")}
 
 
 def _source(folder: Path, cameras: bool) -> jl.Source:
     photos = jl.read_images(folder).select("image")
     if not cameras:
         return photos.shuffle()
-    return jl.zip([photos.rename({"image": "top"}), photos[::-1].rename({"image": "wrist"})]).shuffle()
+    return jl.zip({"top": photos, "wrist": photos[::-1]}).shuffle()
 
 
 def ours(folder: Path, cameras: bool, *, composed: bool) -> Iterator[int]:
@@ -149,9 +150,9 @@ def parameters(at: Setting) -> Result:
 
 def _own_processor(folder: str, model: str) -> Callable[[Any], Any]:
     if model.startswith("timm/"):
-        import timm
+        import timm.data
 
-        settings = timm.models.load_model_config_from_path(folder)[0]
+        settings = json.loads(Path(folder, "config.json").read_text())["pretrained_cfg"]
         return timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
     import transformers
 

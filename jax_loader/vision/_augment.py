@@ -15,6 +15,7 @@ import numpy as np
 from jax_loader._base.checks import LazyModule, one_of, whole_number
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import interval, number_in
+from jax_loader._transform.recording import watch
 from jax_loader.vision._canvas import Canvas
 from jax_loader.vision._output import Output
 
@@ -94,6 +95,12 @@ class _Policy(Augmentation):
     def suite(self) -> list[Any]:
         return [operation for operation in self._whole_suite() if operation.name not in self.exclude]
 
+    def _kept(self, *draws: Any) -> tuple[Any, ...]:
+        """A small suite may have no use for a draw. DALI's graph would then drop it, and later keys would shift."""
+        for draw in draws if self.exclude else ():
+            watch(draw, lambda _: 0)
+        return draws
+
     def _in_dali(self, image: Any, output: Output, number: Any, magnitude: Any, sign: Any) -> Any:
         shape = {"shape": output.size} if self.translates_by_shares else {}
         strength = {"magnitude_bin": _core.signed_bin(magnitude, sign), "num_magnitude_bins": _BINS}
@@ -136,7 +143,7 @@ class RandAugment(_Policy):
         return list(_rand.get_rand_augment_suite(use_shape=True))
 
     def draw(self, output: Output) -> tuple[Any, ...]:
-        return _choice(len(self.suite()), shape=(self.count,)), _choice(2, shape=(self.count,))
+        return self._kept(_choice(len(self.suite()), shape=(self.count,)), _choice(2, shape=(self.count,)))
 
     def in_dali(self, image: Any, output: Output, *draws: Any) -> Any:
         numbers, signs = draws
@@ -165,7 +172,7 @@ class TrivialAugment(_Policy):
 
     def draw(self, output: Output) -> tuple[Any, ...]:
         magnitude, sign = _choice(_BINS), _choice(2)
-        return _choice(len(self.suite())), magnitude, sign
+        return self._kept(_choice(len(self.suite())), magnitude, sign)
 
     def in_dali(self, image: Any, output: Output, *draws: Any) -> Any:
         return self._in_dali(image, output, *draws)

@@ -116,6 +116,7 @@ def test_mistakes(make, error, message):
 
 STEPS = [
     V.RandAugment(1, 25, exclude=_OPERATIONS[6:]),
+    V.RandAugment(exclude=[it for it in _OPERATIONS if it != "solarize"]),
     V.TrivialAugment(exclude=_OPERATIONS[:10]),
     V.ColorJitter(0.8, (0.5, 0.5), 0, 0.5, probability=1),
     V.Grayscale(0.7),

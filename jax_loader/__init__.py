@@ -32,6 +32,7 @@ from jax_loader._formats.text import read_text
 from jax_loader._formats.tfds.reader import read_tfds
 from jax_loader._formats.tokens.reader import read_tokens
 from jax_loader._formats.webdataset.reader import read_webdataset
+from jax_loader._loader.history.progress import Progress
 from jax_loader._loader.loader import Loader
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source
@@ -44,6 +45,7 @@ __all__ = [
     "LoaderError",
     "LoaderState",
     "Origin",
+    "Progress",
     "Reader",
     "RecordError",
     "Source",

@@ -1,6 +1,7 @@
 """The exceptions that users catch, those that readers raise, and finding the row that one is about."""
 
 import contextlib
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -42,11 +43,15 @@ class Origin:
         source: The source's name in its `mix`, `zip` or `concat`; for a lone source, its path or constructor.
         index: The record's number in that source, before any shuffle, slice or filter.
         key: Its file, shard member or line, where the format has one.
+        span: In a packed row: which of the record's tokens it holds, as `(start, stop)`.
+        row_span: In a packed row: where those tokens stand in it.
     """
 
     source: str
     index: int
     key: str | None = None
+    span: tuple[int, int] | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+    row_span: tuple[int, int] | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     def __str__(self) -> str:
         record = f"record {self.index} of {self.source}"

@@ -153,6 +153,8 @@ def _print_states(report: dict[str, Any]) -> None:
         for node in state["nodes"]:
             size = f"{node['records']:,} records" if node["records"] else "a stream"
             place = f"; epoch {node['epoch']:,}, offset {node['offset']:,}" * bool(node["epoch"] or node["offset"])
+            place += f" ({node['epochs']:,.3f} epochs)" if node["epochs"] else ""
+            place += f"; {node['tokens']:,} tokens packed" if node["tokens"] else ""
             facts[f"source {node['name']}"] = size + place
         print_facts(facts, "  ")
 

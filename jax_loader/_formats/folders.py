@@ -1,7 +1,10 @@
 """Folders of images, audio clips or videos, with a subfolder for each class."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import escaping_errors
@@ -10,7 +13,7 @@ from jax_loader._formats.finding.data_files import find_data, starting_with
 from jax_loader._formats.folder_labels import label_by_folder
 from jax_loader._formats.record_names import file_names
 from jax_loader._images.containers import VideoFile
-from jax_loader._nodes.leaves.reader import FileReader
+from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.listing import Options, Paths
@@ -70,6 +73,11 @@ class FolderReader(FileReader):
 
     def _depends_on(self) -> tuple[Any, ...]:
         return (self.files, self._labels)
+
+    def _first(self, count: int) -> Reader:
+        (reader := copy.copy(self)).files = self.files.subset(np.arange(count))
+        reader._labels = None if self._labels is None else self._labels[:count]
+        return reader
 
     def fields(self) -> Mapping[str, Kind]:
         return {self._field: "bytes"} if self._labels is None else {self._field: "bytes", "label": "number"}

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Collection
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -35,7 +35,7 @@ from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import outline, walk
 from jax_loader._plan.indexed import fixed_length
 from jax_loader._plan.layout import Placement, checked_sharding
-from jax_loader._plan.matching import Matcher
+from jax_loader._plan.matching import restored
 from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._state import table
 from jax_loader._state.cursor import Pace, Place
@@ -123,10 +123,18 @@ class Compiled:
         stored, size = pace_of(state), self.settings.batch_size
         if stored.batch_size == size:
             return stored
-        return Pace(size, 0 if not stored.batch_size and self.batching.explains(place.cursors[0], step) else step)
+        return Pace(
+            size,
+            0 if not stored.batch_size and self.batching.explains(place.cursors[0], step) else step,
+            stored.changed,
+        )
 
-    def place_of(self, state: LoaderState, allow_changed: Collection[str] | bool = ()) -> tuple[Place, int]:
+    def place_of(self, state: LoaderState) -> tuple[Place, int]:
         """The place and the step, once the state is known to fit this graph."""
+        return cast(tuple, self.checked(state)._known)[1:3]
+
+    def checked(self, state: LoaderState, allow_changed: Collection[str] | bool = ()) -> LoaderState:
+        """The state as one of this graph's own."""
         runtime = self.runtime
         if not isinstance(state, LoaderState):
             raise TypeError(
@@ -134,11 +142,12 @@ class Compiled:
                 "or from a checkpoint with loader.restore(tree)"
             )
         if (known := state._known) and known[0] is self.outlines and not allow_changed:
-            return known[1], known[2]
+            return state
         with jax_settings():
             seed, step, saved = table.decode(state._leaves)
-            cursors = Matcher(allow_changed).cursors(Scope(runtime, seed), self.batching.nodes, self.outlines, saved)
-            return self.batching.settled(runtime, Place(seed, cursors)), step
+            cursors, changed = restored(Scope(runtime, seed), self.batching.nodes, self.outlines, saved, allow_changed)
+            pace = Pace(self.settings.batch_size, step, True) if changed else pace_of(state)
+            return self.state(self.batching.settled(runtime, Place(seed, cursors)), step, pace)
 
     def choosing(self, place: Place, indices: Any) -> Place:
         """The place, with these records instead of the planned ones."""

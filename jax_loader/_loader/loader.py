@@ -15,6 +15,8 @@ from jax_loader._base.jax_settings import may_transfer
 from jax_loader._base.nesting import flatten, under_any
 from jax_loader._loader import pickling
 from jax_loader._loader.compiled import Compiled
+from jax_loader._loader.history.progress import Progress, progress_of
+from jax_loader._loader.history.search import steps_holding
 from jax_loader._loader.hosts import check_hosts
 from jax_loader._loader.iteration import ScanFn, Steps, scan_batches, scan_nothing
 from jax_loader._loader.jax_transform import Batch
@@ -26,6 +28,8 @@ from jax_loader._plan import graph as drawing
 from jax_loader._plan.batches import Batching
 from jax_loader._plan.layout import check_divides
 from jax_loader._plan.probe import length_of
+from jax_loader._plan.scope import Scope
+from jax_loader._plan.sources import Placed
 from jax_loader._state.cursor import Cursor, Pace
 from jax_loader._state.keys import seed_number
 from jax_loader._state.state import LoaderState, from_tree, is_concrete, pace_of, register_with_flax
@@ -78,7 +82,7 @@ class Loader:
                     compiled.place_of(state)
             batch, after = traced_step(compiled, arrays, state, like, indices)
             return settings.shaped(batch), after
-        place, step = compiled.place_of(state)
+        place, step = compiled.place_of(state := compiled.checked(state))
         pace, place = compiled.pace(state, place, step), place._replace(until=until) if until else place
         made = compiled.batch_at(place if indices is None else compiled.choosing(place, indices))
         batch = made.batch
@@ -179,11 +183,14 @@ class Loader:
         """
         if (step is None) == (epoch is None):
             raise TypeError("seek takes exactly one of step= and epoch=")
+        state = self._compiled.checked(state)
         (place, now), batching = self._compiled.place_of(state), self._compiled.batching
         pace = self._compiled.pace(state, place, now)
         if step is not None:
             step = whole_number("step", step)
-            batching = batching if step >= pace.since else self._earlier_batching(place.cursors[0], now, pace)
+            if step < pace.since:
+                fix = "Seek from an earlier checkpoint or from loader.init(seed), with the loader of that time"
+                batching = self._earlier_batching(place.cursors[0], now, pace, fix)
             return self._compiled.state(
                 batching.move(self._compiled.runtime, place, step - now),
                 step,
@@ -197,27 +204,26 @@ class Loader:
             pace._replace(since=min(pace.since, step)),
         )
 
-    def _earlier_batching(self, cursor: Cursor, step: int, pace: Pace) -> Batching:
+    def _earlier_batching(self, cursor: Cursor, step: int, pace: Pace, fix: str) -> Batching:
         """The way back through steps that were not whole batches: only a run of `epoch` loops can be retraced."""
         batching = self._compiled.batching
-        if self._compiled.settings.ends_epochs and batching.length:
+        if self._compiled.settings.ends_epochs and batching.length and not pace.changed:
             by_epoch = Batching(batching.root, list(batching.nodes.values())[1:], batching.size, "partial")
             if by_epoch.explains(cursor, step):
                 return by_epoch
         raise ValueError(
             f"This state cannot seek back past step {pace.since:,}: before it, the run had another batch size, a "
-            "reset or a short batch, and the state does not keep those. Seek from an earlier checkpoint or from "
-            "loader.init(seed), with the batch size of that time"
+            f"reset, a short batch or other records, and the state does not keep those. {fix}"
         )
 
     @may_transfer
     def reset(self, state: LoaderState) -> LoaderState:
         """The start of the next epoch. Unchanged if no whole batch of this one has been taken, as after `epoch()`."""
-        place, step = self._compiled.place_of(state)
+        place, step = self._compiled.place_of(state := self._compiled.checked(state))
         pace = pace_of(state)
         if (cursor := place.cursors[0]).offset >= self.batch_size:
             place = self._compiled.batching.to_epoch(self._compiled.runtime, place, cursor.epoch + 1)
-            pace = Pace(self.batch_size, step)
+            pace = pace._replace(batch_size=self.batch_size, since=step)
         return self._compiled.state(place, step, pace)
 
     @may_transfer
@@ -226,17 +232,46 @@ class Loader:
 
         Args:
             tree: A `LoaderState`, or the dict that it becomes without a target.
-            allow_changed: Children of a `mix`, by name or path, that may be new, gone or different. If so, they start
-                afresh, and the others carry on. With `True`, any source may have changed: `step` is kept, and each
-                one that has begins a fresh epoch.
+            allow_changed: The sources of a `mix`, by name or path, that may be new, gone or different, or `True` for
+                the whole graph. Every place that can be kept is kept: under other `pack` settings, in a new mixture,
+                and with records added at the end. A source whose old records are gone begins a fresh epoch.
 
         Raises:
             StateMismatchError: The state is damaged, or from other data or another graph.
         """
         register_with_flax()
         allowed = [allow_changed] if isinstance(allow_changed, str) else allow_changed
-        place, step = self._compiled.place_of(state := from_tree(tree), allowed)
-        return self._compiled.state(place, step, pace_of(state))
+        return self._compiled.checked(from_tree(tree), allowed)
+
+    @may_transfer
+    def progress(self, state: LoaderState) -> dict[str, Progress]:
+        """How far the run has come in each source, by its name. A small source wraps while `state.epoch` stays 0.
+
+        A packed source that has wrapped is measured once, to count the tokens of its earlier epochs.
+        """
+        place, _ = self._compiled.place_of(state)
+        scope = Scope(self._compiled.runtime, place.seed)
+        return progress_of(Placed(self._compiled.batching.root, scope, place.cursors[0]))
+
+    @may_transfer
+    def find(self, state: LoaderState, origin: Origin | int, *, since: int = 0) -> list[int]:
+        """The steps before `state` whose batches were planned to hold a record. `seek` gives the state of each.
+
+        On indexed sources and their mixtures it inverts the shuffles, and reads nothing. After `pack`, `sample` or a
+        stream's `filter` it goes through the steps.
+
+        Args:
+            state: The end of the run.
+            origin: An `Origin`, or the record's number before any shuffle, if there is only one source.
+            since: The first step to look at. A state knows nothing of the steps before its batch size or data changed.
+        """
+        compiled, since = self._compiled, whole_number("since", since)
+        place, step = compiled.place_of(state := compiled.checked(state))
+        pace, batching = compiled.pace(state, place, step), compiled.batching
+        if since < pace.since:
+            fix = f"To search only the later steps, pass since={pace.since}"
+            batching = self._earlier_batching(place.cursors[0], step, pace, fix)
+        return steps_holding(batching, compiled.runtime, place, range(min(since, step), step), origin)
 
     @may_transfer
     def origins(self, state: LoaderState) -> list[Origin | list[Origin] | None]:

@@ -24,7 +24,9 @@ from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, scoped_inputs
 from jax_loader._plan.rows import RowRange, Rows, chain, gather
 from jax_loader._plan.scope import Scope, TraceScope
+from jax_loader._plan.stage import before_growth
 from jax_loader._state.cursor import Cursor
+from jax_loader._state.table import Saved
 from jax_loader._storage.arrays import bounds_of, groups
 
 
@@ -69,6 +71,16 @@ class Concat(Stream):
         children = {name: child.as_index(build=build) for name, child in self.children.items()}
         return IndexedConcat(children) if all(children.values()) else None  # type: ignore[arg-type]
 
+    def realigned(self, scope: Scope, cursor: Cursor) -> Cursor:
+        if all(own.epoch > cursor.epoch for own in cursor.children):
+            return self.to_epoch(scope, cursor, cursor.epoch + 1)
+        if self.length() is None:
+            return cursor
+        parts = zip(inputs(self), cursor.children, strict=True)
+        return cursor._replace(
+            offset=sum(own.offset if own.epoch == cursor.epoch else it.length() or 0 for it, own in parts)
+        )
+
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         spans, after, left = [], list(cursor.children), count
         for at, (child, inner) in enumerate(scoped_inputs(self, scope)):
@@ -103,6 +115,13 @@ class IndexedConcat(Indexed, Concat):
         disorder = next((child.starts for child in children if isinstance(child.starts, str)), None)
         known = all(child.units for child in children)
         return super().facts().but(units=units if known else None, starts=disorder or starts)
+
+    def before_growth(self, saved: Saved) -> Node | None:
+        """Sources may have been added after its last, which may itself have grown."""
+        *whole, last = inputs(self)[: max(1, len(saved.children))]
+        if not (earlier := before_growth(last, (saved.children or [saved])[-1])) or not saved.children:
+            return earlier
+        return IndexedConcat(dict(zip(self.children, [*whole, earlier], strict=False)))
 
     def _starts(self) -> Indices:
         return bounds_of(child.length() or 0 for child in inputs(self))

@@ -103,8 +103,9 @@ class StreamFilter(Stream):
     def is_valid(self, cursor: Cursor) -> bool:
         return not cursor.extra and cursor.children[0].epoch == cursor.epoch
 
-    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
-        return cursor if cursor.children[0].offset else self.start(scope)
+    def realigned(self, scope: Scope, cursor: Cursor) -> Cursor:
+        inner = cursor.children[0]
+        return self.take(scope, cursor, 0)[1] if inner.epoch == cursor.epoch else Cursor(inner.epoch, children=(inner,))
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         inner, spans, left, rejected = cursor.children[0], [], count, 0
@@ -124,7 +125,7 @@ class StreamFilter(Stream):
                 raise ValueError(
                     beyond_limit("rejected_in_a_row", f"{self.label()} keeps nothing: its run of rejections", rejected)
                 )
-        if not spans:
+        if count and not spans:
             raise ValueError(
                 f"{self.label()} keeps no record of epoch {cursor.epoch}. It must return True for those to keep"
             )

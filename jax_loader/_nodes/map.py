@@ -8,6 +8,7 @@ import numpy as np
 from jax_loader._base.checks import function, name_of
 from jax_loader._base.columns import Columns, Record, Wanted, to_columns, to_records
 from jax_loader._plan.facts import Facts, Traits
+from jax_loader._plan.graph import node_name
 from jax_loader._plan.node import Node
 from jax_loader._plan.purity import for_each_pure
 from jax_loader._plan.stage import Stage, Staged
@@ -55,6 +56,6 @@ class RandomMap(Map):
     traits = Traits(randomises=True)
 
     def call(self, rows: Staged, row: int, record: Record) -> Any:
-        key = join_words(host_key(rows.scope.seed, rows.node_id))
+        key = join_words(host_key(rows.scope.seed, rows.scope.key_path + node_name(self)))
         counter = np.array([0, 0, rows.offsets[row], rows.epochs[row]], np.uint64)
         return self.fn(record, np.random.Generator(np.random.Philox(key=key, counter=counter)))

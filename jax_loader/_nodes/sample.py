@@ -11,7 +11,7 @@ from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import node_name
 from jax_loader._plan.indexed import fixed_length
-from jax_loader._plan.node import BeforeTheStart, Node, Stream, afresh
+from jax_loader._plan.node import BeforeTheStart, Node, Stream
 from jax_loader._plan.rows import RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor, digest
@@ -88,9 +88,6 @@ class Sample(Stream):
     def is_valid(self, cursor: Cursor) -> bool:
         return not cursor.extra and not cursor.epoch
 
-    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
-        return afresh(self, scope, cursor)
-
     def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
         if epoch:
             raise ValueError("sample is endless and stays in epoch 0. Give it epochs with .take(n)")
@@ -103,7 +100,11 @@ class Sample(Stream):
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         def at(rows: Indices, attempt: int) -> Rows:
-            key, low, high = join_words(host_key(scope.seed, scope.path + node_name(self))), int(rows[0]), int(rows[-1])
+            key, low, high = (
+                join_words(host_key(scope.seed, scope.key_path + node_name(self))),
+                int(rows[0]),
+                int(rows[-1]),
+            )
             bits = np.random.Philox(key=key, counter=(first := cursor.offset + low) // 2 + (attempt << 64))
             words = bits.random_raw(2 * (first % 2 + high + 1 - low)).reshape(-1, 2).take(rows + (first % 2 - low), 0)
             slots = (words[:, 0] % len(self._slots)).view(np.int64)

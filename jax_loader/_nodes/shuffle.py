@@ -11,13 +11,23 @@ from jax_loader._base.columns import Columns, Indices, Wanted
 from jax_loader._nodes.leaves.leaf import for_blocks, leaves_of
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import node_name, varies, with_upstream
+from jax_loader._plan.growth import Growth
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
-from jax_loader._plan.permutation import MOST_RECORDS, Keys, Stripes, permute, permute_blocks, permute_stripes
+from jax_loader._plan.permutation import (
+    MOST_RECORDS,
+    Keys,
+    Stripes,
+    permute,
+    permute_blocks,
+    permute_stripes,
+    unpermute,
+)
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope, TraceScope
-from jax_loader._plan.stage import Stage
+from jax_loader._plan.stage import Stage, before_growth
 from jax_loader._state.keys import Words, fold, host_key, named_key, seed_number, split_words
+from jax_loader._state.table import Saved
 
 
 class Shuffle(Indexed):
@@ -59,7 +69,7 @@ class Shuffle(Indexed):
         return node_name(self) if self.seed is not None else path + node_name(self)
 
     def key(self, scope: Scope) -> Words:
-        return host_key(scope.seed if self.seed is None else self.seed, self.purpose(scope.path))
+        return host_key(scope.seed if self.seed is None else self.seed, self.purpose(scope.key_path))
 
     def keys(self, scope: Scope, epochs: Indices) -> Keys:
         """The key of each row's epoch."""
@@ -72,16 +82,31 @@ class Shuffle(Indexed):
         distinct, of_row = np.unique(epochs, return_inverse=True)
         return Keys(fold(key, split_words(distinct)), of_row)
 
-    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
-        keys = self.keys(scope, epochs)
-        size = self.length()
+    def permuted(
+        self, scope: Scope, epochs: Indices, offsets: Indices, size: int, turn: int = 0, *, inverse: bool = False
+    ) -> Indices:
+        """In its order of `size` records. From `turn` 1 on, they are those of one addition."""
+        keys = self.keys(scope, epochs).folded(2 + turn) if turn else self.keys(scope, epochs)
         if self.block is None:
-            moved = permute(offsets, size, keys)
-        elif self.stripes is None:
-            moved = permute_blocks(offsets, size, self.block, keys)
-        else:
-            moved = permute_stripes(offsets, epochs, size, self.block, self.stripes, keys)
-        return self.upstream.locate(scope, epochs, moved)
+            return (unpermute if inverse else permute)(offsets, size, keys)
+        if self.stripes is None:
+            return permute_blocks(offsets, size, self.block, keys, inverse=inverse)
+        return permute_stripes(offsets, epochs, size, self.block, self.stripes, keys, inverse=inverse)
+
+    def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
+        return self.upstream.locate(scope, epochs, self.permuted(scope, epochs, offsets, self.length()))
+
+    def locate_grown(self, scope: Scope, growth: Growth, epochs: Indices, offsets: Indices) -> Rows:
+        return self.upstream.locate(scope, epochs, growth.records(self, scope, epochs, offsets))
+
+    def places_of(self, scope: Scope, growth: Growth, epoch: int, inner: Indices) -> Indices:
+        return growth.offsets(self, scope, epoch, inner)
+
+    def before_growth(self, saved: Saved) -> Node | None:
+        return (earlier := before_growth(self.upstream, saved)) and with_upstream(self, earlier)
+
+    def added_from(self, offset: int, length: int) -> int:
+        return length if self.stripes else offset  # Rows in between would push each host off its stripe.
 
     def locate_chosen(self, scope: Scope, epochs: Indices, offsets: Indices, records: Indices) -> Rows:
         return self.upstream.locate_chosen(scope, epochs, offsets, records)

@@ -11,11 +11,14 @@ from jax_loader._base.checks import record_numbers
 from jax_loader._base.columns import Columns, Indices, Wanted
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import varies
+from jax_loader._plan.growth import Growth
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope, TraceScope
+from jax_loader._plan.stage import before_growth
 from jax_loader._state.cursor import digest
+from jax_loader._state.table import Saved
 
 
 class Subset(Indexed):
@@ -59,6 +62,15 @@ class Slice(Subset):
     def choose(self, offsets: Any) -> Any:
         return self.kept.start + offsets * self.kept.step
 
+    def before_growth(self, saved: Saved) -> Node | None:
+        if self.kept.step < 0 or (earlier := before_growth(self.upstream, saved)) is None:
+            return None
+        kept = self.kept
+        return Slice(earlier, range(kept.start, min(kept.stop, earlier.length() or 0), kept.step), self.kind)
+
+    def places_of(self, scope: Scope, growth: Growth, epoch: int, inner: Indices) -> Indices:
+        return np.array([self.kept.index(row) for row in inner.tolist() if row in self.kept], np.int64)
+
     def starts_among(self, starts: Indices) -> Indices:
         """Even steps are a lower rate, not gaps."""
         first, step = self.kept.start, self.kept.step
@@ -86,6 +98,15 @@ class Listed(Subset):
 
     def choose(self, offsets: Any) -> Any:
         return (jax.numpy.asarray(self.offsets) if isinstance(offsets, jax.Array) else self.offsets)[offsets]
+
+    def before_growth(self, saved: Saved) -> Node | None:
+        if (earlier := before_growth(self.upstream, saved)) is None:
+            return None
+        old = self.offsets < (earlier.length() or 0)
+        return Listed(earlier, self.offsets[old], self.kind) if old[: old.sum()].all() else None
+
+    def places_of(self, scope: Scope, growth: Growth, epoch: int, inner: Indices) -> Indices:
+        return np.flatnonzero(np.isin(self.offsets, inner))
 
 
 class Chosen(Listed):

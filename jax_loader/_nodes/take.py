@@ -4,6 +4,7 @@ from jax_loader._base.checks import whole_number
 from jax_loader._nodes.subset import Slice
 from jax_loader._plan.facts import Traits
 from jax_loader._plan.node import BeforeTheStart, Node, Stream
+from jax_loader._plan.resuming import Resumed, Resuming, combined
 from jax_loader._plan.rows import RowRange
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor
@@ -36,8 +37,9 @@ class _Take(Stream):
 class TakeNext(_Take):
     """Each epoch carries on in the upstream where the last one stopped."""
 
-    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
-        return cursor
+    def resume(self, scope: Scope, resuming: Resuming) -> Resumed:
+        (inner,) = resuming.inputs([resuming.held])
+        return combined(resuming.saved.cursor, [""], [inner])._replace(gone=inner.gone_among(resuming.held))
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         span, inner = self.upstream.cycle(scope, cursor.children[0], min(count, self.rows - cursor.offset))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from jax_loader._base.columns import Kind
 from jax_loader._fingerprint.data import marks_of
-from jax_loader._plan.node import Node, cursor_owner
+from jax_loader._plan.node import Node, cursor_owner, named_inputs
 from jax_loader._state.cursor import Outline
 
 
@@ -50,10 +50,14 @@ def outline(node: Node, name: str) -> Outline:
     if node.upstream and cursor_owner(node) is not node:
         shared = outline(node.upstream, name)
         steps = *shared.steps, *filter(None, [node.signature()])
-        return shared._replace(steps=steps, marks=marks_of(node.user_code, shared.marks))
-    named = {"": node.upstream} if node.upstream else node.children
+        whole = shared.whole and (node.is_stage or node.traits.permutes)
+        order = shared.order if node.is_stage else (*shared.order, node.signature())
+        return shared._replace(steps=steps, marks=marks_of(node.user_code, shared.marks), order=order, whole=whole)
+    named, order = named_inputs(node), (node.kind if node.traits.adapts else node.signature(),)
     children = tuple(map(outline, named.values(), named))
-    return Outline(name, (node.signature(),), node.identity(), children, marks_of(node.user_code))
+    return Outline(
+        name, (node.signature(),), node.identity(), children, marks_of(node.user_code), order, node.indexed, not named
+    )
 
 
 def with_upstream(node: Node, upstream: Node) -> Node:

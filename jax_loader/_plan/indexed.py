@@ -6,11 +6,13 @@ import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._plan.graph import varies
+from jax_loader._plan.growth import Growth, epoch_rows
 from jax_loader._plan.node import BeforeTheStart, Node
 from jax_loader._plan.rows import RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor
 from jax_loader._state.keys import fold, host_key, split_words
+from jax_loader._state.table import Saved
 
 _ROWS_AHEAD = 8192
 
@@ -26,8 +28,26 @@ class Indexed(Node):
 
     def substitutes(self, scope: Scope, epochs: Indices, offsets: Indices, draws: Indices, attempt: int) -> Rows:
         """Other rows to stand in for bad ones, from a random number for each. A row of a run gets another of it."""
-        among = run if (run := self.facts().run) > 1 else self.length()
-        return self.locate(scope, epochs, offsets - offsets % among + (offsets + 1 + draws % max(among - 1, 1)) % among)
+        facts = self.facts()
+        among = facts.run if facts.run > facts.copies else self.length()
+        shift = facts.copies * (1 + draws % max(among // facts.copies - 1, 1))
+        return self.locate(scope, epochs, offsets - offsets % among + (offsets + shift) % among)
+
+    def before_growth(self, saved: Saved) -> Node | None:
+        """This step on only the records that a stored state counts, if its rows would then be its first ones."""
+        return None
+
+    def added_from(self, offset: int, length: int) -> int:
+        """The offset from which added records come, in an epoch of `length` rows that has reached `offset`."""
+        return length
+
+    def locate_grown(self, scope: Scope, growth: Growth, epochs: Indices, offsets: Indices) -> Rows:
+        """`locate`, once records have been added."""
+        return self.locate(scope, epochs, offsets)
+
+    def places_of(self, scope: Scope, growth: Growth, epoch: int, inner: Indices) -> Indices | None:
+        """Where these rows of its one input come in an epoch, if that can be worked out."""
+        return None
 
     def left_out(self) -> int:
         """How many of its input's rows it drops from each epoch, for `Stats.dropped`."""
@@ -37,27 +57,36 @@ class Indexed(Node):
         return Cursor()
 
     def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
-        return Cursor(epoch)
+        return self.apply_tunables(scope, Cursor(epoch, 0, cursor.extra))
+
+    def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
+        if not cursor.extra or not (before := (growth := Growth.of(cursor.extra)).pending):
+            return cursor
+        return cursor._replace(
+            extra=growth.added(cursor, before, self.length(), self.added_from(cursor.offset, before)).pack()
+        )
 
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
-        epochs, offset = divmod(cursor.offset + count, self.length())
+        epochs, offset = divmod(cursor.offset + count, epoch_rows(self, cursor))
         if cursor.epoch + epochs < 0:
             raise BeforeTheStart
-        return Cursor(cursor.epoch + epochs, offset)
+        return Cursor(cursor.epoch + epochs, offset, cursor.extra)
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
-        return self.cycle(scope, cursor, min(count, self.length() - cursor.offset))
+        return self.cycle(scope, cursor, min(count, epoch_rows(self, cursor) - cursor.offset))
 
     def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
-        length = self.length()
+        length, stream = epoch_rows(self, cursor), (scope.seed, scope.keyed, cursor.extra)
 
         def resolve(rows: Indices, attempt: int = 0) -> Rows:
             epochs, offsets = np.divmod(rows + cursor.offset, length)
             epochs += cursor.epoch
             if attempt:
-                key = fold(fold(host_key(scope.seed, scope.path + "replace"), (0, attempt)), split_words(epochs))
-                high, low = fold(key, split_words(offsets))
+                key = fold(fold(host_key(scope.seed, scope.key_path + "replace"), (0, attempt)), split_words(epochs))
+                high, low = fold(key, split_words(offsets // self.facts().copies))
                 return self.substitutes(scope, epochs, offsets, (high >> 2).astype(np.int64) << 32 | low, attempt)
+            if cursor.extra:
+                return self.locate_grown(scope, Growth.of(cursor.extra), epochs, offsets)
             return self.locate(scope, epochs, offsets)
 
         def at(rows: Indices, attempt: int) -> Rows:
@@ -67,17 +96,17 @@ class Indexed(Node):
             # come in order, resolve that share for many of them at once.
             ahead = scope.runtime.scratch((scope.path, "ahead"), _Lookahead)
             position = cursor.epoch * length + cursor.offset
-            seed, first, stride, share, steps, resolved = ahead.latest
+            latest, first, stride, share, steps, resolved = ahead.latest
             step, misaligned = divmod(position - first, count)
-            in_order = seed == scope.seed and stride == count and share is rows and not misaligned
+            in_order = latest == stream and stride == count and share is rows and not misaligned
             if not (in_order and 0 <= step < steps):
                 steps = _ROWS_AHEAD // len(rows) if in_order and step == steps else 1
                 step, resolved = 0, resolve((np.arange(steps)[:, None] * count + rows).reshape(-1))
-                ahead.latest = (scope.seed, position, count, rows, steps, resolved)
+                ahead.latest = (stream, position, count, rows, steps, resolved)
             return resolved.pick(slice(step * len(rows), (step + 1) * len(rows)))
 
         epochs, offset = divmod(cursor.offset + count, length)
-        return RowRange(count, at), Cursor(cursor.epoch + epochs, offset)
+        return RowRange(count, at), Cursor(cursor.epoch + epochs, offset, cursor.extra)
 
 
 class _Lookahead:

@@ -1,98 +1,245 @@
-"""Checks a stored state against a graph, and names any difference."""
+"""Restores a stored state into a graph. It keeps every place that can be kept, and names any difference."""
 
+from __future__ import annotations
+
+import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._plan.graph import walk
-from jax_loader._plan.node import Node, Stream, afresh, cursor_owner, with_tunables
+from jax_loader._plan.differences import difference, has_other_order
+from jax_loader._plan.graph import outline, varies, walk
+from jax_loader._plan.growth import Growth, epoch_rows, is_growth
+from jax_loader._plan.indexed import Indexed
+from jax_loader._plan.node import Node, Stream, afresh, cursor_owner, named_inputs
+from jax_loader._plan.resuming import Change, PlaceLost, Resumed
 from jax_loader._plan.scope import Scope
+from jax_loader._plan.stage import before_growth, split_stages
 from jax_loader._state.cursor import Cursor, Outline, digest
-from jax_loader._state.table import MARK_BITS, Saved, damaged, mark_bits
+from jax_loader._state.table import Saved, damaged, order_bits
 
 
-class Matcher:
-    def __init__(self, allow_changed: Collection[str] | bool = ()) -> None:
-        self._anything = allow_changed is True
+class _Mismatch(Exception):
+    def __init__(self, scope: Scope, difference: str, advice: str = "") -> None:
+        self.path, self.difference, self.advice = scope.path[:-1], difference, advice
+
+
+def restored(
+    scope: Scope,
+    nodes: Mapping[str, Node],
+    outlines: Sequence[Outline],
+    saved: Sequence[Saved],
+    allow_changed: Collection[str] | bool,
+) -> tuple[tuple[Cursor, ...], bool]:
+    """The cursors of the root and the co-sources, and whether any of them has changed."""
+    scopes = [scope.child(name) if name else scope for name in nodes]
+
+    def attempt(matcher: _Matcher) -> list[Resumed]:
+        return matcher.inputs(scope, nodes, outlines, saved, [0] * len(nodes), scopes, matcher.anything)
+
+    try:
+        found = attempt(matcher := _Matcher(allow_changed))
+    except _Mismatch as mismatch:
+        raise _refusal(mismatch, [it for own in attempt(_Matcher(True)) for it in own.repeats]) from None
+    if unknown := matcher.unused:
+        raise ValueError(f"allow_changed names {sorted(unknown)}, which neither this loader nor the state has")
+    parts = zip(nodes.values(), scopes, found, strict=True)
+    return tuple(node.apply_tunables(inner, own.cursor) for node, inner, own in parts), any(own.change for own in found)
+
+
+def _refusal(mismatch: _Mismatch, repeats: Sequence[tuple[str, int]]) -> StateMismatchError:
+    argument = f"[{mismatch.path!r}]" if mismatch.path else "True"
+    again = ", and ".join(f"the {rows:,} rows of {_called(path)}" for path, rows in repeats if rows)
+    effect = (
+        f"It would begin a fresh epoch, and so repeat {again} that this epoch has given"
+        if again
+        else "It repeats nothing that this epoch has given"
+    )
+    return StateMismatchError(
+        f"This state does not fit {_called(mismatch.path)}: {mismatch.difference}. "
+        f"{mismatch.advice or 'Use the data and graph that it was saved with'}. If the change is intended, use "
+        f"loader.restore(state, allow_changed={argument}){', or True for every change' * bool(mismatch.path)}. {effect}"
+    )
+
+
+class _Matcher:
+    def __init__(self, allow_changed: Collection[str] | bool) -> None:
+        self.anything = allow_changed is True
         self._allowed = set() if isinstance(allow_changed, bool) else set(allow_changed)
-        self._used: set[str] = set()
+        self.unused = set(self._allowed)
 
-    def cursors(
-        self, scope: Scope, nodes: Mapping[str, Node], outlines: Sequence[Outline], saved: Sequence[Saved]
-    ) -> tuple[Cursor, ...]:
-        cursors, _ = self._children(scope, nodes, outlines, saved)
-        if unknown := self._allowed - self._used:
-            raise ValueError(f"allow_changed names {sorted(unknown)}, which neither this loader nor the state has")
-        parts = zip(nodes.items(), cursors, strict=True)
-        return tuple(with_tunables(node, _inner(scope, name), cursor) for (name, node), cursor in parts)
-
-    def _children(
-        self, scope: Scope, nodes: Mapping[str, Node], outlines: Sequence[Outline], saved: Sequence[Saved]
-    ) -> tuple[tuple[Cursor, ...], bool]:
-        """The cursors, and whether any child is gone or restarted."""
-        stored = {row.name: row for row in saved}
-        cursors, changed = [], False
-        for (name, node), outline in zip(nodes.items(), outlines, strict=True):
-            inner, row = _inner(scope, name), stored.pop(digest(name), None)
-            allowed = self._allows(scope, digest(name))
+    def inputs(
+        self,
+        scope: Scope,
+        nodes: Mapping[str, Node],
+        outlines: Sequence[Outline],
+        saved: Sequence[Saved],
+        held: Sequence[int],
+        scopes: Sequence[Scope],
+        allowed: bool,
+    ) -> list[Resumed]:
+        """`allowed` says that the user lets everything here change."""
+        stored, found = {row.name: row for row in saved}, []
+        for (name, node), own, rows, inner in zip(nodes.items(), outlines, held, scopes, strict=True):
+            row, may_change = stored.pop(digest(name), None), self._allows(scope, digest(name)) or allowed
             try:
                 if row is None:
-                    raise _mismatch(inner, "this loader has it, and the state does not")
-                cursor, differs = self._node(inner, node, outline, row)
-            except StateMismatchError:
-                if not allowed:
+                    raise _Mismatch(inner, "this loader has it, and the state does not")
+                found.append(self._node(inner, node, own, row, rows, may_change))
+            except _Mismatch:
+                if not may_change:
                     raise
-                cursor = afresh(cursor_owner(node), inner, row.cursor) if self._anything and row else node.start(inner)
-                differs = row is not None
-            cursors.append(cursor)
-            changed |= differs
+                start = afresh(cursor_owner(node), inner, row.cursor) if self.anything and row else node.start(inner)
+                repeats = ((inner.path[:-1], row.cursor.offset),) if row else ()
+                found.append(Resumed(start, Change.RESTARTED, None, {}, repeats))
         for row in stored.values():
-            if not self._allows(scope, row.name):
-                raise _mismatch(_inner(scope, row.label), "the state has it, and this loader does not")
-        return tuple(cursors), changed or bool(stored)
+            if not (self._allows(scope, row.name) or allowed):
+                raise _Mismatch(scope.child(row.label), "the state has it, and this loader does not")
+        return found
 
     def _allows(self, scope: Scope, child: int) -> bool:
         """A child goes by its name or by its path. The state keeps a digest of the name."""
         found = {name for name in self._allowed if child in (digest(name), digest(name.removeprefix(scope.path)))}
-        self._used |= found
-        return self._anything or bool(found)
+        self.unused -= found
+        return bool(found)
 
-    def _unexcused(self, scope: Scope, node: Node) -> Iterator[Node]:
-        """The node and the steps before it, less the children of a stream that may have changed."""
-        if node.indexed:  # Its children have no cursors of their own.
-            yield from walk(node)
-            return
-        yield node
-        if node.upstream and not (self._anything and cursor_owner(node) is node):
-            yield from self._unexcused(scope, node.upstream)
-        for name, child in node.children.items():
-            if not self._allows(scope, digest(name)):
-                yield from self._unexcused(scope.child(name), child)
+    def _node(self, scope: Scope, node: Node, own: Outline, row: Saved, held: int, allowed: bool) -> Resumed:
+        """As it was stored, or else inside a step that has been put around it, or outside one that has gone."""
+        try:
+            found = self._in_place(scope, node, own, row, held, allowed)
+        except _Mismatch:
+            if moved := self._adopted(scope, node, row, held, allowed):
+                return moved
+            if allowed and not held and row.order == order_bits([""]) and len(row.children) == 1:
+                return self._node(scope, node, own, row.children[0], 0, True)._replace(change=Change.KEPT)
+            raise
+        return found if found.paths else self._adopted(scope, node, row, held, allowed) or found
 
-    def _node(self, scope: Scope, node: Node, outline: Outline, row: Saved) -> tuple[Cursor, bool]:
-        if row.version == 1 and (advice := changed_default(self._unexcused(scope, node))):
-            raise StateMismatchError(
-                f"This state is from an earlier release, in which the same program gave another stream from "
-                f"{_called(scope)}. To go on with that stream: {advice}. "
-                "Or begin a fresh epoch of the new one with loader.restore(state, allow_changed=True)"
+    def _adopted(self, scope: Scope, node: Node, row: Saved, held: int, allowed: bool) -> Resumed | None:
+        stages, owner = split_stages(node)
+        if not owner.traits.adopts:
+            return None
+        inputs = named_inputs(owner)
+        named = [name for name in inputs if allowed or self._allows(scope, digest(name))]
+        for name, child in inputs.items():
+            if (name and not named) or not set(inputs) - {name} <= set(named):
+                continue
+            chain = functools.reduce(lambda inner, stage: stage.after(inner), stages, child)
+            try:
+                inner = scope.child(name)._replace(keyed=scope.key_path) if name else scope
+                found = self._node(inner, chain, outline(chain, name), row, held, allowed or name in named)
+                if found.paths:
+                    return cast(Stream, owner).adopt(scope, name, found, held)
+            except (_Mismatch, PlaceLost):
+                continue
+        return None
+
+    def _in_place(self, scope: Scope, node: Node, own: Outline, row: Saved, held: int, allowed: bool) -> Resumed:
+        if row.version == 1 and (advice := changed_default(_own_steps(node))):
+            raise _Mismatch(
+                scope,
+                "it is from an earlier release, in which the same program gave another stream",
+                f"To go on with that stream: {advice}",
             )
-        if difference := _difference(outline, row):
-            raise _mismatch(scope, difference)
-        owner = cursor_owner(node)
-        named = {"": owner.upstream} if owner.upstream else owner.children
-        children, changed = self._children(scope, named, outline.children, row.children)
-        cursor = row.cursor if node.indexed else row.cursor._replace(children=children)
-        stored = {child.name for child in row.children}
-        if any(new := [digest(name) not in stored for name in named]):
-            grown = owner.with_new_children(cursor, new) if isinstance(owner, Stream) and not changed else None
-            cursor, changed = grown or cursor, grown is None
-        if changed:
-            start = owner.start(scope)
-            kept = owner.after_input_change(scope, cursor) if isinstance(owner, Stream) else start
-            return afresh(owner, scope, cursor) if self._anything and kept == start else kept, True
-        valid = owner.is_valid(cursor) if isinstance(owner, Stream) else not cursor.extra
-        if not valid or cursor.offset >= (node.length() or 2**62):
-            raise damaged(f"the cursor of {_called(scope)} is not a place in it")
-        return cursor, False
+        stream = owner if isinstance(owner := cursor_owner(node), Stream) and not node.indexed else None
+        found = difference(own, row) if stream else _tree_difference(scope, own, row)
+        if found and not (allowed and not has_other_order(own, row)):
+            if allowed and not stream and (grown := _grown(node, own.name, row, held)):
+                return grown
+            inner, cause = found if isinstance(found, tuple) else (scope, found)
+            self._allows(scope, digest(inner.path.removeprefix(scope.path).partition("/")[0]))
+            raise _Mismatch(inner, cause, _advice(node, own, row))
+        if stream is None:
+            _check_indexed(scope, node, row.cursor, node.length() or 0)
+            return Resumed(row.cursor, Change.KEPT if found else Change.NONE)
+        try:
+            resumed = stream.resume(scope, _Resuming(self, scope, stream, own, row, held, bool(found), allowed))
+        except PlaceLost as error:
+            raise _Mismatch(scope, str(error)) from None
+        if not stream.is_valid(resumed.cursor) or resumed.cursor.offset >= (node.length() or 2**62):
+            raise _no_place(scope)
+        return resumed._replace(change=max(resumed.change, Change(bool(found))))
+
+
+@dataclasses.dataclass
+class _Resuming:
+    _matcher: _Matcher
+    _scope: Scope
+    _stream: Stream
+    _outline: Outline
+    saved: Saved
+    held: int
+    settings_differ: bool
+    _allowed: bool
+
+    def inputs(self, held: Sequence[int], scopes: Sequence[Scope] | None = None) -> list[Resumed]:
+        scope, nodes = self._scope, named_inputs(self._stream)
+        scopes = scopes or [scope.child(name) if name else scope for name in nodes]
+        return self._matcher.inputs(
+            scope, nodes, self._outline.children, self.saved.children, held, scopes, self._allowed
+        )
+
+
+def _own_steps(node: Node) -> Iterator[Node]:
+    """The steps in one row of the state, or in all those of an indexed source."""
+    if node.indexed:
+        yield from walk(node)
+    else:
+        stages, owner = split_stages(node)
+        yield from (*stages, owner)
+
+
+def _tree_difference(scope: Scope, own: Outline, row: Saved) -> tuple[Scope, str] | None:
+    """The first difference in an indexed source, whose inputs have rows but no cursors."""
+    if found := difference(own, row):
+        return scope, found
+    stored = {child.name: child for child in row.children}
+    for child in own.children:
+        if (saved := stored.pop(digest(child.name), None)) is None:
+            return scope.child(child.name), "this loader has it, and the state does not"
+        if deeper := _tree_difference(scope.child(child.name), child, saved):
+            return deeper
+    return next(((scope.child(it.label), "the state has it, and this loader does not") for it in stored.values()), None)
+
+
+def _grown(node: Node, name: str, row: Saved, held: int) -> Resumed | None:
+    """The place in a source whose stored form is its first records."""
+    top = cast(Indexed, split_stages(node)[1])
+    if varies(top) and not (top.traits.permutes and top.upstream and not varies(top.upstream)):
+        return None
+    if (earlier := before_growth(node, row)) is None or has_other_order(outline(earlier, name), row, renamed=True):
+        return None
+    cursor, growth, length = row.cursor, Growth.of(row.cursor.extra), top.length()
+    _check_indexed(None, earlier, cursor, earlier.length() or 0)
+    if (before := epoch_rows(earlier, cursor)) == length:
+        return Resumed(cursor, Change.KEPT)
+    if cursor.offset + held > before:
+        growth = growth._replace(pending=before)
+    else:
+        growth = growth.added(cursor, before, length, top.added_from(cursor.offset + held, before))
+    return Resumed(cursor._replace(extra=growth.pack()), Change.KEPT)
+
+
+def _check_indexed(scope: Scope | None, node: Node, cursor: Cursor, length: int) -> None:
+    if (cursor.extra and not is_growth(cursor.extra, length)) or cursor.offset >= epoch_rows(node, cursor):
+        raise _no_place(scope)
+
+
+def _no_place(scope: Scope | None) -> StateMismatchError:
+    return damaged(f"the cursor of {_called(scope.path[:-1] if scope else '')} is not a place in it")
+
+
+def _advice(node: Node, own: Outline, row: Saved) -> str:
+    if row.children and not own.children:
+        return "To go on with one source of a mixture, leave it in one of its own, as in jl.mix({name: source})"
+    if node.indexed and own.identity.records == row.identity.records and any(map(_leaves_out, walk(node))):
+        return "To leave records out and keep the place, use .exclude(indices) after .shuffle()"
+    return ""
+
+
+def _leaves_out(step: Node) -> bool:
+    return not step.is_stage and bool(step.upstream) and step.length() != cast(Node, step.upstream).length()
 
 
 def changed_default(steps: Iterable[Node]) -> str | None:
@@ -100,51 +247,5 @@ def changed_default(steps: Iterable[Node]) -> str | None:
     return ". ".join(dict.fromkeys(advice.rstrip(".") for step in steps if (advice := step.changed_default))) or None
 
 
-def _difference(outline: Outline, row: Saved) -> str | None:
-    now, was = outline.identity, row.identity
-    if was.records != now.records and was.records and now.records:
-        return f"the state is for {was.records:,} records, and the source has {now.records:,}"
-    tokenizers, classes, sample = mark_bits(outline.marks, row.version)
-    if (shape := row.shape ^ digest(*outline.steps)) > MARK_BITS:
-        return _graph_difference(outline.steps, row.shape ^ tokenizers)
-    names, sizes = was.names ^ now.names, was.sizes ^ now.sizes
-    if names > MARK_BITS or sizes > MARK_BITS or was.records != now.records:
-        what = "file or field names" if names > MARK_BITS else "file sizes, shapes or dtypes"
-        return f"the count of records is the same, but their {what} differ"
-    if shape != tokenizers:
-        return "the state is for another tokenizer"
-    if names != classes:
-        return "the state is for other classes, or for the same ones in another order"
-    if sizes not in (0, sample) and (outline.marks.sample is not None or row.version == 1):  # With 0, it has no sample.
-        return "the names and sizes are the same, but the content differs"
-    return None
-
-
-def _inner(scope: Scope, name: str) -> Scope:
-    return scope.child(name) if name else scope
-
-
-def _called(scope: Scope) -> str:
-    return repr(scope.path[:-1]) if scope.path else "the source"
-
-
-def _graph_difference(steps: tuple[str, ...], saved: int) -> str:
-    """The state keeps only a digest of its graph, so try the likely edits against it."""
-    now = f"the graph is now {' -> '.join(steps)}"
-    for at in range(1, len(steps) + 1):
-        if at < len(steps) and digest(*steps[:at], *steps[at + 1 :]) == saved:
-            return f"{now}, and the state's had no {steps[at]}"
-        for step in ("shuffle()", "map", "random_map"):
-            if digest(*steps[:at], step, *steps[at:]) == saved:
-                return f"{now}, and the state's had {step} after {steps[at - 1]}"
-    return f"{now}, and the state's had other steps or settings"
-
-
-def _mismatch(scope: Scope, difference: str) -> StateMismatchError:
-    fix = "Use the data and graph that it was saved with, or begin again with loader.init(seed)"
-    if scope.path:
-        fix = f"If that is intended, use loader.restore(state, allow_changed=[{_called(scope)}])"
-    return StateMismatchError(
-        f"This state does not fit {_called(scope)}: {difference}. {fix}. For data that grows, "
-        "loader.restore(state, allow_changed=True) begins a fresh epoch"
-    )
+def _called(path: str) -> str:
+    return repr(path) if path else "the source"

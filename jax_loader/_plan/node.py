@@ -11,20 +11,22 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
 from jax_loader._base.reporting import progress_bar
 from jax_loader._plan.facts import Facts, Traits, common_facts
+from jax_loader._plan.resuming import Change, PlaceLost, Resumed, Resuming, combined
 from jax_loader._plan.rows import RowRange, Rows, chain
 from jax_loader._plan.scope import Scope, TracedCursor, TraceScope
 from jax_loader._state.cursor import Cursor, Identity
 from jax_loader._state.keys import Words
 
 _SKIP_AT_ONCE = 4096
+UNKNOWN_ROWS = 1 << 22  # The rows of an input that are held, where only reading would tell how many.
 
 
 class BeforeTheStart(ValueError):
@@ -45,6 +47,14 @@ class Buckets(Protocol):
     def cut(self, arrays: Columns, width: int) -> Columns: ...
 
 
+class Buffered(NamedTuple):
+    """A stream's progress through its input. The mappings are by the path of each source."""
+
+    inner: Cursor  # Behind all the records that it has begun.
+    waiting: Mapping[str, int]  # Of those, the records that it has not finished.
+    tokens: Mapping[str, int]
+
+
 class Node(abc.ABC):
     """An immutable step. Its cursor methods are pure: the same scope and cursor give the same answer on any host."""
 
@@ -56,6 +66,7 @@ class Node(abc.ABC):
     tunables: Hashable = ()  # Settings that may change between runs, but must be the same on every host.
     user_code: tuple[Any, ...] = ()  # Users' functions that decide its values, beyond what its signature tells.
     indexed = False  # It has `locate`.
+    is_stage = False  # It has its input's rows, in the same order.
     endless = False  # It is known never to leave epoch 0.
 
     def facts(self) -> Facts:
@@ -110,6 +121,10 @@ class Node(abc.ABC):
     @abc.abstractmethod
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         """Moves `count` rows either way, through epochs."""
+
+    @abc.abstractmethod
+    def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
+        """The cursor under what is now in force: new mixing weights, and the changes that `restore` put off."""
 
     def cycle(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         """Exactly `count` rows, running on through epochs."""
@@ -171,24 +186,47 @@ class Stream(Node):
         """Whether a stored cursor is one that this node could have made."""
         return not cursor.extra
 
-    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
-        """The cursor once `restore` has added, removed or restarted something upstream."""
-        return self.start(scope)
+    def resume(self, scope: Scope, resuming: Resuming) -> Resumed:
+        """A stored cursor of this stream, whose inputs may have changed. Raises `PlaceLost` if it cannot go on."""
+        names = list(named_inputs(self))
+        inputs = resuming.inputs([UNKNOWN_ROWS * bool(resuming.held)] * len(names))
+        gone = [own.change is Change.RESTARTED or (own.gone is not None and own.gone.any()) for own in inputs]
+        resumed = combined(resuming.saved.cursor, names, inputs)
+        if any(gone) or len(resuming.saved.children) != len(names):
+            raise PlaceLost(f"records that {self.label()} had begun with are gone")
+        if not resumed.change or resuming.held:  # Held rows come as they were.
+            return resumed
+        return resumed._replace(cursor=self.realigned(scope, Stream.apply_tunables(self, scope, resumed.cursor)))
 
-    def with_new_children(self, cursor: Cursor, new: Sequence[bool]) -> Cursor | None:
-        """The same place once these children have been added, if it can give the rows that it gave without them."""
+    def input_scopes(self, scope: Scope, cursor: Cursor) -> list[Scope]:
+        """The scope in which each input runs from this cursor."""
+        return [inner for _, inner in scoped_inputs(self, scope)]
+
+    def buffered(self, scope: Scope, cursor: Cursor) -> Buffered | None:
+        """How far it has come, if that is not as far as its input's cursor says."""
         return None
 
+    def realigned(self, scope: Scope, cursor: Cursor) -> Cursor:
+        """The cursor, once its inputs have kept their places through a change. Their lengths may be others."""
+        raise PlaceLost(f"{self.label()} cannot keep its place when its input changes")
+
+    def adopt(self, scope: Scope, name: str, inner: Resumed, held: int) -> Resumed:
+        """Its place, in a run that so far had only the input of this name. Only if it `adopts`."""
+        raise NotImplementedError
+
     def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
-        """The cursor under the `tunables` now in force, such as new mixing weights."""
         parts = zip(scoped_inputs(self, scope), cursor.children, strict=False)
-        return cursor._replace(children=tuple(with_tunables(node, inner, own) for (node, inner), own in parts))
+        return cursor._replace(children=tuple(node.apply_tunables(inner, own) for (node, inner), own in parts))
 
     def trace_batch(
         self, seed: Words, cursor: TracedCursor, size: int, policy: str
     ) -> tuple[Columns, jax.Array, TracedCursor]:
         """A batch's rows, which of them are real, and the cursor after them, in JAX. Only if it is `traceable`."""
         raise NotImplementedError
+
+
+def named_inputs(node: Node) -> Mapping[str, Node]:
+    return {"": node.upstream} if node.upstream else node.children
 
 
 def scoped_inputs(node: Node, scope: Scope) -> list[tuple[Node, Scope]]:
@@ -200,11 +238,6 @@ def scoped_inputs(node: Node, scope: Scope) -> list[tuple[Node, Scope]]:
 def cursor_owner(node: Node) -> Node:
     """The node whose row in the state this one shares. Stages and indexed steps keep no cursor of their own."""
     return cursor_owner(node.upstream) if node.upstream and not isinstance(node, Stream) else node
-
-
-def with_tunables(node: Node, scope: Scope, cursor: Cursor) -> Cursor:
-    owner = cursor_owner(node)
-    return owner.apply_tunables(scope, cursor) if isinstance(owner, Stream) else cursor
 
 
 def afresh(node: Node, scope: Scope, saved: Cursor) -> Cursor:

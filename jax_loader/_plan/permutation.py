@@ -46,6 +46,26 @@ def permute(index: Any, size: int, keys: Keys) -> Any:
     return left.astype(index.dtype) << bits | right.astype(index.dtype)
 
 
+def unpermute(moved: Any, size: int, keys: Keys) -> Any:
+    """The inverse of `permute`. NumPy only."""
+    if size <= SORTED_UP_TO:
+        high, low = (word[:, None] for word in keys.words)
+        order = np.argsort(fold((high, low), (0, np.arange(size, dtype=np.uint32)))[0], axis=1, stable=True)
+        return order.argsort(1)[0 if keys.of_row is None else keys.of_row, moved].astype(moved.dtype)
+    bits, round_keys = low_bits(size), _round_keys(keys)
+    lefts, mask = np.uint32(((size - 1) >> bits) + 1), np.uint32((1 << bits) - 1)
+    index, rows = moved.copy(), np.arange(len(moved))
+    while rows.size:
+        own = round_keys if keys.of_row is None else round_keys[:, rows]
+        left, right = (index[rows] >> bits).astype(np.uint32), (index[rows] & int(mask)).astype(np.uint32)
+        for at in range(_ROUNDS - 2, -1, -2):
+            right = (right - _scramble(left ^ own[at + 1])) & mask
+            left = (left + lefts - (_scramble(right ^ own[at]) >> 1) % lefts) % lefts
+        index[rows] = left.astype(np.int64) << bits | right
+        rows = rows[index[rows] >= size]
+    return index
+
+
 def low_bits(size: int) -> int:
     return (size - 1).bit_length() // 2
 
@@ -102,14 +122,14 @@ def _scramble(word: Any) -> Any:
     return word ^ word >> 16
 
 
-def permute_blocks(index: Any, size: int, block: int, keys: Keys) -> Any:
+def permute_blocks(index: Any, size: int, block: int, keys: Keys, *, inverse: bool = False) -> Any:
     """Shuffles blocks of neighbouring records, then the rows in each window of a few blocks. NumPy only."""
-    window = block * _BLOCKS_IN_A_WINDOW
+    window, move = block * _BLOCKS_IN_A_WINDOW, unpermute if inverse else permute
     if size <= window:
-        return permute(index, size, keys)
-    windows, within = np.divmod(index, window)
-    within = _permute_windows(within, windows, np.minimum(window, size - windows * window), size, keys)
-    return _move_blocks(windows * window + within, size, block, keys)
+        return move(index, size, keys)
+    windows, within = np.divmod(_return_blocks(index, size, block, keys) if inverse else index, window)
+    within = _permute_windows(within, windows, np.minimum(window, size - windows * window), size, keys, move)
+    return windows * window + within if inverse else _move_blocks(windows * window + within, size, block, keys)
 
 
 class Stripes(NamedTuple):
@@ -119,29 +139,37 @@ class Stripes(NamedTuple):
     batch_size: int
 
 
-def permute_stripes(index: Any, epochs: Any, size: int, block: int, stripes: Stripes, keys: Keys) -> Any:
+def permute_stripes(
+    index: Any, epochs: Any, size: int, block: int, stripes: Stripes, keys: Keys, *, inverse: bool = False
+) -> Any:
     """Shuffles blocks and deals an equal share to each stripe, which then shuffles its own windows. NumPy only."""
-    batches, width = size // stripes.batch_size, stripes.batch_size // stripes.number
-    if not batches or size <= block:
-        return permute(index, size, keys)
+    (number, batch), move = stripes, unpermute if inverse else permute
+    if size < batch or size <= block:
+        return move(index, size, keys)
     # An epoch begins in the row of the batch after that in which the one before it ended.
-    first_row = epochs % stripes.batch_size * (size % stripes.batch_size)
-    stripe, column = np.divmod((first_row + index) % stripes.batch_size, width)
-    share, window = batches * width, block * -(-_BLOCKS_IN_A_WINDOW // stripes.number)
-    places = stripe * share + index // stripes.batch_size * width + column
+    first_row, width = epochs % batch * (size % batch), batch // number
+    share, window = size // batch * width, block * -(-_BLOCKS_IN_A_WINDOW // number)
+    if inverse:
+        places = _return_blocks(index, size, block, keys)
+    else:
+        stripe, column = np.divmod((first_row + index) % batch, width)
+        places = np.where(index < share * number, stripe * share + index // batch * width + column, index)
     # A window is whole blocks, cut at the ends of its stripe's share. They are counted as if the short one were full.
-    short_start, lacking = _short_start(size, block, keys), block - size % block
+    short_start, lacking, stripe = _short_start(size, block, keys), block - size % block, places // share
     edges = (places + lacking * (places >= short_start + block - lacking)) // window * window + [[0], [window]]
     starts, stops = np.clip(edges - lacking * (edges > short_start), stripe * share, (stripe + 1) * share)
     # The records left over, fewer than a batch, are one more window.
-    left_over = index >= (dealt := share * stripes.number)
-    places[left_over], starts[left_over], stops[left_over] = index[left_over], dealt, size
-    within = _permute_windows(places - starts, starts, stops - starts, size, keys)
-    return _move_blocks(starts + within, size, block, keys)
+    left_over = stripe >= number
+    starts[left_over], stops[left_over] = share * number, size
+    places = starts + _permute_windows(places - starts, starts, stops - starts, size, keys, move)
+    if not inverse:
+        return _move_blocks(places, size, block, keys)
+    row, column = np.divmod(places - stripe * share, width)
+    return np.where(left_over, places, row * batch + (stripe * width + column - first_row) % batch)
 
 
-def _permute_windows(within: Any, windows: Any, extents: Any, size: int, keys: Keys) -> Any:
-    """Where each row goes in its window, which has a number below `size` and `extents` rows."""
+def _permute_windows(within: Any, windows: Any, extents: Any, size: int, keys: Keys, move: Any) -> Any:
+    """Where `move` takes each row in its window, which has a number below `size` and `extents` rows."""
     key_of_row = np.zeros_like(within) if keys.of_row is None else keys.of_row
     mixed = np.empty_like(within)
     for extent in np.unique(extents).tolist():
@@ -150,7 +178,7 @@ def _permute_windows(within: Any, windows: Any, extents: Any, size: int, keys: K
         key, number = np.divmod(pairs, size)
         counter = 2 + (number >> 32).astype(np.uint32), number.astype(np.uint32)
         words = fold((keys.words[0][key], keys.words[1][key]), counter)
-        mixed[rows] = permute(within[rows], extent, Keys(words, of_row))
+        mixed[rows] = move(within[rows], extent, Keys(words, of_row))
     return mixed
 
 
@@ -164,3 +192,11 @@ def _move_blocks(mixed: Any, size: int, block: int, keys: Keys) -> Any:
     in_short = (mixed >= short_start) & (mixed < short_start + short)
     slot, rest = np.divmod(np.where(in_short, 0, np.where(mixed < short_start, mixed, mixed - short)), block)
     return np.where(in_short, whole * block + mixed - short_start, permute(slot, whole, keys.folded(1)) * block + rest)
+
+
+def _return_blocks(records: Any, size: int, block: int, keys: Keys) -> Any:
+    """The inverse of `_move_blocks`."""
+    (whole, short), short_start = divmod(size, block), _short_start(size, block, keys)
+    in_short, (slot, rest) = records >= whole * block, np.divmod(records, block)
+    mixed = unpermute(np.where(in_short, 0, slot), whole, keys.folded(1)) * block + rest
+    return np.where(in_short, short_start + rest, mixed + short * (mixed >= short_start))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,6 +37,11 @@ class Rows(abc.ABC):
     def lengths(self, field: str) -> Indices | None:
         """`len` of this field in each row, if that is known without reading."""
         return None
+
+    def by_path(self) -> list[tuple[str, Indices]]:
+        """The rows, grouped by the `Scope.path` of the source that each comes from."""
+        paths = np.array([flat_origins([own])[0].source + "/" for own in self.origins()])
+        return [(path, np.flatnonzero(paths == path)) for path in np.unique(paths).tolist()]
 
     def holding(self, columns: Columns) -> Rows:
         """The same rows, once these columns have been read from them."""
@@ -75,6 +81,15 @@ def flat_origins(origins: Sequence[Origins]) -> list[Origin]:
     return [origin for entry in origins for origin in (entry if isinstance(entry, list) else [entry])]
 
 
+def with_spans(origins: Origins, start: int, stop: int, column: int = 0) -> list[Origin]:
+    """The origins of some tokens of a document, which may itself be the rest of one, from this column of a row on."""
+    found = list(map(copy.copy, flat_origins([origins])))
+    for origin in found:
+        cut = origin.span[0] if origin.span else 0
+        vars(origin).update(span=(cut + start, cut + stop), row_span=(column, column + stop - start))
+    return found
+
+
 class Interleaved(Rows):
     def __init__(self, parts: Sequence[tuple[Indices, Rows]], count: int) -> None:
         self._parts, self._count = parts, count
@@ -100,6 +115,9 @@ class Interleaved(Rows):
             for row, origin in zip(own.tolist(), part.origins(), strict=True):
                 origins[row] = origin
         return origins
+
+    def by_path(self) -> list[tuple[str, Indices]]:
+        return [(path, own[rows]) for own, part in self._parts for path, rows in part.by_path()]
 
     def lengths(self, field: str) -> Indices | None:
         lengths = np.empty(self._count, np.int64)

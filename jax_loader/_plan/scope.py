@@ -46,9 +46,17 @@ class Scope(NamedTuple):
     runtime: Runtime
     seed: int = 0
     path: str = ""  # The names of the children that lead here, each followed by a slash.
+    keyed: str | None = None  # The path that it had when its run began, if that was another.
+    window: int = 0  # A later step takes so many rows at once, and a state may stand among them.
+
+    @property
+    def key_path(self) -> str:
+        """The path from which its random keys are derived."""
+        return self.path if self.keyed is None else self.keyed
 
     def child(self, name: str) -> Scope:
-        return Scope(self.runtime, self.seed, f"{self.path}{name}/")
+        keyed = None if self.keyed is None else f"{self.keyed}{name}/"
+        return Scope(self.runtime, self.seed, f"{self.path}{name}/", keyed, self.window)
 
 
 class TraceScope(NamedTuple):

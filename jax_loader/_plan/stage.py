@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import abc
 import copy
+import functools
 
 import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Wanted
 from jax_loader._plan.facts import Facts
 from jax_loader._plan.graph import node_name
+from jax_loader._plan.growth import epoch_rows
+from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor
+from jax_loader._state.table import Saved
 
 
 class Stage(Node):
     """It shares its upstream's cursor, and runs on this host's rows only."""
 
     upstream: Node
+    is_stage = True
 
     def __init__(self, upstream: Node) -> None:
         self.upstream, self.indexed, self.endless = upstream, upstream.indexed, upstream.endless
@@ -56,6 +61,9 @@ class Stage(Node):
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         return self.upstream.skip(scope, cursor, count)
 
+    def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
+        return self.upstream.apply_tunables(scope, cursor)
+
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         return Staged(self, scope, self.upstream.locate(scope, epochs, offsets), epochs, offsets)
 
@@ -71,7 +79,7 @@ class Stage(Node):
         if not self.indexed:
             return super().cycle(scope, cursor, count)
         span, after = self.upstream.cycle(scope, cursor, count)
-        return self._staged(scope, cursor, span, self.length()), after
+        return self._staged(scope, cursor, span, epoch_rows(self, cursor)), after
 
     def _staged(self, scope: Scope, cursor: Cursor, span: RowRange, wrap: int | None) -> RowRange:
         def at(rows: Indices, attempt: int) -> Rows:
@@ -79,6 +87,22 @@ class Stage(Node):
             return Staged(self, scope, span.at(rows, attempt), epochs + cursor.epoch, offsets)
 
         return RowRange(span.size, at)
+
+
+def split_stages(node: Node) -> tuple[list[Stage], Node]:
+    """The stages that a chain ends in, first to last, and the step before them."""
+    stages: list[Stage] = []
+    while isinstance(node, Stage):
+        stages.insert(0, node)
+        node = node.upstream
+    return stages, node
+
+
+def before_growth(node: Node, saved: Saved) -> Node | None:
+    """An indexed chain as it would be with only the records that a stored state counts."""
+    stages, top = split_stages(node)
+    earlier = top.before_growth(saved) if isinstance(top, Indexed) else None
+    return earlier and functools.reduce(lambda inner, stage: stage.after(inner), stages, earlier)
 
 
 class Staged(Rows):
@@ -100,6 +124,9 @@ class Staged(Rows):
 
     def origins(self) -> list[Origins]:
         return self.inner.origins()
+
+    def by_path(self) -> list[tuple[str, Indices]]:
+        return self.inner.by_path()
 
     def lengths(self, field: str) -> Indices | None:
         return self.stage.lengths(self.inner, field)

@@ -65,6 +65,7 @@ class Pace(NamedTuple):
 
     batch_size: int = 0  # 0 where it is not known.
     since: int = 0  # The step from which each has moved by one whole batch of that size.
+    changed: bool = False  # The graph has changed during the run.
 
 
 class Outline(NamedTuple):
@@ -75,6 +76,9 @@ class Outline(NamedTuple):
     identity: Identity
     children: tuple[Outline, ...] = ()
     marks: Marks = Marks()
+    order: tuple[str, ...] = ()  # The steps that decide which record comes when.
+    indexed: bool = False
+    whole: bool = False  # Its epochs have as many rows as its source has records.
 
 
 def flat_outlines(outline: Outline) -> Iterator[Outline]:

@@ -1,7 +1,9 @@
 """`LoaderState`, the pytree that users hold and save."""
 
+import contextlib
 import functools
 import importlib.util
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import FrozenInstanceError
 from typing import Any
@@ -12,8 +14,9 @@ import numpy as np
 from jax_loader._base import markup
 from jax_loader._base.errors import StateMismatchError
 from jax_loader._state import table
-from jax_loader._state.cursor import Outline, Pace, Place
+from jax_loader._state.cursor import Outline, Pace, Place, digest
 from jax_loader._state.keys import join_words
+from jax_loader._state.pack_place import PackPlace
 from jax_loader._state.table import Leaves
 
 
@@ -61,10 +64,10 @@ class LoaderState:
     def _value(self) -> tuple[Any, ...]:
         """States at one place and step are equal, however they got there."""
         leaves = self._leaves
-        if all(map(_is_concrete, leaves)) and leaves.nodes.shape[1:] == (table.ROW_WORDS,) and leaves.header.ndim == 1:
-            header, nodes = np.array(leaves.header), np.array(leaves.nodes)
-            header[table.CHECKSUM :], nodes[:1, table.PACE : table.SHAPE] = 0, 0
-            leaves = leaves._replace(header=header, nodes=nodes)
+        if all(map(_is_concrete, leaves)):
+            with contextlib.suppress(StateMismatchError):
+                seed, step, roots = table.decode(leaves)
+                return seed, step, *map(_row_value, roots)
         return tuple(np.asarray(leaf).tobytes() if _is_concrete(leaf) else id(leaf) for leaf in leaves)
 
     def __eq__(self, other: object) -> bool:
@@ -93,6 +96,19 @@ class LoaderState:
             return f"LoaderState(step={self.step}, epoch={self.epoch}, offset={self.offset}, seed={self.seed})"
         except (TypeError, IndexError, ValueError, RuntimeError):  # The leaves are tracers, shapes or damaged.
             return "Loader" + repr(self._leaves).replace("Leaves", "State", 1)
+
+
+def _row_value(row: table.Saved) -> tuple[Any, ...]:
+    """Without a packer's counts of tokens, which a run that began with format 1 lacks."""
+    extra = place._replace(tokens=()) if (place := _pack_place(row)) else row.cursor.extra
+    return row.version, row.name, row.shape, row.identity, *row.cursor[:2], extra, *map(_row_value, row.children)
+
+
+def _pack_place(row: table.Saved) -> PackPlace | None:
+    if row.version > 1 and row.order == table.order_bits(["pack"]) and [it.label for it in row.children] == [""]:
+        with contextlib.suppress(struct.error):
+            return PackPlace.of(row.cursor.extra)
+    return None
 
 
 def _is_concrete(leaf: Any) -> bool:
@@ -160,12 +176,27 @@ def describe(leaves: table.Leaves) -> dict[str, Any]:
     return {"step": step, "epoch": epoch, "offset": offset, "seed": seed, "nodes": list(_nodes(roots, ""))}
 
 
-def _nodes(rows: Sequence[table.Saved], path: str) -> Iterator[dict[str, Any]]:
+def _nodes(
+    rows: Sequence[table.Saved], path: str, tokens: Mapping[int, int] = {}, under: str = ""
+) -> Iterator[dict[str, Any]]:
+    """Each source's place. `tokens` are a later pack's, by a digest of each path from there, which `under` begins."""
     for row in rows:
-        own = "/".join(filter(None, (path, row.label)))
+        own, inner = "/".join(filter(None, (path, row.label))), under + row.label + "/" * bool(row.label)
         if row.identity.records or not row.children:
-            yield {"name": own, "epoch": row.cursor.epoch, "offset": row.cursor.offset, "records": row.identity.records}
-        yield from _nodes(row.children, own)
+            (epoch, offset, *_), records = row.cursor, row.identity.records
+            epochs = epoch + offset / records if records and row.whole else None
+            yield {
+                "name": own,
+                "epoch": epoch,
+                "offset": offset,
+                "records": records,
+                "epochs": epochs,
+                "tokens": tokens.get(digest(inner)),
+            }
+        if place := _pack_place(row):
+            yield from _nodes(row.children, own, dict(place.tokens))
+        else:
+            yield from _nodes(row.children, own, tokens, inner)
 
 
 def state_html(leaves: table.Leaves, epoch_length: int | None) -> str:
@@ -175,7 +206,17 @@ def state_html(leaves: table.Leaves, epoch_length: int | None) -> str:
         parts = [markup.bar(found["offset"] / epoch_length, f"{place} of {epoch_length:,}")]
     else:
         parts = [f"<div>{place}</div>"]
-    if named := [node for node in found["nodes"] if node["name"] and (node["epoch"] or node["offset"])]:
-        rows = [(node["name"], node["epoch"], node["offset"]) for node in named]
-        parts.append(markup.table(("source", "epoch", "offset"), rows))
+    if named := [
+        node for node in found["nodes"] if node["name"] and (node["epoch"] or node["offset"] or node["tokens"])
+    ]:
+        rows = [
+            (
+                it["name"],
+                it["epoch"] if it["epochs"] is None else f"{it['epochs']:,.3f}",
+                it["offset"],
+                it["tokens"] or "",
+            )
+            for it in named
+        ]
+        parts.append(markup.table(("source", "epochs", "offset", "tokens packed"), rows))
     return markup.card(f"LoaderState at step {found['step']:,}, seed {found['seed']}", *parts)

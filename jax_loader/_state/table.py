@@ -25,6 +25,8 @@ _UNKNOWN = Pace()
 _LABEL_BYTES = 4 * (SHAPE - LABEL)
 # Format 2 mixes a mark into the low bits of SHAPE, NAMES and SIZES. The high bits still tell which of the two differs.
 MARK_BITS = (1 << 20) - 1
+# From format 2 on, the bit above these says `Outline.whole`, and the rest is a digest of `Outline.order`.
+_PARENT_BITS = 18
 
 
 class Leaves(NamedTuple):
@@ -43,6 +45,8 @@ class Saved:
     identity: Identity
     cursor: Cursor
     version: int
+    order: int
+    whole: bool
     children: list[Saved] = field(default_factory=list)
 
 
@@ -58,6 +62,10 @@ def mark_bits(marks: Marks, version: int) -> list[int]:
     return [(mark or 0) & MARK_BITS if version > 1 else 0 for mark in marks]
 
 
+def order_bits(steps: Sequence[str]) -> int:
+    return digest(*steps) >> _PARENT_BITS + 1
+
+
 def encode(
     outlines: Sequence[Outline], place: Place, step: int, pace: Pace = _UNKNOWN, version: int = VERSION
 ) -> Leaves:
@@ -68,7 +76,8 @@ def encode(
         label = outline.name.encode("utf-8", "replace")[:_LABEL_BYTES].ljust(_LABEL_BYTES, b"\0")
         records, names, sizes = outline.identity
         tokenizers, classes, sample = mark_bits(outline.marks, version)
-        rows.append([parent, digest(outline.name), *np.frombuffer(label, "<u4").tolist()])
+        order = (2 * order_bits(outline.order) + outline.whole) << _PARENT_BITS if version > 1 else 0
+        rows.append([parent | order, digest(outline.name), *np.frombuffer(label, "<u4").tolist()])
         rows[-1] += [digest(*outline.steps) ^ tokenizers, *split_words(records), names ^ classes, sizes ^ sample]
         rows[-1] += [*split_words(cursor.epoch), *split_words(cursor.offset), len(cursor.extra) // 4]
         extras.append(cursor.extra)
@@ -79,7 +88,7 @@ def encode(
     for outline, cursor in zip(outlines, place.cursors, strict=True):
         add(outline, cursor, 0)
     if version > 1:
-        rows[0][PACE : PACE + 3] = pace.batch_size, *split_words(pace.since)
+        rows[0][PACE:SHAPE] = pace.batch_size, *split_words(pace.since), pace.changed
     payload = np.frombuffer(b"".join([bytes(4), *extras]), "<u4").astype(np.uint32)
     payload[0] = payload.size
     header = np.array([MAGIC, version, *split_words(place.seed), *split_words(step), 0], np.uint32)
@@ -113,18 +122,30 @@ def decode(stored: Leaves) -> tuple[int, int, list[Saved]]:
         extra = leaves.payload[used : used + row[EXTRA]].astype("<u4").tobytes()
         used += row[EXTRA]
         epoch, offset = join_words(row[EPOCH:]), join_words(row[OFFSET:])
-        if row[PARENT] > len(rows) or used > leaves.payload.size or max(epoch, offset) >= 2**62:
+        order, parent = divmod(row[PARENT], 1 << _PARENT_BITS)
+        if parent > len(rows) or used > leaves.payload.size or max(epoch, offset) >= 2**62:
             raise damaged("its table of nodes is inconsistent")
         label = np.array(row[LABEL:SHAPE], "<u4").tobytes().rstrip(b"\0").decode("utf-8", "ignore") if rows else ""
         identity = Identity(join_words(row[RECORDS:]), row[NAMES], row[SIZES])
-        rows.append(Saved(row[NAME], label, row[SHAPE], identity, Cursor(epoch, offset, extra), version))
-        (rows[row[PARENT] - 1].children if row[PARENT] else roots).append(rows[-1])
+        rows.append(
+            Saved(
+                row[NAME],
+                label,
+                row[SHAPE],
+                identity,
+                Cursor(epoch, offset, extra),
+                version,
+                order >> 1,
+                bool(order & 1),
+            )
+        )
+        (rows[parent - 1].children if parent else roots).append(rows[-1])
     return join_words(leaves.header[SEED:]), join_words(leaves.header[STEP:]), roots
 
 
 def pace_of(leaves: Leaves) -> Pace:
     words = np.asarray(leaves.nodes)[0, PACE:].tolist()
-    return Pace(words[0], join_words(words[1:]))
+    return Pace(words[0], join_words(words[1:]), bool(words[3]))
 
 
 def damaged(reason: str) -> StateMismatchError:

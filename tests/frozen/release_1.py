@@ -151,7 +151,17 @@ def run(loader):
 def in_format_1(state):
     """The state's arrays, less what later formats add."""
     leaves = jax.tree.leaves(state)
-    return leaves if leaves[0][1] == 1 else table.encode(*state._known, version=1)
+    if leaves[0][1] == 1:
+        return leaves
+    outlines, place, step, _ = state._known
+    return table.encode(
+        outlines, place._replace(cursors=tuple(map(_earlier, outlines, place.cursors))), step, version=1
+    )
+
+
+def _earlier(outline, cursor):
+    extra = cursor.extra[:8] if outline.order[0] == "pack" else cursor.extra
+    return cursor._replace(extra=extra, children=tuple(map(_earlier, outline.children, cursor.children)))
 
 
 def restored(loader, stored):

@@ -81,18 +81,18 @@ def test_bad_indices(source, indices, error, message):
     ],
 )
 def test_a_changed_source_begins_a_fresh_epoch(build):
-    before, after = build(numbers(8)).compiled(4), build(numbers(12)).compiled(4)
+    before, after = build(numbers(8)).compiled(4), build(numbers(12, 50)).compiled(4)
     _, state = run(before, before.init(5), 3)
-    with pytest.raises(jl.StateMismatchError, match="allow_changed=True"):
+    with pytest.raises(jl.StateMismatchError, match=r"allow_changed=.*begin a fresh epoch"):
         after.restore(state)
     assert before.restore(state, allow_changed=True) == state
     state = after.restore(state, allow_changed=True)
     assert (state.step, state.epoch, state.offset, state.seed) == (3, 2, 0, 5)
-    assert sorted(run(after, state, 3)[0]["x"].ravel()) == list(range(12))
+    assert sorted(run(after, state, 3)[0]["x"].ravel()) == list(range(50, 62))
 
 
 def test_unchanged_children_carry_on():
     before = jl.mix({"a": numbers(9), "b": numbers(9, 100), "gone": numbers(2)}).compiled(6)
-    after = jl.mix({"a": numbers(9), "b": numbers(11, 100), "new": numbers(2, 200)}).compiled(6)
+    after = jl.mix({"a": numbers(9), "b": numbers(7, 100), "new": numbers(2, 200)}).compiled(6)
     state = after.restore(before.step(before.init())[1], allow_changed=True)
     assert sorted(after.step(state)[0]["x"].tolist()) == [2, 3, 100, 101, 200, 201]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -12,7 +12,7 @@ from jax_loader._base.columns import Column, Columns, Indices, Kind, Wanted, emp
 from jax_loader._base.errors import BadRecord, escaping_errors
 from jax_loader._formats.shards import PagedReader
 from jax_loader._formats.tokens.layout import Layout, layouts_of, megatron_index, token_files
-from jax_loader._nodes.leaves.reader import ReaderTraits
+from jax_loader._nodes.leaves.reader import Reader, ReaderTraits
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, locate
@@ -70,7 +70,7 @@ class TokenReader(PagedReader):
         files, indexes = token_files(paths, options)
         super().__init__(files)
         paired = np.flatnonzero(indexes.sizes >= 0).tolist()
-        self._indexes = indexes.subset(paired)
+        self._indexes, self._paired = indexes.subset(paired), np.array(paired, np.int64)
         index = megatron_index(files.subset(paired), self._indexes) if paired else None
         indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}
         found = layouts_of(files, indexed, told)
@@ -106,6 +106,13 @@ class TokenReader(PagedReader):
     def identity(self) -> Identity:
         records, names, sizes = super().identity()
         return Identity(records, names, digest(sizes, self._length or 0, self._overlap, self._widths))
+
+    def _first(self, count: int) -> Reader | None:
+        if reader := cast(TokenReader | None, super()._first(count)):
+            files = len(reader.files)
+            reader._widths, reader._dtypes = self._widths[:files], self._dtypes[:files]
+            reader._indexes = self._indexes.subset(np.flatnonzero(self._paired < files))
+        return reader
 
     def fields(self) -> Mapping[str, Kind]:
         return {"tokens": "number"} if self._padding is None else {"tokens": "number", "loss_mask": "number"}

@@ -72,7 +72,7 @@ class IterableSource(Stream):
         live.run = None  # Until it is known to be in order again.
         try:
             if rebuild:
-                seed = fold(host_key(scope.seed, scope.path + self.kind), split_words(cursor.epoch))[0] >> 1
+                seed = fold(host_key(scope.seed, scope.key_path + self.kind), split_words(cursor.epoch))[0] >> 1
                 live.first, live.recent, live.ended = 0, [], False
                 live.items = iter(self._factory(seed))
             self._fast_forward(scope, live, cursor.offset)

@@ -25,6 +25,7 @@ from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Identity, digest
+from jax_loader._state.table import Saved
 
 # By the id of each reader that a graph uses twice: the records read so far in this step.
 _seen: ContextVar[dict[int, dict[int, Record]] | None] = ContextVar("seen", default=None)
@@ -70,6 +71,19 @@ class Leaf(Indexed):
         starts = self._starts()
         episodes = np.add.reduceat(mixed_keys(record_keys(self, np.arange(self.length()))), starts)
         return episodes[starts.searchsorted(offsets, "right") - 1]
+
+    def left_out(self) -> int:
+        return self.reader._traits.left_out
+
+    def before_growth(self, saved: Saved) -> Node | None:
+        count, leaf = saved.identity.records, self.as_opened()
+        if saved.children or not 0 < count <= self.length():
+            return None
+        if count < self.length():
+            if (reader := leaf.reader._first(count)) is None:
+                return None
+            leaf.reader = reader
+        return leaf
 
     def as_opened(self) -> Leaf:
         """With the reader that the user made, which gives plain values and reads no more than it is asked for."""
@@ -158,6 +172,9 @@ class _Located(Rows):
 
     def origins(self) -> list[Origins]:
         return [self._leaf.origin(self._scope, index) for index in self.indices.tolist()]
+
+    def by_path(self) -> list[tuple[str, Indices]]:
+        return [(self._scope.path, np.arange(len(self)))]
 
     def lengths(self, field: str) -> Indices | None:
         known = self._leaf.fields()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -110,6 +111,10 @@ class Reader(abc.ABC):
         """The class names of each field that holds class numbers."""
         return {} if self.classes is None else {"label": self.classes}
 
+    def _first(self, count: int) -> Reader | None:
+        """What it was before the records after the first `count` were added. Only its fingerprint is asked for."""
+        return None
+
     def _keeps_downloads(self) -> bool:
         """Whether it keeps whole blocks of remote files for later records, which each worker would fetch again."""
         return False
@@ -142,6 +147,13 @@ class FileReader(Reader):
 
     def _depends_on(self) -> tuple[Any, ...]:
         return (self.files,)
+
+    def _first(self, count: int) -> Reader | None:
+        if count not in (bounds := getattr(self, "bounds", np.arange(0))):
+            return None
+        reader, files = copy.copy(self), int(bounds.searchsorted(count))
+        reader.files, reader.bounds = self.files.subset(np.arange(files)), bounds[: files + 1]
+        return reader
 
     def place(self, index: int) -> tuple[int, int]:
         """The record's file, and its number within that file."""

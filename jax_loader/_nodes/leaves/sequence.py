@@ -27,6 +27,9 @@ class _SequenceReader(Reader):
     def _depends_on(self) -> tuple[Any, ...]:
         return (InMemory(self.items) if type(self.items) in (list, tuple, np.ndarray) else self.items,)
 
+    def _first(self, count: int) -> Reader | None:
+        return _SequenceReader(self.items[:count]) if type(self.items) in (list, tuple, np.ndarray) else None
+
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
         items = list(map(self.items.__getitem__, indices.tolist()))
         return to_columns(items if set(map(type, items)) == {dict} else list(map(as_record, items)), wanted)

@@ -64,7 +64,7 @@ class StepSource(Stream):
         return self.to_epoch(scope, Cursor(), 0)
 
     def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
-        key = jax_key(fold(host_key(scope.seed, scope.path + self.kind), split_words(epoch)))
+        key = jax_key(fold(host_key(scope.seed, scope.key_path + self.kind), split_words(epoch)))
         return Cursor(epoch, 0, self.form.pack(self._first(key) if self.jit else self.form.checked(self.init(key))))
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:

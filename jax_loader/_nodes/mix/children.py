@@ -12,18 +12,26 @@ from jax_loader._plan.node import Node, scoped_inputs
 from jax_loader._plan.permutation import Keys
 from jax_loader._plan.rows import Interleaved, RowRange, Rows
 from jax_loader._plan.scope import Scope
-from jax_loader._plan.stage import Stage, Staged
+from jax_loader._plan.stage import Stage, Staged, split_stages
 from jax_loader._state.cursor import Cursor
 from jax_loader._state.keys import fold, split_words
 
 Locate = Callable[[Indices, Indices, int], Rows]
 
 
+def child_scopes(mix: Node, scope: Scope, heir: int) -> list[tuple[Node, Scope]]:
+    """Child number `heir` was the whole source when its run began, and keeps the keys that it had then."""
+    inputs = scoped_inputs(mix, scope)
+    if heir >= 0:
+        inputs[heir] = inputs[heir][0], inputs[heir][1]._replace(keyed=scope.key_path)
+    return inputs
+
+
 class Children:
     """A mixture's children under one scope."""
 
-    def __init__(self, mix: Node, scope: Scope) -> None:
-        self._inputs = scoped_inputs(mix, scope)
+    def __init__(self, mix: Node, scope: Scope, heir: int) -> None:
+        self._inputs = child_scopes(mix, scope, heir)
         self._lengths = [child.length() or 0 if child.indexed else 0 for child, _ in self._inputs]
         self._routes = [_route(child) for child, _ in self._inputs]
         pairs = zip(self._routes, self._inputs, strict=True)
@@ -35,7 +43,7 @@ class Children:
         """Moves each child by its share. The function finds the rows of some children, counted from those cursors."""
         after, streams = list(cursors), {}
         for at, (cursor, share, length) in enumerate(zip(cursors, shares, self._lengths, strict=True)):
-            if share and length:
+            if share and length and not cursor.extra:
                 epochs, offset = divmod(cursor.offset + share, length)
                 after[at] = Cursor(cursor.epoch + epochs, offset)
             elif share:
@@ -82,8 +90,5 @@ class Children:
 
 def _route(node: Node) -> tuple[list[Stage], Shuffle | None]:
     """The plain shuffle that a chain ends in, but for some stages, which are listed first to last."""
-    stages: list[Stage] = []
-    while isinstance(node, Stage):
-        stages.insert(0, node)
-        node = node.upstream
+    stages, node = split_stages(node)
     return stages, cast(Shuffle, node) if node.traits.permutes and node.traits.traceable else None

@@ -5,45 +5,39 @@ from __future__ import annotations
 import bisect
 import functools
 import math
+import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from jax_loader._base.checks import whole_number
-from jax_loader._base.columns import Kind
+from jax_loader._base.columns import Indices, Kind
 from jax_loader._base.errors import StateMismatchError
 from jax_loader._nodes.joining import in_agreement
-from jax_loader._nodes.mix.children import Children
-from jax_loader._nodes.mix.quotas import quotas
+from jax_loader._nodes.mix.blend import Blend
+from jax_loader._nodes.mix.children import Children, Locate, child_scopes
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import by_name, common_fields
+from jax_loader._plan.growth import rows_given
 from jax_loader._plan.node import BeforeTheStart, Node, Stream, scoped_inputs
-from jax_loader._plan.rows import RowRange, chain
+from jax_loader._plan.resuming import Change, PlaceLost, Resumed, Resuming, combined
+from jax_loader._plan.rows import RowRange, Rows, chain
 from jax_loader._plan.scope import Scope
-from jax_loader._state.cursor import Cursor
+from jax_loader._state.cursor import Cursor, digest
+from jax_loader._state.table import damaged
 
-
-class _MixState(NamedTuple):
-    """What the cursor remembers."""
-
-    since: int  # The row at which these weights came into force.
-    edited: int  # The row at which a user last changed weights or children. What came before cannot be worked out.
-    weights: tuple[float, ...]
-
-    def pack(self) -> bytes:
-        return struct.pack(f"<2Q{len(self.weights)}d", self.since, self.edited, *self.weights)
-
-    @staticmethod
-    def of(cursor: Cursor) -> _MixState:
-        since, edited, *weights = struct.unpack(f"<2Q{len(cursor.children)}d", cursor.extra)
-        return _MixState(since, edited, tuple(weights))
+_NO_TURNS = 1
 
 
 class Mix(Stream):
     kind = "mix"
-    traits = Traits(selects=True)
+    traits = Traits(selects=True, adopts=True)
     endless = True
+
+    tunables: tuple[tuple[int, tuple[float, ...]], ...]
 
     def __init__(self, children: Mapping[str, Node], weights: Any, unify_classes: bool = True) -> None:
         self.children = in_agreement(by_name(children, "mix"), "mix", unify_classes)
@@ -96,35 +90,96 @@ class Mix(Stream):
         return common_fields(self)
 
     def is_valid(self, cursor: Cursor) -> bool:
-        if cursor.epoch or len(cursor.extra) != 16 + 8 * len(cursor.children):
-            return False
-        since, edited, weights = _MixState.of(cursor)
-        return edited <= since <= cursor.offset and all(0 <= weight <= 1 for weight in weights) and any(weights)
+        return not cursor.epoch and _blend(cursor).is_valid(cursor.offset)
 
     def start(self, scope: Scope) -> Cursor:
-        return super().start(scope)._replace(extra=self._scheduled(0, 0).pack())
+        return self._cursor(scope, 0, Blend(0, 0, self._weights[0]), super().start(scope).children)
 
     def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
-        cursor = super().apply_tunables(scope, cursor)
-        unchanged = _MixState.of(cursor).weights == self._scheduled(cursor.offset, 0).weights
-        return cursor if unchanged else self.after_input_change(scope, cursor)
+        blend, row = _blend(cursor), cursor.offset
+        if blend.frozen or blend.weights != self._scheduled(blend, row).weights:
+            if row % self._run:
+                raise StateMismatchError(
+                    f"A mixture's weights and sources can change only between its runs of {self._run} rows, and this "
+                    f"state stands at row {row:,}. Restore a checkpoint from a multiple of {self._run} rows"
+                )
+            blend = self._scheduled(Blend(row, row, (), heir=blend.heir), row)
+        parts = zip(child_scopes(self, scope, blend.heir), cursor.children, strict=True)
+        return self._cursor(scope, row, blend, tuple(it.apply_tunables(inner, own) for (it, inner), own in parts))
 
-    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
-        if cursor.offset % self._run:
-            raise StateMismatchError(
-                f"A mixture's weights and sources can change only between its runs of {self._run} rows, and this state "
-                f"stands at row {cursor.offset:,}. Restore a checkpoint from a multiple of {self._run} rows"
-            )
-        return cursor._replace(extra=self._scheduled(cursor.offset, cursor.offset).pack())
-
-    def with_new_children(self, cursor: Cursor, new: Sequence[bool]) -> Cursor | None:
-        """They have no weight until the new weights apply, which a `pack` after it puts off to its next window."""
-        if len(cursor.extra) != 16 + 8 * new.count(False):
-            return None
-        old = iter(struct.unpack_from(f"<{new.count(False)}d", cursor.extra, 16))
-        return cursor._replace(
-            extra=cursor.extra[:16] + struct.pack(f"<{len(new)}d", *(0 if it else next(old) for it in new))
+    def resume(self, scope: Scope, resuming: Resuming) -> Resumed:
+        saved, held, row = resuming.saved, resuming.held, resuming.saved.cursor.offset
+        try:
+            old = Blend.of(saved.cursor.extra, len(saved.children))
+        except struct.error:
+            old = Blend(0, 0, ())
+        if not old.is_valid(row):
+            raise damaged("a mixture's weights are not valid")
+        numbers = {digest(name): at for at, name in enumerate(self.children)}
+        now = [numbers.get(child.name, -1) for child in saved.children]  # Each stored child's number today.
+        rescheduled = (
+            held > 0
+            and saved.version > 1
+            and not old.frozen
+            and max(old.turns, _NO_TURNS) != max(self._upcoming(scope, row), _NO_TURNS)
         )
+        blend = self._rearranged(old, now, freeze=rescheduled or now != list(range(len(self.children))))
+        counts, planned = self._shares(blend, row, row + held), blend
+        inputs = resuming.inputs(counts, [inner for _, inner in child_scopes(self, scope, blend.heir)])
+        kept = [-1 if own.change is Change.RESTARTED else at for at, own in enumerate(inputs)]
+        blend = self._rearranged(blend, kept, freeze=-1 in kept)
+        if held and blend.frozen and not old.frozen and old.turns > _NO_TURNS:
+            raise PlaceLost("its schedule changed the weights inside the window that pack has begun")
+        gone, lost = None, [own.gone_among(count) for own, count in zip(inputs, counts, strict=True)]
+        if planned.ghosts or any(own.any() for own in lost):
+            gone = (which := self._turns_of(planned, row, held)) < 0
+            for at, own in enumerate(lost):
+                gone[which == at] = own
+        cursor = self._cursor(scope, row, blend, ())
+        changed = Change(blend[2:4] + blend[6:] != old[2:4] + old[6:])
+        return combined(cursor, list(self.children), inputs, changed)._replace(gone=gone)
+
+    def _rearranged(self, blend: Blend, now: Sequence[int], *, freeze: bool) -> Blend:
+        """The same turns, where the blend's child `i` is today's `now[i]`, or -1 if it is lost."""
+        if not freeze:
+            return blend
+        weights, ghosts, passed = [0.0] * len(self.children), list[tuple[int, float]](), 0
+        for child, weight in blend.slots():
+            if child >= 0 and now[child] >= 0:
+                weights[now[child]], passed = weight, now[child] + 1
+            elif weight:
+                ghosts.append((passed + len(ghosts), weight))
+        heir = now[blend.heir] if blend.heir >= 0 else -1
+        return Blend(blend.since, blend.edited, tuple(weights), True, heir, 0, tuple(ghosts))
+
+    def _shares(self, blend: Blend, row: int, end: int) -> list[int]:
+        """How many of these rows each child gives."""
+        totals = [0] * len(self.children)
+        for own, start, stop in self._stretches(blend, row, end):
+            totals = list(map(operator.add, totals, own.quotas(self._run).shares(start - own.since, stop - own.since)))
+        return totals
+
+    def _turns_of(self, blend: Blend, row: int, count: int) -> Indices:
+        """The child that gives each of the next rows."""
+        stretches = self._stretches(blend, row, row + count)
+        parts = [
+            it.quotas(self._run).assign(start - it.since, np.arange(stop - start))[0] for it, start, stop in stretches
+        ]
+        return np.concatenate([np.arange(0), *parts])
+
+    def adopt(self, scope: Scope, name: str, inner: Resumed, held: int) -> Resumed:
+        heir, child, cursor = list(self.children).index(name), self.children[name], inner.cursor
+        # Counting on from the source's own rows keeps their random numbers from coming again.
+        row = rows_given(child, cursor) if child.indexed else cursor.epoch * (child.length() or 0) + cursor.offset
+        row += -row % self._run
+        blend = Blend(row, row, tuple(float(it == name) for it in self.children), True, heir)
+        inputs = scoped_inputs(self, scope)
+        children = tuple(cursor if at == heir else it.start(own) for at, (it, own) in enumerate(inputs))
+        paths = {old: f"{name}/{new}" for old, new in inner.paths.items()}
+        return inner._replace(cursor=self._cursor(scope, row, blend, children), change=Change.KEPT, paths=paths)
+
+    def input_scopes(self, scope: Scope, cursor: Cursor) -> list[Scope]:
+        return [inner for _, inner in child_scopes(self, scope, _blend(cursor).heir)]
 
     def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
         if epoch:
@@ -132,23 +187,25 @@ class Mix(Stream):
         return self.skip(scope, cursor, -cursor.offset)
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
-        spans, end = [], cursor.offset + count
-        while cursor.offset < end:
-            span, cursor = self._take_steady(scope, cursor, self._next_turn(cursor.offset, end))
-            spans.append(span)
-        return chain(spans), cursor
-
-    def _take_steady(self, scope: Scope, cursor: Cursor, end: int) -> tuple[RowRange, Cursor]:
+        blend, cursors, spans, end = _blend(cursor), cursor.children, [], cursor.offset + count
         # Only the latest seed's are kept, since a loader may be given any number of seeds.
-        children = scope.runtime.scratch((scope.path, self.kind), lambda: functools.lru_cache(2)(Children))(self, scope)
-        blend = _MixState.of(cursor)
-        tree, first = quotas(blend.weights, self._run), cursor.offset - blend.since
-        locate, after = children.take(cursor.children, tree.shares(first, end - blend.since))
-        span = RowRange(end - cursor.offset, lambda rows, attempt: locate(*tree.assign(first, rows), attempt))
-        return span, Cursor(0, end, self._arrived(blend, end).pack(), after)
+        children = scope.runtime.scratch((scope.path, self.kind), lambda: functools.lru_cache(2)(Children))
+        for blend, start, stop in self._stretches(blend, cursor.offset, end):  # noqa: B020
+            tree, first = blend.quotas(self._run), start - blend.since
+            locate, cursors = children(self, scope, blend.heir).take(cursors, tree.shares(first, stop - blend.since))
+            spans.append(RowRange(stop - start, functools.partial(_located, locate, tree, first)))
+        return chain(spans), self._cursor(scope, end, self._arrived(blend, end), cursors)
+
+    def _stretches(self, blend: Blend, row: int, end: int) -> Iterator[tuple[Blend, int, int]]:
+        """Each stretch of rows between two changes in the schedule."""
+        while row < end:
+            turn = len(self._turns) if blend.frozen else bisect.bisect_right(self._turns, row)
+            stop = min(end, self._turns[turn]) if turn < len(self._turns) else end
+            yield blend, row, stop
+            row, blend = stop, self._arrived(blend, stop)
 
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
-        blend, row, end = _MixState.of(cursor), cursor.offset, cursor.offset + count
+        blend, row, end = _blend(cursor), cursor.offset, cursor.offset + count
         if end < 0:
             raise BeforeTheStart
         if end < blend.edited:
@@ -156,26 +213,39 @@ class Mix(Stream):
                 f"The mixture's weights or sources were changed at row {blend.edited}, and the state does not keep the "
                 "old ones. To go back further, seek from an earlier checkpoint with the loader that wrote it"
             )
-        moves = [0] * len(self.children)
-        while row != end:
-            if end < row == blend.since:
-                blend = self._scheduled(row - 1, blend.edited)
-            stop = self._next_turn(row, end) if row < end else max(end, blend.since)
-            shares = quotas(blend.weights, self._run).shares(row - blend.since, stop - blend.since)
-            moves = [so_far + more for so_far, more in zip(moves, shares, strict=True)]
-            row, blend = stop, self._arrived(blend, stop)
-        parts = zip(scoped_inputs(self, scope), cursor.children, moves, strict=True)
-        children = tuple(child.skip(inner, own, move) if move else own for (child, inner), own, move in parts)
-        return Cursor(0, end, blend.pack(), children)
+        low, high = sorted((row, end))
+        if end < blend.since:
+            blend = self._scheduled(blend, end)
+        moves, due = self._shares(blend, low, high), self._scheduled(blend, end)
+        arrived = due if due.since > max(low, blend.since) and not blend.frozen else blend
+        parts = zip(child_scopes(self, scope, blend.heir), cursor.children, moves, strict=True)
+        sign = 1 if count > 0 else -1
+        children = tuple(child.skip(inner, own, sign * move) if move else own for (child, inner), own, move in parts)
+        return self._cursor(scope, end, arrived, children)
 
-    def _scheduled(self, row: int, edited: int) -> _MixState:
+    def _scheduled(self, blend: Blend, row: int) -> Blend:
         turn = bisect.bisect_right(self._turns, row) - 1
-        return _MixState(max(self._turns[turn], edited), edited, self._weights[turn])
+        return Blend(max(self._turns[turn], blend.edited), blend.edited, self._weights[turn], False, blend.heir)
 
-    def _arrived(self, blend: _MixState, row: int) -> _MixState:
-        due = self._scheduled(row, blend.edited)
-        return due if due.since == row > blend.since else blend
+    def _arrived(self, blend: Blend, row: int) -> Blend:
+        due = self._scheduled(blend, row)
+        return due if due.since == row > blend.since and not blend.frozen else blend
 
-    def _next_turn(self, row: int, end: int) -> int:
-        turn = bisect.bisect_right(self._turns, row)
-        return min(end, self._turns[turn]) if turn < len(self._turns) else end
+    def _upcoming(self, scope: Scope, row: int) -> int:
+        """`Blend.turns`. It is 0 only where no window can hold a change, so that a state keeps its size."""
+        if not scope.window or not self._turns[1:]:
+            return 0
+        first, last = (bisect.bisect_right(self._turns, it) for it in (row, row + scope.window - 1))
+        return max(digest(repr(self.tunables[first:last])), _NO_TURNS + 1) if first < last else _NO_TURNS
+
+    def _cursor(self, scope: Scope, row: int, blend: Blend, children: tuple[Cursor, ...]) -> Cursor:
+        turns = 0 if blend.frozen else self._upcoming(scope, row)
+        return Cursor(0, row, (blend if turns == blend.turns else blend._replace(turns=turns)).pack(), children)
+
+
+def _blend(cursor: Cursor) -> Blend:
+    return Blend.of(cursor.extra, len(cursor.children))
+
+
+def _located(locate: Locate, tree: Any, first: int, rows: Indices, attempt: int) -> Rows:
+    return locate(*tree.assign(first, rows), attempt)

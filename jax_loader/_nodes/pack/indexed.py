@@ -16,6 +16,7 @@ from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._state.cursor import digest
+from jax_loader._storage.arrays import bounds_of
 
 
 class IndexedPack(Indexed):
@@ -57,6 +58,15 @@ class IndexedPack(Indexed):
         """The window in which a row starts, and the units of it that come before."""
         window = int(self._layout.windows.searchsorted(self._edges[row], "right")) - 1
         return window, int(self._edges[row] - self._layout.windows[window])
+
+    def tokens_before(self, row: int) -> int:
+        return int(self._edges[row] if self.packing.concatenates else self._tokens_before[row])
+
+    @functools.cached_property
+    def _tokens_before(self) -> Indices:
+        rows = np.arange(self.length())
+        pieces = self._layout.segments(lambda _: NotImplemented, rows, rows, rows + 1)
+        return bounds_of(pieces.stop - pieces.start)[pieces.row.searchsorted(rows)]
 
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         documents = functools.partial(locate_records, self.upstream, scope)  # They are the same in every epoch.

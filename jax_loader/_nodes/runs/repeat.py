@@ -71,7 +71,7 @@ class _StreamRepeat(_Repeat, Stream):
     def is_valid(self, cursor: Cursor) -> bool:
         return cursor == self._at(cursor.children[0], cursor.offset % self._copies)
 
-    def after_input_change(self, scope: Scope, cursor: Cursor) -> Cursor:
+    def realigned(self, scope: Scope, cursor: Cursor) -> Cursor:
         if (inner := cursor.children[0]).offset and cursor.offset % self._copies:
             raise StateMismatchError(
                 f"The steps before {self.label()} can change only between its runs, and this state stands at row "
@@ -81,7 +81,7 @@ class _StreamRepeat(_Repeat, Stream):
 
     def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
         tuned = super().apply_tunables(scope, cursor)
-        return cursor if tuned == cursor else self.after_input_change(scope, tuned)
+        return cursor if tuned == cursor else self.realigned(scope, tuned)
 
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         rows, given = divmod(cursor.offset % self._copies + count, self._copies)

@@ -11,9 +11,11 @@ from jax_loader._nodes.split.sides import Request, sides_of
 from jax_loader._nodes.subset import Listed, Subset
 from jax_loader._plan.facts import Facts
 from jax_loader._plan.graph import node_name, varies
+from jax_loader._plan.growth import Growth
 from jax_loader._plan.indexed import index_length
 from jax_loader._plan.node import Node
-from jax_loader._plan.permutation import Keys, permute
+from jax_loader._plan.permutation import Keys, permute, unpermute
+from jax_loader._plan.scope import Scope
 from jax_loader._state.keys import host_key
 
 _TRAITS = dataclasses.replace(Subset.traits, splits=True)
@@ -39,8 +41,15 @@ class PermutedPart(Subset):
         return len(self.kept)
 
     def choose(self, offsets: Any) -> Any:
+        return permute(offsets + self.kept.start, self._whole, self._keys())
+
+    def places_of(self, scope: Scope, growth: Growth, epoch: int, inner: Indices) -> Indices:
+        offsets = unpermute(inner, self._whole, self._keys()) - self.kept.start
+        return offsets[(offsets >= 0) & (offsets < self.length())]
+
+    def _keys(self) -> Keys:
         high, low = (np.array([word], np.uint32) for word in host_key(self.seed, node_name(self)))
-        return permute(offsets + self.kept.start, self._whole, Keys((high, low), None))
+        return Keys((high, low), None)
 
 
 class ListedPart(Listed):

@@ -164,7 +164,8 @@ class Video(ImagePreset):
         if self.crop is None:
             shown = np.rint(sides * display.pixel()).astype(np.int64)
             return np.array(self._centre(IN_NUMPY, shown)) / shown
-        return np.array(_reshaped(*windows[display.orientation.transposed], sides, display.pixel(), min)) / sides
+        corner, extent = windows[display.orientation.transposed]
+        return np.array(_reshaped(corner, extent, sides, display.pixel(), min)) / sides
 
 
 def _reshaped(corner: Any, extent: Any, sides: Any, pixel: Any, least: Callable[[Any, Any], Any]) -> tuple[Any, Any]:

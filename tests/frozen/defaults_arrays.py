@@ -17,6 +17,7 @@ from tests.frozen.defaults_files import batches_from, loader_of
 
 STORED = Path(__file__).with_suffix(".json")
 NETCDF = STORED.with_suffix(".nc")  # Its size is part of a state, and depends on the version of HDF5.
+_LISTED = ["height", "plain", "packed"]  # As the store listed them then. That varies, and checksums depend on it.
 
 
 def write(folder):
@@ -40,7 +41,7 @@ def sources(store, **more):
         "netcdf dimension": lambda: jl.read_hdf5(NETCDF, **more),
         "plain zarr": lambda: jl.read_zarr(store, keys=["plain"]),
         "plain netcdf": lambda: jl.read_hdf5(NETCDF, keys=["plain"]),
-        "xarray": lambda: jl.from_xarray(xarray.open_zarr(store, chunks=None, consolidated=False), "time"),
+        "xarray": lambda: jl.from_xarray(xarray.open_zarr(store, chunks=None, consolidated=False)[_LISTED], "time"),
     }
 
 

@@ -1,5 +1,6 @@
 """`from_arrays`: rows of arrays in memory, mapped from disk, in chunked storage, or on a device."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +24,7 @@ from jax_loader._state.cursor import Identity, digest
 
 class ArrayReader(Reader):
     kind = "from_arrays"
+    _lazy = False
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
@@ -61,7 +63,12 @@ class ArrayReader(Reader):
         return self._kinds
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
-        return {name: _take(self.arrays[name], indices) for name in wanted or self.arrays}
+        take = _without_reading if self._lazy else _take
+        return {name: take(self.arrays[name], indices) for name in wanted or self.arrays}
+
+    def _with_lazy_rows(self) -> Reader:
+        (reader := copy.copy(self))._lazy = True
+        return reader
 
 
 class ArrayLeaf(Leaf):
@@ -90,7 +97,7 @@ def _as_array(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple) and value and isinstance(value[0], bytes):
         return np.fromiter(value, object)  # NumPy's own bytes type drops trailing zeros.
     if stored := as_stored(value):
-        return LazyArray(name, [stored], f"the array {name!r}")
+        return LazyArray(name, [stored], f"the array {name!r}", sampled_whole=4 << 20)  # As if it were loaded.
     try:
         array = value if isinstance(value, jax.Array) else np.asarray(value)
     except ValueError:
@@ -114,6 +121,13 @@ def _take_on_device(array: jax.Array, indices: jax.Array) -> jax.Array:
     # On explicit axes, JAX must be told where rows from a sharded array go.
     whole = sharding.update(spec=jax.sharding.PartitionSpec()) if any(sharding.spec) else None
     return array.at[indices].get(mode="promise_in_bounds", out_sharding=whole)
+
+
+def _without_reading(array: Any, indices: Indices) -> Any:
+    """Views and unread rows, where there are any to give."""
+    if isinstance(array, np.ndarray) and array.ndim > 2:
+        return [array[index] for index in indices.tolist()]
+    return (isinstance(array, LazyArray) and array.lazy_rows(indices)) or _take(array, indices)
 
 
 def _take(array: Any, indices: Indices) -> Any:

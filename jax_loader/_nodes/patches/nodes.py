@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,12 +13,12 @@ import numpy as np
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted
 from jax_loader._base.errors import FieldError
-from jax_loader._nodes.leaves.leaf import with_readers
+from jax_loader._nodes.leaves.leaf import Leaf, with_readers
 from jax_loader._nodes.passes import Pass, Runs, Version
 from jax_loader._nodes.patches.cutting import START, START_TAKEN, Cutter
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.facts import Facts, Traits
-from jax_loader._plan.graph import inputs, node_name, walk
+from jax_loader._plan.graph import inputs, node_name, walk, with_leaves
 from jax_loader._plan.indexed import Indexed, fixed_length, locate_records
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
@@ -56,7 +57,17 @@ def _sizes(name: str, value: Any, axes: int) -> tuple[int, ...]:
 def _with_lazy_rows(upstream: Node) -> Node:
     """Only where no step between the reader and `patches` would look at them."""
     blind = all(step.traits.selects or step.traits.passes_columns or not inputs(step) for step in walk(upstream))
-    return with_readers(upstream, lambda reader: reader._with_lazy_rows()) if blind else upstream
+    return (
+        with_leaves(with_readers(upstream, lambda reader: reader._with_lazy_rows()), _unshared) if blind else upstream
+    )
+
+
+def _unshared(leaf: Any) -> Node:
+    """Leaves with the same `data` share what they read in a step, and another branch must not get unread rows."""
+    if not isinstance(leaf, Leaf) or leaf.reader is leaf.data or leaf.traits.traceable:
+        return leaf
+    (leaf := copy.copy(leaf)).data = copy.copy(leaf.data)
+    return leaf
 
 
 class RandomPatch(Stage):

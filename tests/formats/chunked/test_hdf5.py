@@ -90,7 +90,7 @@ def test_from_arrays_leaves_datasets_on_disk_and_keeps_its_order(tmp_path, monke
     monkeypatch.delattr(h5py.Dataset, "__array__")
     with h5py.File(write(tmp_path / "a.h5")) as file:
         source = jl.from_arrays(dict(file["train"]))
-    loader = pickle.loads(pickle.dumps(source)).shuffle().compiled(8)
+    loader = pickle.loads(pickle.dumps(source)).shuffle(block=False).compiled(8)
     for step in loader.step, jax.jit(loader.step):
         assert_same(step(loaded.init())[0], loaded.step(loaded.init())[0])
 
@@ -161,3 +161,22 @@ def test_a_declared_row_past_the_limit_is_not_allocated(tmp_path):
 def test_sequences_end_with_their_files(tmp_path):
     write(tmp_path / "a.h5", slice(10)), write(tmp_path / "b.h5", slice(10, None))
     assert jl.read_hdf5(tmp_path)._node.facts().starts().tolist() == [0, 10]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_large_gzip_chunks_equal_h5pys_reading(tmp_path, shuffle):
+    with h5py.File(path := tmp_path / "a.h5", "w", userblock_size=512) as file:
+        options = {"chunks": (2, 48, 48), "compression": "gzip", "shuffle": shuffle, "fillvalue": 7}
+        dataset = file.create_dataset("x", (7, 100, 50), ">i4", **options)
+        dataset[:4] = dataset[6:] = np.random.default_rng(0).integers(0, 10**6, (100, 50))
+        dataset.id.write_direct_chunk((2, 0, 0), np.ones((2, 48, 48), ">i4").tobytes(), filter_mask=3)
+    with h5py.File(path) as file:
+        expected, offset = file["x"][:], file["x"].id.get_chunk_info_by_coord((0, 0, 0)).byte_offset
+    np.testing.assert_array_equal(first_batch(jl.read_hdf5(path))["x"], expected)
+    for at, row in enumerate(jl.read_hdf5(path).patches((60, 9))):
+        top, left = row["patch_start"]
+        np.testing.assert_array_equal(row["x"], expected[at, top : top + 60, left : left + 9])
+    with path.open("r+b") as file:
+        file.seek(offset + 1000), file.write(b"junk")
+    with pytest.raises(jl.RecordError, match="is damaged"):
+        jl.read_hdf5(path)[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._formats.chunked.hdf5.files import StoredFile
+from jax_loader._formats.chunked.hdf5.gzip_chunks import GzipChunks
 from jax_loader._formats.chunked.hdf5.links import Member, OpenFiles, naming_damage, text_of
 from jax_loader._formats.chunked.hdf5.virtual import Mapped, Virtual, is_regular, selection
 from jax_loader._nodes.leaves.hdf5_library import filters_of, h5py, require_filters
@@ -64,6 +65,11 @@ class Datasets:
             return stored._replace(
                 read=functools.partial(_raw, _segments(member, stored), stored.shape[1:], stored.dtype)
             )
+        if is_raw and dataset.chunks and dataset.dtype.kind in "iuf":
+            gzip = GzipChunks(
+                member.file, member.place, stored.shape, stored.dtype, dataset.chunks, filters, stored.read
+            )
+            return stored._replace(read=gzip.read) if gzip.is_worthwhile() else stored
         # An unwritten dataset has no storage, but behind a user block it still seems to have an offset.
         if (
             is_raw

@@ -159,7 +159,8 @@ class Walker:
         yield uses.digest, self._whole(fn.__defaults__), self._whole(fn.__kwdefaults__)
         named = {name: fn.__globals__.get(name, fn.__builtins__.get(name, _ABSENT)) for name in uses.globals}  # type: ignore[attr-defined]
         # A library's function counts under its own name too, as after `from numpy import load as fetch`.
-        aliases = {it.__name__ for it in (*named.values(), *cells.values()) if from_a_library(it) and it is not open}
+        used: list[Any] = [*named.values(), *cells.values()]
+        aliases = {it.__name__ for it in used if from_a_library(it) and it is not open}
         self.unknown += sorted(libraries.reading_names(uses.attributes | aliases))
         for values, paths in (named, uses.globals), (cells, uses.variables):
             for name, value in values.items():
@@ -301,7 +302,7 @@ class Walker:
             own = sorted({**getattr(value, "__dict__", {}), **slots}.items(), key=lambda pair: pair[0])
             state = {name: it for name, it in own if not self._is_tally(kind, name, it)}
         yield from self._items(
-            [[it for it in arguments if it is not kind], state, list(items or ()), list(pairs or ())]
+            [[it for it in arguments or () if it is not kind], state, list(items or ()), list(pairs or ())]
         )
 
 

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 import jax_loader as jl
+from benchmarks.chat_images import chat_images, chat_images_reference
 from benchmarks.harness import NotRun, Setting, alone
 from benchmarks.results import Figure, Result, ratio
 from benchmarks.work import THREADS
@@ -200,4 +201,4 @@ def chat(at: Setting) -> Result:
     return Result(figures, rates, "tokens")
 
 
-SUITES = {suite.__name__: suite for suite in (chat, chat_reference)}
+SUITES = {suite.__name__: suite for suite in (chat, chat_reference, chat_images, chat_images_reference)}

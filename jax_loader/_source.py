@@ -19,6 +19,7 @@ from jax_loader._images.recoding import Sides
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
 from jax_loader._loader.settings import Settings
+from jax_loader._nodes.chat.images import Patcher
 from jax_loader._nodes.chat.node import Chat
 from jax_loader._nodes.chat.preferences import Preferences
 from jax_loader._nodes.explode import Explode
@@ -230,9 +231,12 @@ class Source:
         """
         return Source(repeated(self._node, n, keep_runs))
 
-    def map(self, fn: Callable[[Record], Mapping[str, Any]]) -> Source:
-        """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure."""
-        return Source(Map(self._node, fn))
+    def map(self, fn: Callable[[Record], Mapping[str, Any]] | Patcher) -> Source:
+        """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure.
+
+        `fn` may also be `jl.vision.patches(...)`.
+        """
+        return Source(fn.as_step(self._node) if isinstance(fn, Patcher) else Map(self._node, fn))
 
     def random_map(self, fn: Callable[[Record, np.random.Generator], Mapping[str, Any]]) -> Source:
         """`fn(record, rng)`, where `rng` depends only on the seed and the record's place in the stream."""
@@ -294,6 +298,9 @@ class Source:
         allow_dropped: str | Sequence[str] = (),
         prompt_only: bool = False,
         verbatim: bool = False,
+        images: str | None = None,
+        patches: Patcher | None = None,
+        image_token: str | None = None,
     ) -> Source:
         """Replaces a conversation with `tokens` and `loss_mask`, by the model's own chat template.
 
@@ -315,10 +322,14 @@ class Source:
             prompt_only: Gives only `tokens`: the conversation before its last answer, then the generation prompt.
             verbatim: Gives the template the messages as they are stored. Arguments in JSON text are not parsed, a
                 repeated prompt stays, and `function_call`, `train` and `chat_template_kwargs` are ignored.
+            images: The field with a record's image, or a list of them. By default `images` or `image`.
+            patches: `jl.vision.patches(...)`. Each image part or `<image>` mark then becomes a placeholder token for
+                each of its image's patches, and the record gets `patches` and `grid`.
+            image_token: The placeholder, such as `"<image>"`. By default, the one that the template writes.
         """
         fields = field_names("field", field)
         options = template, train_on, into, variables, date, allow_dropped, prompt_only, verbatim
-        return Source(Chat(self._node, tokenizer, fields, *options))
+        return Source(Chat(self._node, tokenizer, fields, *options, images, patches, image_token))
 
     def preferences(
         self,
@@ -350,7 +361,7 @@ class Source:
 
     def pad(
         self,
-        length: int,
+        length: int | Mapping[str, Any],
         *,
         value: float | Mapping[str, float] = 0,
         fields: Sequence[str] | None = None,
@@ -359,11 +370,12 @@ class Source:
         group: int | None = None,
         side: Literal["right", "left"] = "right",
         keep_ends: bool = True,
+        targets: bool = False,
     ) -> Source:
         """Pads the first axis of ragged fields to `length`, and adds `<field>_length` for each.
 
         Args:
-            length: The length of every row.
+            length: The length of every row, or a dict of lengths by field.
             value: The padding, or a dict of it by field. Integer `labels` get -100 unless the dict names them.
             fields: The fields to pad. By default, all that hold arrays or lists of numbers.
             truncate: Cuts longer rows. Otherwise they are bad records.
@@ -371,8 +383,9 @@ class Source:
             group: Sorts every `group` rows by length first, so that more batches fit a short bucket.
             side: Where the padding goes, and where `truncate` cuts. `"left"` suits generation.
             keep_ends: A row that is cut keeps the `eos` or `bos` that `tokenize` added.
+            targets: As for `pack`.
         """
-        return Source(Pad(self._node, length, value, fields, truncate, buckets, group, side, keep_ends))
+        return Source(Pad(self._node, length, value, fields, truncate, buckets, group, side, keep_ends, targets))
 
     def pack(
         self,
@@ -385,6 +398,7 @@ class Source:
         value: float | Mapping[str, Any] = 0,
         bos: int | None = None,
         keep_ends: bool = True,
+        targets: bool = False,
         version: Version = None,
     ) -> Source:
         """Documents into rows of `length` tokens, with `segment_ids` (from 1; 0 is padding) and `positions`.
@@ -395,13 +409,15 @@ class Source:
             length: Tokens in a row. Every field is laid out alike; a single number is repeated for each token. Or a
                 budget for each field, which then gets `<field>_segment_ids` and `<field>_positions`.
             strategy: `"concat"` fills every row and carries a document over. `"best_fit"` keeps documents whole, and
-                is implied by budgets and by `max_segments`.
+                is implied by budgets, by images and by `max_segments`.
             overlong: What `"best_fit"` does with a document longer than a row.
             window: Documents planned at once. A resume rereads at most this many.
             max_segments: The most records in a row. A record's single numbers then arrive with this shape.
             value: As for `pad`.
             bos: An id to put before the rest of a document that an earlier row began.
             keep_ends: As for `pad`.
+            targets: Adds `targets`, the next token of the same document, even where that lies in the next row.
+                `loss_mask` then says which targets carry loss, and is added if the records have none.
             version: Measures every document once and stores the lengths, so that planning reads none. Change it when
                 you change what your functions do.
         """
@@ -415,6 +431,7 @@ class Source:
             value,
             bos,
             keep_ends,
+            targets,
             checked_version(version),
         )
         return Source(Pack(self._node, packing))

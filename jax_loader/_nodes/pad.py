@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +22,13 @@ from jax_loader._base.columns import (
     to_columns,
     to_records,
 )
-from jax_loader._base.errors import FieldError, isolate_bad_rows
+from jax_loader._base.deferred import copy_all
+from jax_loader._base.errors import BadRecord, FieldError, isolate_bad_rows
 from jax_loader._base.nesting import are_related, flatten, under_any
 from jax_loader._base.threads import Lock
-from jax_loader._nodes.padding import Padding, count_tokens, truncated
+from jax_loader._nodes.pack.budgets import EVERY_FIELD, Budgets
+from jax_loader._nodes.pack.targets import TOKEN_FIELDS, TargetFields, target_fields
+from jax_loader._nodes.padding import Padding, count_tokens
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import is_random, node_name
@@ -46,7 +49,7 @@ class Pad(Stage):
     def __init__(
         self,
         upstream: Node,
-        length: int,
+        length: int | Mapping[str, Any],
         value: Any,
         fields: Sequence[str] | None,
         truncate: bool,
@@ -54,29 +57,44 @@ class Pad(Stage):
         group: int | None,
         side: str,
         keep_ends: bool,
+        targets: bool,
     ) -> None:
         self._names = (fields,) if isinstance(fields, str) else None if fields is None else tuple(fields)
         self._known = check_fields(upstream, self._names or (), "pad")
         self._names = tuple(self._known) if self._known else self._names
-        self._length, self._truncate = whole_number("pad's length", length, 1), truncate
-        self._padding = Padding(upstream, value, keep_ends)
+        self._padding, self._truncate, self._targets = Padding(upstream, value, keep_ends), truncate, bool(targets)
+        # Fields that are named all get the one length.
+        images = self._padding.images if fields is None or isinstance(length, Mapping) else []
+        self._budgets = Budgets("pad", length, images, 1)
+        check_fields(upstream, self._budgets.widths.keys() - {EVERY_FIELD}, "pad")
+        self._length = self._budgets.widths if isinstance(length, Mapping) else self._budgets.widths[EVERY_FIELD]
         self._left = one_of("side", side, ("right", "left")) == "left"
-        widths = {whole_number("A bucket", bucket, 1, self._length) for bucket in buckets or ()}
-        self.buckets = (
-            _LengthBuckets(tuple(sorted({*widths, self._length})), self._names, self._left) if widths else None
-        )
+        if buckets:
+            if isinstance(self._length, dict):
+                raise ValueError("buckets needs one length for all fields. Use a pad with fields= for each length")
+            widths = {whole_number("A bucket", bucket, 1, self._length) for bucket in buckets}
+            names = self._names and (*self._names, *self._made(self._names))
+            self.buckets = _LengthBuckets(
+                tuple(sorted({*widths, self._length})), names, self._left, self._budgets.derived
+            )
         if group is not None:
             upstream = Grouped(upstream, whole_number("group", group, 1, 2**20), self._names)
         super().__init__(upstream)
+        self.fields()
 
     def signature(self) -> str:
-        return f"pad({self._length}{', left' * self._left})"
+        return f"pad({self._length}{', left' * self._left}{', targets' * self._targets})"
 
     def fields(self) -> Mapping[str, Kind] | None:
         known = self.upstream.fields()
         if known is None or not self._known:
             return None
-        return {**known, **{f"{name}_length": "number" for name in self._known}}
+        made = self._made(self._known)
+        return {**known, **dict.fromkeys([*made, *(f"{name}_length" for name in (*self._known, *made))], "number")}
+
+    def _made(self, padded: Sequence[str]) -> list[str]:
+        tokens = [name for name in padded if self._targets and name.rpartition("/")[2] in TOKEN_FIELDS]
+        return [name for own in target_fields("pad", padded) for name in own[1:3]] if tokens else []
 
     def facts(self) -> Facts:
         return self._padding.facts(super().facts(), self._names)
@@ -95,46 +113,86 @@ class Pad(Stage):
             if under_any(chosen, [name]) and (not wanted or any(are_related(name, it) for it in wanted)):
                 columns |= flat_columns({name: columns.pop(name)})
         with (meter := rows.scope.runtime.meter).timing(rows.node_id, len(rows)):
-            whole, cut = dict(columns), set[int]()
-            for name in filter(columns.__contains__, chosen):
+            arrays = {name: _sequences(rows, name, columns[name]) for name in chosen if name in columns}
+            widths = {name: self._budgets.width_of(name) for name in arrays}
+            columns |= arrays
+            self._fit(rows, columns, widths)
+            for own in target_fields("pad", chosen) if self._targets else ():
+                if own.tokens in widths:
+                    columns |= self._with_targets(rows, own, columns)
+                    widths |= dict.fromkeys([own.targets, own.loss_mask], widths[own.tokens])
+            for name, width in widths.items():
                 if f"{name}_length" in columns:
                     raise FieldError(
                         f"pad makes the field '{name}_length', which the records already have. Rename theirs"
                     )
-                columns[name], columns[f"{name}_length"] = padded, lengths = self._padded(rows, name, whole, cut)
-                count_tokens(meter, name, padded, int(lengths.sum()), leads=not self.buckets)
-        if cut:
-            meter.count_truncated(rows.node_id, len(cut))
+                columns[f"{name}_length"] = lengths = np.array(list(map(len, columns[name])), np.int32)
+                if wanted is None or any(are_related(name, it) for it in wanted):
+                    columns[name] = padded = self._padded(rows, name, columns[name], width)
+                    leads = not self.buckets and name not in self._budgets.derived
+                    count_tokens(meter, name, padded, int(lengths.sum()), leads=leads)
         return named(columns, wanted, len(rows))
 
-    def _padded(self, rows: Staged, name: str, columns: Columns, cut: set[int]) -> tuple[Any, Any]:
-        """One field and its lengths. The rows that it truncates are added to `cut`."""
-        arrays = as_arrays(rows, name, columns[name])
-        rest = max(arrays, key=lambda array: (array.size > 0, array.ndim)).shape[1:]
+    def _fit(self, rows: Staged, columns: Columns, widths: Mapping[str, int]) -> None:
+        """Truncates the rows that are too long, in place, or refuses the first."""
+        overlong = [
+            (row, name) for name, it in widths.items() for row, own in enumerate(columns[name]) if len(own) > it
+        ]
+        if overlong and not self._truncate:
+            row, name = overlong[0]
+            raise record_error(
+                origin_of(rows, row),
+                f"{name!r} has length {len(columns[name][row])}, past pad({widths[name]}). Pad to more, or pass "
+                "truncate=True. To leave a field alone, name the others in fields=",
+            )
+        meter, cut, owned = rows.scope.runtime.meter, sorted({row for row, _ in overlong}), set(widths)
+        for row in cut:
+            try:
+                kept = self._padding.truncated(meter, {it: columns[it][row] for it in columns}, widths, left=self._left)
+            except BadRecord as error:
+                raise record_error(origin_of(rows, row), str(error)) from None
+            for name, array in kept.items():
+                if name not in owned:  # It is cut with the images, though it is not padded.
+                    columns[name], owned = list(columns[name]), owned | {name}
+                columns[name][row] = array
+        if cut:
+            meter.count_truncated(rows.node_id, len(cut))
+
+    def _with_targets(self, rows: Staged, own: TargetFields, columns: Columns) -> Columns:
+        if own.targets in columns:
+            raise FieldError(
+                f"pad(targets=True) makes the field {own.targets!r}, which the records have. Rename theirs"
+            )
+        given, made = {name: as_arrays(rows, name, columns[name]) for name in own if name in columns}, []
+        for row, document in enumerate(to_records(given, len(rows))):
+            if others := [name for name, it in document.items() if it.shape[:1] != document[own.tokens].shape[:1]]:
+                reason = f"its {others[0]!r} is not as long as its {own.tokens!r}. Pad them in one step"
+                raise record_error(origin_of(rows, row), reason)
+            made.append(self._padding.with_targets(own, document, 0, len(document[own.tokens])))
+        return to_columns(made)
+
+    def _padded(self, rows: Staged, name: str, arrays: list[np.ndarray], width: int) -> np.ndarray:
         value, dtype = self._padding.of(name, common_dtype(arrays))
-        padded = empty_aligned((len(rows), self._length, *rest), dtype)
+        padded = empty_aligned((len(rows), width, *_element_shape(arrays)), dtype)
         padded[...] = value
-        for row, array in enumerate(arrays):
-            if not array.ndim or (array.size and array.shape[1:] != rest):
-                raise FieldError(
-                    f"pad evens out the first axis only, but {name!r} has the shape {array.shape} "
-                    f"in {origin_of(rows, row)}"
-                )
-            if len(array) > self._length and not self._truncate:
-                raise record_error(
-                    origin_of(rows, row),
-                    f"{name!r} has length {len(array)}, past pad({self._length}). Pad to more, or pass truncate=True. "
-                    "To leave a field alone, name the others in fields=",
-                )
-            if len(kept := array) > self._length:
-                keep_end = len(array) in self._padding.keeps_end(columns, row, left=self._left)
-                kept = truncated(
-                    rows.scope.runtime.meter, name, array, self._length, left=self._left, keep_end=keep_end
-                )
-                cut.add(row)
-            if kept.size:
-                padded[row, slice(-len(kept), None) if self._left else slice(len(kept))] = kept
-        return padded, np.array([min(len(array), self._length) for array in arrays], np.int32)
+        filled = [(row, array) for row, array in zip(padded, arrays, strict=True) if array.size]
+        places = [(row[-len(array) :] if self._left else row[: len(array)], array) for row, array in filled]
+        copy_all(places, rows.scope.runtime.workers)
+        return padded
+
+
+def _element_shape(arrays: list[np.ndarray]) -> tuple[int, ...]:
+    return max(arrays, key=lambda array: (array.size > 0, array.ndim)).shape[1:]
+
+
+def _sequences(rows: Staged, name: str, column: Any) -> list[np.ndarray]:
+    rest = _element_shape(arrays := as_arrays(rows, name, column))
+    for row, array in enumerate(arrays):
+        if not array.ndim or (array.size and array.shape[1:] != rest):
+            raise FieldError(
+                f"pad evens out the first axis only, but {name!r} has the shape {array.shape} in {origin_of(rows, row)}"
+            )
+    return arrays
 
 
 @dataclass
@@ -142,6 +200,7 @@ class _LengthBuckets:
     widths: tuple[int, ...]
     names: tuple[str, ...] | None
     left: bool
+    fixed: Collection[str]  # Fields with a width of their own.
 
     def width(self, planned: Rows | None, made: Callable[[], Iterable[Columns]]) -> int:
         lengths = None if planned is None else planned.lengths(_UNPADDED)
@@ -154,7 +213,11 @@ class _LengthBuckets:
         return arrays | {name: arrays[name][:, kept] for name in self._padded(arrays)}
 
     def _padded(self, arrays: Columns) -> list[str]:
-        return [name for name in under_any(arrays, self.names or arrays) if f"{name}_length" in arrays]
+        return [
+            name
+            for name in under_any(arrays, self.names or arrays)
+            if f"{name}_length" in arrays and name not in self.fixed
+        ]
 
 
 def _chosen(columns: Columns, names: tuple[str, ...] | None) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,12 +38,22 @@ class Traits:
     traced_code: tuple[Any, ...] = ()  # Users' functions that its traced form calls.
 
 
+class ImageFacts(NamedTuple):
+    """A field's part in a record's images. The three that go together lie in one dict."""
+
+    role: Literal["tokens", "patches", "grid"]
+    merged: int  # Patches for each placeholder.
+    token: int | None = None  # The placeholder's id.
+    margins: tuple[int, int] = (0, 0)  # Tokens that open and close an image, around its placeholders.
+
+
 @dataclass(frozen=True)
 class FieldFacts:
     classes: tuple[str, ...] | None = None  # The names that its numbers stand for.
     ends: frozenset[int] = frozenset()  # The ids that `tokenize` put before and after each document.
     dtype: np.dtype[Any] | None = None  # Where it is known without reading.
     mapped: bool = False  # The user's code may have changed its values since these facts were stated.
+    images: ImageFacts | None = None
 
 
 class NoUnits(Exception):
@@ -130,6 +140,7 @@ def common_facts(children: Iterable[Facts]) -> Facts:
             first.ends | own.ends,
             first.dtype if first.dtype is not None and first.dtype == own.dtype else None,
             first.mapped or own.mapped,
+            first.images or own.images,
         )
     classes = {child.classes for child in children} - {None}
     packed = [child.packed_records for child in children if child.packed_records is not None]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_loader._base.columns import MISSING, Columns, Record, is_numeric, kind_of, to_records
+from jax_loader._base.deferred import DeferredArray
 from jax_loader._base.errors import FieldError, LoaderError, RecordError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.nesting import NestedRecord
@@ -43,6 +44,8 @@ def own_copy(record: Record) -> Record:
 def own_value(value: Any) -> Any:
     if type(value) is dict:
         return {name: own_value(inner) for name, inner in value.items()}
+    if type(value) is DeferredArray:
+        return np.asarray(value)
     return value.copy() if isinstance(value, np.ndarray | list) else value
 
 
@@ -96,7 +99,7 @@ def is_sequence(value: Any) -> bool:
 
 
 def as_arrays(rows: Rows, name: str, column: Any) -> list[np.ndarray]:
-    """Each row's value as an array of numbers."""
+    """Each row's value as an array of numbers. A `DeferredArray` stays as it is."""
     if set(map(type, column)) == {np.ndarray} and all(map(is_numeric, set(map(DTYPE, column)))):
         return list(column)
     arrays = []
@@ -107,7 +110,7 @@ def as_arrays(rows: Rows, name: str, column: Any) -> list[np.ndarray]:
                 "to a transform such as jl.audio.log_mel(frames)"
             )
         try:
-            arrays.append(np.asarray(value))
+            arrays.append(value if type(value) is DeferredArray else np.asarray(value))  # type: ignore[arg-type]
         except ValueError:
             arrays.append(np.asarray(None))
         if not is_numeric(arrays[-1].dtype):

@@ -5,6 +5,7 @@ from jax_loader.vision._classification import eval, train, views
 from jax_loader.vision._compose import compose
 from jax_loader.vision._detection import detection
 from jax_loader.vision._mixing import cutmix, mixup
+from jax_loader.vision._patching.patcher import patches
 from jax_loader.vision._pretrained import from_pretrained
 from jax_loader.vision._resize import resize
 from jax_loader.vision._segmentation import segmentation
@@ -25,6 +26,7 @@ __all__ = [
     "eval",
     "from_pretrained",
     "mixup",
+    "patches",
     "resize",
     "segmentation",
     "size",

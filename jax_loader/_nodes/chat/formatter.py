@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jax_loader._base.checks import field_names, one_of
 from jax_loader._base.columns import Record
 from jax_loader._base.errors import BadRecord
+from jax_loader._nodes.chat.images import Placeholder, placeholder_of
 from jax_loader._nodes.chat.messages import Conversation, conversation_of, is_learnt
 from jax_loader._nodes.chat.omissions import PARTS, omitted
 from jax_loader._nodes.chat.template import Rendering, Template
@@ -43,14 +44,27 @@ class Formatter:
         self._templates = {name: Template(source, given, date) for name, source in sources.items()}
         self._turns = {name: Turns(it, tokenizer.added_tokens) for name, it in self._templates.items()}
         self._tool_template = "tool_use" if "tool_use" in sources else "default"
-        self.verbatim = verbatim
+        self.verbatim, self._takes_images = verbatim, False
         self.dated = any("strftime_now" in source for source in sources.values())
         self.digest = digest(*sources.values(), repr(sorted(variables.items())), tokenizer.encode([SAMPLE_TEXT])[0])
+
+    def take_images(self, tokenizer: ChatTokenizer, given: str | None) -> Placeholder:
+        """Lets conversations hold images."""
+        written = self._templates["default"].image_tokens(tokenizer.added_tokens)
+        placeholder = placeholder_of(tokenizer, written, given)
+        for template in self._templates.values():
+            as_parts = placeholder.text in template.image_tokens(tokenizer.added_tokens)
+            template.show_images("".join(written) if as_parts else placeholder.text, as_parts=as_parts)
+        self._takes_images = True
+        return placeholder
 
     def conversation(self, record: Record, fields: Sequence[str], unanswered: bool = False) -> Conversation:
         template = self._templates[self._tool_template]
         as_text = not (template.writes_verbatim_calls if self.verbatim else template.writes_calls)
-        return conversation_of(record, fields, calls_as_text=as_text, unanswered=unanswered, verbatim=self.verbatim)
+        found = conversation_of(record, fields, calls_as_text=as_text, unanswered=unanswered, verbatim=self.verbatim)
+        if found.images and not self._takes_images:
+            raise BadRecord("it has an image part. Use chat with patches=jl.vision.patches(...), or drop it with .map")
+        return found
 
     def lenient(self, verbatim: bool) -> "Formatter":
         """A copy that lets the template leave out any part."""

@@ -22,6 +22,9 @@ WEIGHTS = "weight", "loss_weight", "train"
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool", "function": "tool"}
 RESULT_ROLES = "tool", "ipython"
+IMAGE = "\ufdd3"  # Stands for an image in a message's text. Unicode keeps this character out of all text.
+_IMAGE_TYPES, _IMAGE_KEYS = ("image", "image_url"), ("image", "image_url", "url", "path", "value")
+_OWN_IMAGES = IMAGE + "s"  # The key under which a message carries them, until its fields are joined.
 
 
 class Conversation(NamedTuple):
@@ -30,6 +33,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
     variables: Mapping[str, Any] = {}  # For the template.
+    images: Sequence[Any] = ()  # What each image part holds itself, or `None`.
 
 
 def conversation_of(
@@ -55,7 +59,8 @@ def conversation_of(
         tools = _functions(record.get(FUNCTIONS))
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise BadRecord("its 'tools' are not objects that describe a function each")
-    return Conversation(messages, tools or None, variables)
+    images = [image for message in messages for image in message.pop(_OWN_IMAGES, ())]
+    return Conversation(messages, tools or None, variables, images)
 
 
 def is_learnt(message: Message) -> bool:
@@ -151,7 +156,8 @@ def _message(turn: Any, number: int, calls_as_text: bool, verbatim: bool) -> Mes
     if isinstance(content, str):
         message["content"] = content
     elif content is not None:
-        message["content"] = _result(content, where) if role in RESULT_ROLES else _text(content, where)
+        message["content"] = (_result if role in RESULT_ROLES else _text)(content, where, images := list[Any]())
+        message |= {_OWN_IMAGES: images} if images else {}
     elif not calls:
         if not (reasoning or message.get("tool_responses") or message.get("tools")):
             raise BadRecord(f"its {where} has no 'content', only {list(message)}. Give it one with .map")
@@ -166,13 +172,13 @@ def _call(call: Any, where: str) -> Any:
     return with_function(call, arguments={}) if function_of(call).get("arguments") is None else call
 
 
-def _result(content: Any, where: str) -> Any:
+def _result(content: Any, where: str, images: list[Any]) -> Any:
     """A tool's result is text, a list of typed parts, or any other JSON value."""
-    content = _plain(content)
-    first = content[0] if isinstance(content, list) and content else None
+    first = content[0] if isinstance(content, list | tuple | np.ndarray) and len(content) else None
     typed = isinstance(first, dict) and first.get("type") in ("text", "image", "image_url", "audio", "video")
-    columns = isinstance(content, dict) and isinstance(kinds := content.get("type"), list) and kinds[:1] == ["text"]
-    return _text(content, where) if typed or columns else content
+    kinds = _plain(content.get("type")) if isinstance(content, Mapping) else None
+    columns = isinstance(kinds, list) and kinds[:1] in (["text"], ["image"])
+    return _text(content, where, images) if typed or columns else _plain(content)
 
 
 def _functions(value: Any) -> list[Any]:
@@ -182,7 +188,8 @@ def _functions(value: Any) -> list[Any]:
     return []
 
 
-def _text(content: Any, where: str) -> str:
+def _text(content: Any, where: str, images: list[Any] | None = None) -> str:
+    """An image part becomes `IMAGE`, and what it holds is added to `images`."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple | Mapping):
@@ -191,7 +198,11 @@ def _text(content: Any, where: str) -> str:
     for part in _listed(content, where):
         part = part if isinstance(part, Mapping) else {"text": part}
         kind, text = part.get("type", "text"), part.get("text", part.get("value"))
-        if kind != "text" or not isinstance(text, str):
+        if kind in _IMAGE_TYPES and images is not None:
+            image = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+            images.append(image.get("url", image) if isinstance(image, Mapping) else image)
+            text = IMAGE
+        elif kind != "text" or not isinstance(text, str):
             raise BadRecord(f"its {where} has a part of the type {kind!r} with no text. Turn it into text with .map")
         texts.append(text)
     return "".join(texts)

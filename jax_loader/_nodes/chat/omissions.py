@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_loader._base.errors import BadRecord
-from jax_loader._nodes.chat.messages import REASONING, RESULT_ROLES, Conversation, Message, function_of, with_function
+from jax_loader._nodes.chat.messages import (
+    IMAGE,
+    REASONING,
+    RESULT_ROLES,
+    Conversation,
+    Message,
+    function_of,
+    with_function,
+)
 from jax_loader._nodes.chat.template import SCHEMA, USER, Template
 from jax_loader._nodes.chat.turns import MARKUP
 
@@ -19,7 +27,7 @@ PARTS = {
     "content": "the content of a message",
 }
 _PART_BY_ROLE = {"system": "system", "developer": "system"} | dict.fromkeys(RESULT_ROLES, "tool_results")
-_BREAK = re.compile(rf"{MARKUP}|[\r\n]")
+_BREAK = re.compile(rf"{MARKUP}|[\r\n{IMAGE}]")
 
 
 def omitted(template: Template, conversation: Conversation, text: str, prompt: bool) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import datetime
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_loader._base.checks import whole_number
@@ -13,6 +13,7 @@ from jax_loader._nodes.chat.messages import SHARED_FIELDS, Conversation, is_plai
 from jax_loader._nodes.chat.stage import Encoded, TextStage
 from jax_loader._nodes.chat.tokenizer import ChatTokenizer, shared_length
 from jax_loader._plan.node import Node
+from jax_loader._plan.rows import Origins
 from jax_loader._state.cursor import digest
 
 _SIDES = "chosen", "rejected"
@@ -65,7 +66,7 @@ class Preferences(TextStage[_Pair]):
         template = self._formatter.digest if self._formatter else 0
         return f"{self.label()}, digest {digest(template, self._always_chat):08x}"
 
-    def render(self, record: Record) -> _Pair:
+    def render(self, record: Record, origin: Callable[[], Origins]) -> _Pair:
         sides = [side if record.get(side) is not None else f"{side}_messages" for side in _SIDES]
         for side, name in zip(_SIDES, sides, strict=True):
             if record.get(name) is None:

@@ -1,16 +1,16 @@
 """What `chat` and `preferences` share: some fields of each record become text, and the text becomes token arrays."""
 
 import abc
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
-
-import numpy as np
 
 from jax_loader._base.columns import Columns, Kind, Record, Wanted, named, to_records
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.nesting import under_any
 from jax_loader._plan.node import Node
+from jax_loader._plan.rows import Origins
 from jax_loader._plan.stage import Stage, Staged
 from jax_loader._plan.user_code import origin_of, record_error
 
@@ -19,7 +19,7 @@ _PART = 64  # Records. One part is rendered, under the GIL, while the tokenizer 
 
 
 class Encoded(NamedTuple):
-    arrays: tuple[np.ndarray, ...]  # One for each field made.
+    arrays: tuple[Any, ...]  # One for each field made.
     truncated: bool
 
 
@@ -34,7 +34,7 @@ class TextStage(Stage, Generic[T]):
         self.fields()
 
     @abc.abstractmethod
-    def render(self, record: Record) -> T:
+    def render(self, record: Record, origin: Callable[[], Origins]) -> T:
         """Raises `BadRecord`."""
 
     @abc.abstractmethod
@@ -63,7 +63,7 @@ class TextStage(Stage, Generic[T]):
 
             def rendered(row: int) -> T:
                 try:
-                    return self.render(records[row])
+                    return self.render(records[row], functools.partial(origin_of, rows, row))
                 except BadRecord as error:
                     raise record_error(origin_of(rows, row), str(error)) from error.__cause__
 

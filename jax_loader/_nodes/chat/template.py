@@ -3,12 +3,13 @@
 import datetime
 import itertools
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from jax_loader._base.errors import BadRecord
 from jax_loader._nodes.chat import jinja
-from jax_loader._nodes.chat.messages import Conversation, Message, function_of, with_function
+from jax_loader._nodes.chat.messages import IMAGE, Conversation, Message, function_of, with_function
 from jax_loader._nodes.chat.tokenizer import Span
 from jax_loader._storage.json_values import parse_json
 
@@ -40,6 +41,8 @@ class Template:
 
     _wraps_tools = False  # It needs each tool's schema inside {"type": "function", "function": ...}.
     _needs_parts = False  # It needs content as a list of typed parts.
+    _writes_images = False  # It writes image parts itself.
+    image_text = IMAGE  # What stands for an image in its text.
 
     def __init__(self, source: str, variables: Mapping[str, Any], date: datetime.date | None) -> None:
         self.source, self._cache = source, dict[str, Any]()
@@ -77,6 +80,16 @@ class Template:
         self._for_empty = empty
         self._for_absent = {} if _VALUE in absent and absent != called(empty, arguments) else empty
         self._writes_objects = ANSWER in called(empty, arguments, {"x": ANSWER})
+
+    def image_tokens(self, added_tokens: Iterable[str]) -> list[str]:
+        """The added tokens that it writes for an image part, in order."""
+        parts = [{"type": "image"}, {"type": "text", "text": QUESTION}]
+        plain, shown = self.probe([USER]), self.probe([USER | {"content": parts}])
+        return sorted((it for it in added_tokens if it.strip() and shown.count(it) > plain.count(it)), key=shown.index)
+
+    def show_images(self, text: str, *, as_parts: bool) -> None:
+        """From now on it writes `text` for each `IMAGE`: by itself if it takes image parts."""
+        self.image_text, self._writes_images = text, as_parts
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_cache": {}}
@@ -127,8 +140,8 @@ class Template:
         messages, tools = conversation.messages, conversation.tools
         if tools and self._wraps_tools:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-        if self._needs_parts:
-            messages = [it | {"content": [{"type": "text", "text": it.get("content") or ""}]} for it in messages]
+        if self._needs_parts or self.image_text != IMAGE:
+            messages = list(map(self._with_parts, messages))
         given = {"add_generation_prompt": False, **self.variables, **conversation.variables}
         given |= {"messages": messages, "tools": tools} | ({"add_generation_prompt": True} if prompt else {})
         try:
@@ -139,6 +152,18 @@ class Template:
         parts = text.split(jinja.MARK)
         edges = list(itertools.accumulate(map(len, parts)))
         return Rendering("".join(parts), list(zip(edges[:-1:2], edges[1::2], strict=False)))
+
+    def _with_parts(self, message: Message) -> Message:
+        if not isinstance(content := message.get("content") or "", str):
+            return message
+        if self._writes_images and IMAGE in content:
+            pieces = filter(None, re.split(f"({IMAGE})", content))
+            parts = [{"type": "image"} if it == IMAGE else {"type": "text", "text": it} for it in pieces]
+            return message | {"content": parts}
+        text = content.replace(IMAGE, self.image_text)
+        if self._needs_parts:
+            return message | {"content": [{"type": "text", "text": text}]}
+        return message | {"content": text} if content else message
 
 
 def _no_date(_: str) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from jax_loader._base.errors import BadRecord
-from jax_loader._nodes.chat.messages import WEIGHTS, Conversation, Message, function_of, with_function
+from jax_loader._nodes.chat.messages import IMAGE, WEIGHTS, Conversation, Message, function_of, with_function
 from jax_loader._nodes.chat.template import ANSWER, ASSISTANT, QUESTION, USER, Template
 from jax_loader._nodes.chat.tokenizer import Span
 
@@ -121,6 +121,7 @@ class Turns:
         ):
             return None
         roles = [message["role"] for message in messages]
+        contents = [message["content"].replace(IMAGE, template.image_text) for message in messages]
 
         def outline() -> Conversation:
             tags = (_tag(at, _END if role == "assistant" else _GIVEN) for at, role in enumerate(roles))
@@ -133,7 +134,7 @@ class Turns:
             )
 
         try:
-            tags = _filled(cached(self._through)(len(roles) - 1), messages, text)
+            tags = _filled(cached(self._through)(len(roles) - 1), contents, text)
         except BadRecord:
             return None
         return _Located(_Tagged(text, tags), cached(self._before), cached(self._through)) if tags else None
@@ -220,14 +221,14 @@ def _tail(whole: _Tagged, part: _Tagged) -> tuple[int, str]:
     return (whole.tags[tag], part.text[part.tags[tag] :]) if tag else (0, part.text)
 
 
-def _filled(outline: _Tagged, messages: list[Message], text: str) -> Mapping[tuple[int, str], int] | None:
+def _filled(outline: _Tagged, contents: list[str], text: str) -> Mapping[tuple[int, str], int] | None:
     """Where each message's content ends in `text`, if that is the outline with the contents, trimmed or not."""
     edges = [*outline.tags.values(), len(outline.text)]
     if not text.startswith(outline.text[: edges[0]]):
         return None
     tags, place = {}, edges[0]
     for tag, start, stop in zip(outline.tags, edges, edges[1:], strict=False):
-        content, gap = messages[tag[0]]["content"], outline.text[start:stop]
+        content, gap = contents[tag[0]], outline.text[start:stop]
         for form in content, content.strip():
             if text.startswith(form, place) and text.startswith(gap, place + len(form)):
                 break

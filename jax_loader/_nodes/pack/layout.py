@@ -11,7 +11,7 @@ import numpy as np
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import RecordError
 from jax_loader._nodes.pack.settings import Packing
-from jax_loader._plan.rows import Rows
+from jax_loader._plan.rows import Origins, Rows
 from jax_loader._plan.user_code import record_error
 from jax_loader._storage.arrays import bounds_of
 
@@ -29,6 +29,9 @@ class Segments(NamedTuple):
     start: Indices
     stop: Indices
     lengths: Indices  # Of the whole document, in each budget.
+
+    def origin(self, document: int) -> Origins:
+        return self.documents(np.array([document])).origins()[0]
 
 
 class Layout:

@@ -1,24 +1,25 @@
-"""Reads the documents of some packed rows, and lays them out."""
+"""Packed rows: lays the pieces of their documents out."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jax_loader._base.columns import Columns, Indices, Wanted, flat_columns, kind_of, named
+from jax_loader._base.columns import Columns, Indices, Wanted, empty_aligned, named
+from jax_loader._base.deferred import DeferredArray, copy_all
 from jax_loader._base.errors import FieldError
+from jax_loader._base.threads import Workers
 from jax_loader._nodes.pack.layout import Segments
+from jax_loader._nodes.pack.pieces import read_pieces
 from jax_loader._nodes.pack.settings import Packing
-from jax_loader._nodes.padding import Padding, count_tokens, truncated
+from jax_loader._nodes.padding import Padding, count_tokens
 from jax_loader._plan.rows import Origins, Rows, flat_origins
 from jax_loader._plan.scope import Scope
-from jax_loader._plan.user_code import DTYPE, NDIM, as_arrays, common_dtype, record_error
-
-_TOKEN_FIELDS = "tokens", "input_ids"
+from jax_loader._plan.user_code import DTYPE, NDIM, common_dtype
 
 
 @dataclass
@@ -39,94 +40,46 @@ class PackedRows(Rows):
         origins: list[Any] = [[] for _ in self.rows]
         for part in self.resolve(self.rows):
             for row, document in zip(part.row.tolist(), part.document.tolist(), strict=True):
-                origins[row] += flat_origins([_origin(part, document)])
+                origins[row] += flat_origins([part.origin(document)])
         return origins
 
     def read(self, wanted: Wanted) -> Columns:
-        packing, meter = self.packing, self.scope.runtime.meter
-        with meter.timing(self.scope.path + self.name, len(self)):
-            parts = self.resolve(self.rows)
+        packing, runtime = self.packing, self.scope.runtime
+        with (meter := runtime.meter).timing(self.scope.path + self.name, len(self)):
             theirs = wanted and tuple(name for name in wanted if not packing.makes(name))
-            fields = [self._pieces(part, theirs) for part in parts] if theirs != () else [{}]
-            if uneven := [name for own in fields for name in own.keys() ^ fields[0].keys()]:
-                raise FieldError(f"pack needs the same fields in every document, and some lack {uneven[0]!r}")
-            rows, columns = _joined([part.row for part in parts]), {}
+            parts = [
+                read_pieces(packing, meter, self.scope.path + self.name, it, theirs) for it in self.resolve(self.rows)
+            ]
+            for kind in ("arrays", "listed"):
+                first, *others = (getattr(part, kind).keys() for part in parts)
+                if uneven := [name for own in others for name in own ^ first]:
+                    raise FieldError(f"pack needs the same fields in every document, and some lack {uneven[0]!r}")
+            rows, columns = _joined([part.row for part in parts]), dict[str, Any]()
             grids = [
-                _Grid(len(self), width, rows, _joined([self._sizes(part, budget) for part in parts]))
+                _Grid(len(self), width, rows, _joined([part.sizes[budget] for part in parts]))
                 for budget, width in enumerate(packing.widths)
             ]
-            for name in fields[0]:
-                pieces = [piece for own in fields for piece in own[name]]
+            for name in parts[0].arrays:
+                pieces = [piece for part in parts for piece in part.arrays[name]]
                 if not pieces[0].ndim:
                     each = _Grid(len(self), packing.max_segments or 0, rows, np.ones_like(rows))
-                    columns[name] = each.laid_out(name, [piece[None] for piece in pieces], packing.padding)
+                    columns[name] = each.laid_out(name, [it[None] for it in pieces], packing.padding, runtime.workers)
                 else:
                     grid = grids[packing.budget_of(name)]
-                    columns[name] = grid.laid_out(name, pieces, packing.padding)
+                    columns[name] = grid.laid_out(name, pieces, packing.padding, runtime.workers)
                     count_tokens(meter, name, columns[name], grid.tokens, leads=False)
-            for (ids, positions), grid in zip(packing.own_fields, grids, strict=True):
+            for name in parts[0].listed:
+                columns[name] = [[] for _ in range(len(self))]
+                for row, value in zip(rows.tolist(), (it for part in parts for it in part.listed[name]), strict=True):
+                    columns[name][row].append(value)
+            for budget, (ids, positions), grid in zip(packing.budgets, packing.own_fields, grids, strict=True):
                 columns[ids], columns[positions] = grid.numbering()
-                count_tokens(meter, ids, columns[ids], grid.tokens, leads=True)
+                count_tokens(meter, ids, columns[ids], grid.tokens, leads=budget not in packing.derived)
         return named(columns, wanted, len(self))
-
-    def _sizes(self, part: Segments, budget: int) -> Indices:
-        if budget:
-            return np.minimum(part.lengths[:, budget], self.packing.widths[budget])
-        sizes = part.stop - part.start
-        return sizes if self.packing.bos is None else sizes + (part.start > 0)
-
-    def _pieces(self, part: Segments, wanted: Wanted) -> dict[str, list[np.ndarray]]:
-        """By field, each segment's values."""
-        packing, documents, pieces = self.packing, part.document.tolist(), {}
-        distinct = sorted(set(documents))
-        rows = part.documents(np.array(distinct))
-        cut = np.flatnonzero((part.lengths > packing.widths).any(1)).tolist() if packing.overlong == "truncate" else []
-        columns = flat_columns(rows.read(wanted and tuple(dict.fromkeys([*wanted, *packing.padding.ends]))))
-        ends = {at: packing.padding.keeps_end(columns, distinct.index(documents[at]), left=False) for at in cut}
-        if cut:
-            self.scope.runtime.meter.count_truncated(self.scope.path + self.name, len(cut))
-        packing.check_names(columns)
-        if packing.bos is not None and wanted is None and not any(name.endswith(_TOKEN_FIELDS) for name in columns):
-            raise FieldError(f"pack puts bos into the field 'tokens' or 'input_ids', not {list(columns)}. Rename one")
-        for name, column in columns.items():
-            if (kind := kind_of(column[0])) in ("text", "bytes"):
-                raise FieldError(f"pack cannot lay out the {kind} of {name!r}. Leave it out with .select")
-            arrays = list(map(dict(zip(distinct, as_arrays(rows, name, column), strict=True)).__getitem__, documents))
-            per_record = packing.max_segments is not None and not any(map(NDIM, arrays))
-            pieces[name] = arrays if per_record else self._cut(part, name, arrays, ends)
-        return pieces
-
-    def _cut(
-        self, part: Segments, name: str, arrays: list[np.ndarray], ends: Mapping[int, set[int]]
-    ) -> list[np.ndarray]:
-        packing, budget = self.packing, self.packing.budget_of(name)
-        lengths, repeated = part.lengths[:, budget].tolist(), not all(map(NDIM, arrays))
-        if repeated:  # One number for a document goes to each of its tokens.
-            arrays = [it if it.ndim else np.full(length, it) for it, length in zip(arrays, lengths, strict=True)]
-        if list(map(len, arrays)) != lengths:
-            at = next(at for at, array in enumerate(arrays) if len(array) != lengths[at])
-            reason = f"it has {lengths[at]} tokens, but its {name!r} has the shape {arrays[at].shape}"
-            raise record_error(_origin(part, part.document[at]), reason + ". Leave that field out with .select")
-        stops = self._sizes(part, budget) if budget else part.stop
-        (cut,) = (stops - part.start < part.lengths[:, budget]).nonzero()
-        for at, start, stop in zip(cut.tolist(), part.start[cut].tolist(), stops[cut].tolist(), strict=True):
-            whole, arrays[at] = arrays[at], arrays[at][start:stop]
-            if packing.overlong == "truncate":
-                keep_end = len(whole) in ends[at]
-                arrays[at] = truncated(self.scope.runtime.meter, name, whole, stop, left=False, keep_end=keep_end)
-            if start and packing.bos is not None:
-                value, dtype = packing.padding.of(name, whole.dtype)
-                first = whole[0] if repeated else packing.bos if name.rpartition("/")[2] in _TOKEN_FIELDS else value
-                arrays[at] = np.concatenate([np.full((1, *whole.shape[1:]), first, dtype), arrays[at]])
-        return arrays
 
 
 def _joined(arrays: list[Indices]) -> Indices:
     return np.concatenate(arrays) if arrays[1:] else arrays[0]
-
-
-def _origin(part: Segments, document: int) -> Origins:
-    return part.documents(np.array([document])).origins()[0]
 
 
 class _Grid:
@@ -142,13 +95,15 @@ class _Grid:
             short = np.flatnonzero(free)[::-1]
             self._gaps = list(zip(rows.searchsorted(short, "right").tolist(), free[short].tolist(), strict=True))
 
-    def laid_out(self, name: str, pieces: list[np.ndarray], padding: Padding) -> np.ndarray:
+    def laid_out(self, name: str, pieces: list[np.ndarray], padding: Padding, workers: Workers) -> np.ndarray:
         dtypes = set(map(DTYPE, pieces))
         common = common_dtype(pieces) if len(dtypes) > 1 or pieces[0].shape == (0,) else pieces[0].dtype
         value, dtype = padding.of(name, common)
+        rest = _token_shape(name, pieces)
+        if rest and DeferredArray in set(map(type, pieces)):
+            return self._written(pieces, value, empty_aligned((*self._shape, *rest), dtype), workers)
         if dtypes != {dtype}:
             pieces = [piece.astype(dtype, copy=False) for piece in pieces]
-        rest = _token_shape(name, pieces)
         for at, size in self._gaps:
             pieces.insert(at, np.full((size, *rest), value, dtype))
         try:
@@ -156,6 +111,17 @@ class _Grid:
         except (TypeError, ValueError):  # Some piece is strided, or has a dtype that Python's buffers lack.
             data = bytearray().join(piece.tobytes() for piece in pieces)
         return np.frombuffer(data, dtype).reshape(*self._shape, *rest)
+
+    def _written(self, pieces: list[np.ndarray], value: Any, out: np.ndarray, workers: Workers) -> np.ndarray:
+        """Images are decoded straight into their places."""
+        used, places = [0] * len(out), []
+        for row, size in zip(self._rows.tolist(), self._sizes, strict=True):
+            places.append(out[row, used[row] : used[row] + size])
+            used[row] += size
+        for row, size in enumerate(used):
+            out[row, size:] = value
+        copy_all(((place, piece) for place, piece in zip(places, pieces, strict=True) if len(piece)), workers)
+        return out
 
     def numbering(self) -> tuple[np.ndarray, np.ndarray]:
         """The segment ids and the positions."""

@@ -6,14 +6,15 @@ from typing import Any
 from jax_loader._base.checks import one_of, whole_number
 from jax_loader._base.columns import Indices, Kind
 from jax_loader._base.errors import FieldError
-from jax_loader._base.nesting import by_field, is_under, under_any
+from jax_loader._base.nesting import under_any
+from jax_loader._nodes.pack.budgets import EVERY_FIELD as EVERY_FIELD
+from jax_loader._nodes.pack.budgets import Budgets
+from jax_loader._nodes.pack.targets import target_fields
 from jax_loader._nodes.padding import Padding
 from jax_loader._nodes.passes import Version
 from jax_loader._plan.facts import Facts
 from jax_loader._plan.graph import inputs, walk
 from jax_loader._plan.node import Node
-
-EVERY_FIELD = ""
 
 
 class Packing:
@@ -28,35 +29,37 @@ class Packing:
         value: Any,
         bos: int | None,
         keep_ends: bool,
+        targets: bool,
         version: Version,
     ) -> None:
-        budgets = dict(sorted(by_field(length).items()))
-        if not budgets:
-            raise ValueError("pack needs a length, or a budget for at least one field")
-        self.budgets = {name: whole_number("pack's length", size, 1, 2**31 - 1) for name, size in budgets.items()}
-        self.widths, self.version = tuple(self.budgets.values()), version
+        self.listed = {name for name, kind in (upstream.fields() or {}).items() if kind in ("text", "bytes")}
         self.padding = Padding(upstream, value, keep_ends and overlong == "truncate")
         self.overlong = one_of("overlong", overlong, ("error", "truncate", "split", "drop"))
         self.window = whole_number("window", window, 1, 2**20)
         self.max_segments = None if max_segments is None else whole_number("max_segments", max_segments, 1, 2**31 - 1)
+        self._budgets = Budgets("pack", length, self.padding.images, self.max_segments)
+        budgets = self.budgets = self._budgets.widths
+        self.widths, self.derived = tuple(budgets.values()), self._budgets.derived
+        self.targets, self.version = bool(targets), version
         self.bos = None if bos is None else whole_number("bos", bos, 0, 2**31 - 1)
         self.concatenates = one_of("strategy", strategy, ("concat", "best_fit")) == "concat"
-        self.concatenates &= EVERY_FIELD in budgets and max_segments is None
+        self.concatenates &= list(budgets) == [EVERY_FIELD] and not self.padding.images and max_segments is None
         if self.concatenates and overlong not in ("error", "split"):
             raise ValueError(f'overlong={overlong!r} needs strategy="best_fit": "concat" carries long documents over')
-        if overlong == "split" and len(budgets) > 1:
-            raise ValueError('With several budgets a record stays whole. Use overlong="truncate" or "drop"')
+        if overlong == "split" and (len(budgets) > 1 or self.padding.images):
+            raise ValueError('With images or several budgets a record stays whole. Use overlong="truncate" or "drop"')
         if bos is not None and (self.widths[0] < 2 or not (self.concatenates or overlong == "split")):
             raise ValueError('bos needs rows of 2 tokens or more that can continue a document: "concat", or "split"')
         self.own_fields = [self.numbering(name) for name in budgets]
         self._made = {name for pair in self.own_fields for name in pair}
+        self.fields(upstream)
 
     def __str__(self) -> str:
         """States store a digest of it, so a new setting appears only where it is used."""
-        length = self.budgets.get(EVERY_FIELD, self.budgets)
+        length = self.widths[0] if list(self.budgets) == [EVERY_FIELD] else self.budgets
         strategy = "concat" if self.concatenates else f"best_fit, overlong={self.overlong}"
         more = "".join(f", {name}={it}" for name in ("max_segments", "bos") if (it := getattr(self, name)) is not None)
-        return f"pack({length}, {strategy}, window={self.window}{more})"
+        return f"pack({length}, {strategy}, window={self.window}{more}{', targets' * self.targets})"
 
     @staticmethod
     def numbering(budget: str) -> tuple[str, str]:
@@ -76,7 +79,11 @@ class Packing:
         known = upstream.fields()
         if known is None or "object" in known.values():
             return None
-        return {**known, **{name: "number" for pair in self.own_fields for name in pair}}
+        made = [name for pair in self.own_fields for name in pair]
+        for own in target_fields("pack", known) if self.targets else ():
+            made += own.targets, own.loss_mask
+        listed: dict[str, Kind] = {name: "object" for name, kind in known.items() if kind != "number"}
+        return {**known, **listed, **dict.fromkeys(made, "number")}
 
     def facts(self, upstream: Node) -> Facts:
         facts = self.padding.facts(upstream.facts())
@@ -86,7 +93,7 @@ class Packing:
             repeats=True,
             splits=facts.splits,
             classes=facts.classes,
-            fields=facts.fields,
+            fields=facts.with_every_field(images=None).fields,
             padding=facts.padding,
             packed_records=records,
             chunk_rows=facts.chunk_rows,
@@ -103,21 +110,8 @@ class Packing:
     def candidates(self, budget: str, names: Iterable[str]) -> list[str]:
         """The fields that may give a budget its lengths. The first that holds sequences does."""
         names = under_any(names, [budget]) if budget else list(names)
+        names = [name for name in names if name == budget or name not in self.derived] or names
         return [name for name in names if name == f"{budget}/tokens".lstrip("/")] or names
 
     def budget_of(self, name: str) -> int:
-        """The only budget, or else a field's own, or the one whose name it extends, or the one in its own dict."""
-        if len(self.budgets) == 1:
-            return 0
-        budgets, parent = list(self.budgets), name.rpartition("/")[0]
-        for found in (
-            sorted(budget for budget in budgets if is_under(name, budget))[-1:],
-            [budget for budget in budgets if name.startswith(budget + "_")],
-            [budget for budget in budgets if budget.rpartition("/")[0] == parent],
-        ):
-            if len(found) == 1:
-                return budgets.index(found[0])
-        raise FieldError(
-            f"pack cannot tell which of {budgets} the field {name!r} goes with. Give it a budget too, pass "
-            "max_segments= if it is one number for each record, or leave it out with .select"
-        )
+        return list(self.budgets).index(self._budgets.of(name)) if len(self.widths) > 1 else 0

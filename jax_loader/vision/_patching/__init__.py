@@ -1,0 +1,1 @@
+"""`jl.vision.patches`: images of any size as sequences of square patches."""

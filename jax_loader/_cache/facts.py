@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._nodes.split.record_keys import numbered_keys
-from jax_loader._plan.facts import Facts, FieldFacts, NoUnits, RecordKeys, UnitKeys, mixed_keys
+from jax_loader._plan.facts import Facts, FieldFacts, ImageFacts, NoUnits, RecordKeys, UnitKeys, mixed_keys
 from jax_loader._plan.node import Node
 
 UNITS = "@units"  # Equal for rows that share data.
@@ -26,9 +26,9 @@ def describe(node: Node) -> dict[str, Any]:
         "disorder": facts.starts if isinstance(facts.starts, str) else "",
         "padding": {name: np.asarray(value).tolist() for name, value in facts.padding().items()},
         "fields": {
-            name: {"classes": own.classes, "ends": sorted(own.ends), "mapped": own.mapped}
+            name: {"classes": own.classes, "ends": sorted(own.ends), "mapped": own.mapped, "images": own.images}
             for name, own in facts.fields.items()
-            if own.classes or own.ends
+            if own.classes or own.ends or own.images
         },
     }
     return dict(json.loads(json.dumps(described, default=lambda scalar: scalar.item())))
@@ -55,12 +55,15 @@ def marks_of(node: Node, *, skips: bool) -> Marks:
     return marks
 
 
+def _field_facts(stored: Mapping[str, Any]) -> FieldFacts:
+    images = ImageFacts._make([*own[:-1], tuple(own[-1])]) if (own := stored.get("images")) else None
+    classes = stored["classes"] and tuple(stored["classes"])
+    return FieldFacts(classes, frozenset(stored["ends"]), None, stored["mapped"], images)
+
+
 def restored(own: Facts, leaf: Node, described: Mapping[str, Any], marks: Marks) -> Facts:
     """The facts of a cache's `leaf`, which are `own` but for what it kept."""
-    fields = {
-        name: FieldFacts(it["classes"] and tuple(it["classes"]), frozenset(it["ends"]), None, it["mapped"])
-        for name, it in described.get("fields", {}).items()
-    }
+    fields = {name: _field_facts(it) for name, it in described.get("fields", {}).items()}
     facts = own.but(
         **{name: described[name] for name in _AS_THEY_ARE if name in described},
         fields={**own.fields, **fields},

@@ -8,6 +8,7 @@ import pytest
 
 from tests.chats import write_conversations
 from tests.hosts import worker
+from tests.image_chats import write_model
 from tests.processes import job
 from tests.support import write_photos
 
@@ -19,6 +20,7 @@ STEPS = {4: range(3), 2: range(2, 6), 3: range(6, 8), 1: range(8, 10)}  # Step 2
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     write_photos(folder / "photos", 31), write_conversations(folder / "model", 400)
+    write_model(folder / "seeing")
     with job(4, "-m", worker.__name__, folder, "--stop", 10, "--killed-at", 2, devices=2) as processes:
         processes[2].wait_until(lambda: processes[2].popen.poll() == -signal.SIGKILL)
         processes[0].wait_until(lambda: sum(bool(f.stat().st_size) for f in folder.glob("step 2 of 4 *")) == 4)
@@ -34,7 +36,7 @@ def reports(folder, pattern):
 
 
 @pytest.mark.parametrize(
-    "name", ["photos", "mixture", "stepped", "windows", "sampled", "groups", "chat", "packed", "best_fit"]
+    "name", ["photos", "mixture", "stepped", "windows", "sampled", "groups", "chat", "image chat", "packed", "best_fit"]
 )
 def test_global_batches_equal_those_of_one_uninterrupted_process(folder, name):
     loader = worker.loaders(folder, None)[name]
@@ -96,6 +98,10 @@ def test_each_host_reads_its_own_share_of_chosen_indices(probes):
     for at, host in enumerate(probes):
         reads, origins, shards = host["chosen"]
         assert sorted(reads, reverse=True) == origins == [rows[0] for _, rows in shards] == [90 - 20 * at, 80 - 20 * at]
+
+
+def test_each_host_decodes_only_the_images_of_its_own_rows(probes):
+    assert all(decoded == held > 0 for decoded, held in (host["decoded and held"] for host in probes))
 
 
 def test_with_stored_lengths_each_host_tokenises_only_its_share(probes):

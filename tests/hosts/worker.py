@@ -5,6 +5,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +13,8 @@ import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_loader as jl
+from jax_loader.vision._patching import patcher
+from tests.image_chats import small_conversations
 from tests.support import Counting, numbers
 
 BATCH = 24
@@ -32,6 +35,14 @@ def chat(folder, noted=lambda record: record, version=None):
     return source.chat(folder / "model").shuffle().pack(64, strategy="best_fit", window=64, version=version)
 
 
+def image_chat(folder):
+    patches = jl.vision.patches(2, max_patches=4, dtype="uint8")
+    source = jl.from_sequence(small_conversations(200)).chat(folder / "seeing", patches=patches)
+    return (
+        source.select("tokens", "loss_mask", "patches", "grid").shuffle().pack({"tokens": 96, "patches": 12}, window=64)
+    )
+
+
 def loaders(folder, sharding):
     sources = {
         "photos": jl.read_images(folder / "photos").shuffle(),
@@ -41,6 +52,7 @@ def loaders(folder, sharding):
         "sampled": numbers(30).sample(np.arange(30)),
         "groups": numbers(50).map(lambda r: {**r, "k": r["x"] % 3}).shuffle().group("k", 4),
         "chat": chat(folder),
+        "image chat": image_chat(folder),
         "packed": documents().shuffle().pack(16, window=32),
         "best_fit": documents().cache(folder / "tokens", shard_records=16).shuffle().pack(32, strategy="best_fit"),
     }
@@ -118,6 +130,11 @@ def probe(folder):
     tokenised.clear()
     list(packed.iterate(packed.init(), 8))
     report["share tokenised"] = len(tokenised) / sum(len(row) for batch in origins for row in batch)
+    seeing = image_chat(folder).compiled(8, sharding=by_rows, prefetch=0)
+    _, state = seeing.step(seeing.init())
+    with mock.patch.object(patcher, "resized", wraps=patcher.resized) as decode:
+        own = held(seeing.step(seeing.seek(state, step=5))[0]["grid"])
+    report["decoded and held"] = decode.call_count, sum(int(np.array(rows).any(-1).sum()) for _, rows in own)
     chooser = jl.from_sequence(items := Counting(100)).shuffle().compiled(8, sharding=by_rows, host="origin")
     batch, _ = chooser.step(chooser.init(), indices=np.arange(90, 10, -10))
     report["chosen"] = [items.reads, [origin.index for origin in batch["origin"]], held(batch["x"])]

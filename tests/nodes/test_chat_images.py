@@ -257,11 +257,11 @@ def test_one_length_pads_everything_and_a_later_pad_cannot_cut_images(model):
         first.pad(8, fields="pixel_values", truncate=True)[0]
 
 
-def test_truncation_is_refused_where_the_placeholders_are_not_known(model, tmp_path):
+def test_truncation_is_refused_where_the_placeholders_are_not_known(model):
     source, budgets = chatted([LAYOUTS["parts"]] * 2, model), {"tokens": 6, "patches": 8, "grid": 2}
     renamed = source.map(lambda it: {"tokens": it["tokens"], "pixels": it["patches"]})
     for rows in (
-        source.cache(tmp_path / "cache").pack(budgets, overlong="truncate"),
+        jl.from_sequence(list(source)).pack(budgets, overlong="truncate"),
         renamed.pack({"tokens": 6, "pixels": 8}, overlong="truncate"),
     ):
         with pytest.raises(ValueError, match="could part the images"):
@@ -273,17 +273,21 @@ def test_truncation_is_refused_where_the_placeholders_are_not_known(model, tmp_p
 
 
 def test_other_steps_between_chat_and_pack_change_nothing(model, tmp_path):
-    source, budgets = chatted(small_conversations(10), model).select("tokens", "patches", "grid"), BUDGETS | {"grid": 6}
-    expected = first_batch(source.pack(budgets))
+    source, budgets = (
+        chatted(small_conversations(10), model).select("tokens", "patches", "grid"),
+        {"tokens": 40, "patches": 8},
+    )
+    expected = first_batch(source.pack(budgets, overlong="truncate"))
     for other in (
         source.map(lambda it: it | {"patches": it["patches"] + 0}),
         source.filter(lambda it: it["patches"].ndim == 2),
         source.cache(tmp_path / "cache"),
+        jl.read_cache(tmp_path / "cache"),
         source.cache(memory=1 << 20),
         jl.concat([source[:4], source[4:]]),
         pickle.loads(pickle.dumps(source)),
     ):
-        assert_same(first_batch(other.pack(budgets)), expected)
+        assert_same(first_batch(other.pack(budgets, overlong="truncate")), expected)
 
 
 def test_workers_give_the_same_rows_and_a_state_knows_the_patch_counts(model):

@@ -22,7 +22,7 @@ class Budgets:
         records: The most records in a row, if that is limited.
 
     Attributes:
-        widths: By budget, sorted by name.
+        widths: By budget, sorted by name, with those of images last.
         derived: The budgets that the user did not give.
     """
 
@@ -40,7 +40,8 @@ class Budgets:
             if own.grid:
                 most = records if records and not own.tokens else self.width_of(own.patches) // own.facts.merged
                 self.widths.setdefault(own.grid, max(most, 1))
-        self.widths, self.derived = dict(sorted(self.widths.items())), self.widths.keys() - given.keys()
+        self.widths = dict(sorted(self.widths.items(), key=lambda it: (it[0] in self._reserved, it[0])))
+        self.derived = self.widths.keys() - given.keys()
 
     def width_of(self, name: str) -> int:
         return self.widths[self.of(name)]

@@ -64,7 +64,7 @@ def image_fields(upstream: Node) -> list[ImageFields]:
 
 
 def refuse_unknown_images(known: Collection[ImageFields], record: Mapping[str, Any], suspected: bool) -> None:
-    """A cache or a `map` may keep the fields of a conversation's images, and lose what ties them to its tokens.
+    """A `map` or a file may keep the fields of a conversation's images, and lose what ties them to its tokens.
 
     Args:
         suspected: Some field is stated to hold placeholders.
@@ -74,8 +74,8 @@ def refuse_unknown_images(known: Collection[ImageFields], record: Mapping[str, A
         looks_like_them = beside != name and {beside + "grid", beside + "tokens"} <= record.keys()
         if looks_like_them or (suspected and not known and np.ndim(record[name]) > 1):
             raise FieldError(
-                f"Truncation could part the images in {name!r} from their placeholders, which are not known after a "
-                'cache or a map that renames them. Use .rename, truncate before the cache, or pack with overlong="drop"'
+                f"Truncation could part the images in {name!r} from their placeholders, which are known only where "
+                'they come from chat. Rename its fields with .rename and not in a map, or pack with overlong="drop"'
             )
 
 

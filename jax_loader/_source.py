@@ -22,6 +22,7 @@ from jax_loader._loader.settings import Settings
 from jax_loader._nodes.chat.images import Patcher
 from jax_loader._nodes.chat.node import Chat
 from jax_loader._nodes.chat.preferences import Preferences
+from jax_loader._nodes.exclude import Exclude
 from jax_loader._nodes.explode import Explode
 from jax_loader._nodes.filter import filtered
 from jax_loader._nodes.group import Group
@@ -129,6 +130,14 @@ class Source:
         request = SplitRequest(shares, seed_number(seed), stable, by, stratify, allow_overlap, checked_version(version))
         parts = split(self._indexed, request)
         return {name: Source(node) for name, node in parts.items()}
+
+    def exclude(self, indices: Any) -> Source:
+        """After `shuffle`: passes over these records. The set may change between runs, and the place is kept.
+
+        Args:
+            indices: The records' numbers before the shuffle, a boolean mask over those, or their `Origin`s.
+        """
+        return Source(Exclude(self._indexed, indices))
 
     def sample(self, weights: Any = None, *, balance: str | None = None, version: Version = None) -> Source:
         """Endless draws with replacement. Each depends only on the seed and its place.
@@ -247,8 +256,8 @@ class Source:
 
         Args:
             fn: It must be pure.
-            version: Stores the pass, so that restarts and other hosts skip it. Change it when you change what your
-                functions do.
+            version: Stores the pass even if `fn` uses something that cannot be fingerprinted, such as a file. Change it
+                when that changes.
         """
         return Source(filtered(self._node, fn, checked_version(version)))
 
@@ -457,7 +466,8 @@ class Source:
             min_side: Shrinks encoded images until their shorter side is this long. It suits crops best.
             max_side: Shrinks them until their longer side is this long.
             images: The fields to shrink or decode, where a record has several images.
-            version: Change it when you change a `map`.
+            version: Stands for what a function reads from outside, such as a file. Without it, such a cache is compared
+                with its source on every call.
             memory: In place of a folder: keeps records in this many bytes of memory, with their images decoded.
             on_error: `"skip"` leaves out records that cannot be read or mapped, with a warning.
             rebuild: Replaces a stale cache, which is otherwise an error.

@@ -17,7 +17,7 @@ from jax_loader._nodes.pack.layout import Segments
 from jax_loader._nodes.pack.pieces import read_pieces
 from jax_loader._nodes.pack.settings import Packing
 from jax_loader._nodes.padding import Padding, count_tokens
-from jax_loader._plan.rows import Origins, Rows, flat_origins
+from jax_loader._plan.rows import Origins, Rows, with_spans
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.user_code import DTYPE, NDIM, common_dtype
 
@@ -38,9 +38,12 @@ class PackedRows(Rows):
 
     def origins(self) -> list[Origins]:
         origins: list[Any] = [[] for _ in self.rows]
+        columns = [0] * len(self.rows)
         for part in self.resolve(self.rows):
-            for row, document in zip(part.row.tolist(), part.document.tolist(), strict=True):
-                origins[row] += flat_origins([part.origin(document)])
+            for row, document, start, stop in np.stack([part.row, part.document, part.start, part.stop], 1).tolist():
+                columns[row] += bool(start and self.packing.bos is not None)
+                origins[row] += with_spans(part.origin(document), start, stop, columns[row])
+                columns[row] += stop - start
         return origins
 
     def read(self, wanted: Wanted) -> Columns:

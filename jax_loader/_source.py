@@ -19,6 +19,8 @@ from jax_loader._images.recoding import Sides
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
 from jax_loader._loader.settings import Settings
+from jax_loader._nodes.buckets.build import bucketed
+from jax_loader._nodes.buckets.table import Rule
 from jax_loader._nodes.chat.images import Patcher
 from jax_loader._nodes.chat.node import Chat
 from jax_loader._nodes.chat.preferences import Preferences
@@ -50,6 +52,7 @@ from jax_loader._plan.layout import checked_sharding
 from jax_loader._plan.node import Node
 from jax_loader._plan.probe import fields_of, known_length, record_at, records_of
 from jax_loader._state.keys import seed_number
+from jax_loader._transform.graph import Transform
 from jax_loader._transform.recording import co_source
 from jax_loader._views.summaries import source_html
 
@@ -225,6 +228,26 @@ class Source:
             version: As for `filter`.
         """
         return Source(Group(self._indexed, field, size, remainder, keep_runs, checked_version(version)))
+
+    def bucket(
+        self, by: str | Callable[[Record], Any], edges: Iterable[float] | None = None, *, version: Version = None
+    ) -> Source:
+        """After `shuffle` or `mix`: every batch comes from one bucket, which may have its own size and transform.
+
+        Buckets come in proportion and in random order. One pass finds every record's value, and is stored.
+
+        ```python
+        clips = jl.from_arrays({"seconds": [1.5, 7.0, 3.2, 2.4, 6.1, 3.9]}).shuffle().bucket("seconds", [4, 8])
+        assert [spec["seconds"].shape for spec in clips.compiled({4: 4, 8: 2}).specs] == [(4,), (2,)]
+        ```
+
+        Args:
+            by: A field, or a pure function of the record. For a field, the pass reads no other.
+            edges: A record's bucket is the least edge that its value does not pass. Without edges it is the value
+                itself: a number, text or a tuple. There may be up to 1,024 buckets.
+            version: As for `filter`.
+        """
+        return Source(bucketed(self._node, Rule(by, edges, checked_version(version))))
 
     def repeat_each(self, n: int, *, keep_runs: bool = True) -> Source:
         """Each row `n` times running. Random steps after it, and the transform, draw anew for each copy.
@@ -480,9 +503,9 @@ class Source:
 
     def compiled(
         self,
-        batch_size: int,
+        batch_size: int | Mapping[Any, int],
         *,
-        transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        transform: Transform | Mapping[Any, Transform] | None = None,
         transform_on: Literal["device", "host"] = "device",
         jax_transform: Callable[[dict[str, Any], jax.Array], Mapping[str, Any]] | None = None,
         sharding: jax.sharding.Sharding | Mapping[str, Any] | None = None,
@@ -501,7 +524,7 @@ class Source:
         """A loader of this source.
 
         Args:
-            batch_size: Rows in a batch, over all hosts.
+            batch_size: Rows in a batch, over all hosts. After `bucket`, it and `transform` may be dicts by bucket.
             transform: Plain DALI code from a dict of nodes to a dict of nodes. Its random operators are keyed for you.
             transform_on: `"host"` runs the transform on the CPU or in `workers`, though the batch goes to a GPU.
             jax_transform: `(batch, key) -> batch` in JAX, jitted. It may mix rows, and so depend on the batch size.

@@ -47,6 +47,12 @@ SOURCES = {
     "group": lambda: numbers(15).map(lambda r: {"a": {"x": r["x"], "k": r["x"] % 3}}).shuffle().group("a/k", 2),
     "patches": lambda: jl.from_arrays({"x": np.arange(9 * 30).reshape(9, 6, 5)}).shuffle().patches((2, 3)),
     "grid of patches": lambda: documents()[2:].patches(1, stride=3).shuffle(),
+    "repeat_each": lambda: numbers(5).shuffle().repeat_each(3).random_map(lambda r, rng: {"x": rng.random()}),
+    "repeated stream": lambda: jl.mix({"a": numbers(5).shuffle(), "b": numbers(3, 50)}).take(5).repeat_each(3),
+    "bucket": lambda: numbers(23).shuffle().bucket("x", [4, 30]).random_map(lambda r, rng: {"x": rng.random()}),
+    "bucket after mix": lambda: (
+        jl.mix({"a": documents().shuffle(), "b": documents()}).bucket(lambda r: len(r["tokens"]), [4, 8]).pad(8)
+    ),
     "pad": lambda: documents().shuffle().pad(8),
     "groups": lambda: documents().shuffle().pad(8, group=4),
     "long groups": lambda: numbers(1000).map(lambda r: {"x": [1] * (r["x"] % 5)}).shuffle().pad(4, group=8),

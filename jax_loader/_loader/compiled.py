@@ -17,14 +17,15 @@ from jax_loader._base.processes import usable_cores
 from jax_loader._base.threads import Lock
 from jax_loader._deliver.normalising import feeds_accelerator
 from jax_loader._loader import lifetime
-from jax_loader._loader.agreement import Agreement
+from jax_loader._loader.buckets import in_order, padded_widths
+from jax_loader._loader.consistency.agreement import Agreement
 from jax_loader._loader.delivery import Delivered, Delivery, share
 from jax_loader._loader.executor import Executor, ThreadExecutor
 from jax_loader._loader.filling import Filling
 from jax_loader._loader.host_work import HostWork
 from jax_loader._loader.jax_transform import JaxTransform
 from jax_loader._loader.prefetch import Prefetcher
-from jax_loader._loader.preparation import batching_of, traced_transform
+from jax_loader._loader.preparation import batching_of, traced_transforms
 from jax_loader._loader.settings import Settings
 from jax_loader._loader.stats import Totals
 from jax_loader._loader.traced import arrays_in_use, why_untraceable
@@ -64,10 +65,8 @@ class Compiled:
         self.prepare()
         with self._lock:
             if self._prefetcher is None:
-                threaded = bool(self.settings.workers or (self._graph and self._graph.threaded))
-                delivery = Delivery(
-                    self._host_work(), self.placement, self._gpus, self._agreement, self.filling, self._normalisations
-                )
+                threaded = bool(self.settings.workers) or any(graph.threaded for graph in self._graphs.values())
+                delivery = Delivery(self._host_work(), self.placement, self._gpus, self._agreement, self._graphs)
                 self._prefetcher = Prefetcher(delivery, self.settings.prefetch, threaded)
                 lifetime.watch(self._prefetcher)
             return self._prefetcher
@@ -78,10 +77,10 @@ class Compiled:
         capacities = dict.fromkeys(self._gpus, 1) | {gpu: len(rows) for gpu, rows in lanes}
         executor: Executor
         if settings.workers:
-            executor = WorkerExecutor(settings, self._graph, capacities, meter, self.batching, self._x64)
+            executor = WorkerExecutor(settings, self._graphs, capacities, meter, self.batching, self._x64)
         else:
             runtime = Runtime(settings.threads or usable_cores(), meter)
-            executor = ThreadExecutor(settings, self._graph, capacities, runtime)
+            executor = ThreadExecutor(settings, self._graphs, capacities, runtime)
         return HostWork(settings, self._x64, self.batching, executor, next(iter(capacities)))
 
     def prepare(self) -> None:
@@ -100,12 +99,11 @@ class Compiled:
         self._rounds = settings.round_floats and not self._x64
         self._gpus = self.placement.gpus if settings.transform and settings.transform_on == "device" else []
         self._work_settings = dataclasses.replace(settings, normalises_on_device=feeds_accelerator(self.placement))
-        self._graph = traced_transform(self._work_settings, on_gpu=bool(self._gpus))
-        self._normalisations = self._graph.normalisations if self._graph else {}
-        self.batching = batching_of(settings, self._graph)
+        self._graphs = traced_transforms(self._work_settings, on_gpu=bool(self._gpus))
+        self.batching = batching_of(settings, self._graphs)
         self.outlines = tuple(outline(node, name) for name, node in self.batching.nodes.items())
         self._agreement = Agreement(self.placement, self.batching, self.outlines)
-        self.filling = Filling(settings.root, self._graph.padding if self._graph else {})
+        self.filling = Filling(settings.root, {})  # For a traced step, which has no transform.
         if settings.workers:
             self.batching = divided(self.batching, on_gpu=bool(self._gpus))
         self._prepared = True
@@ -120,7 +118,7 @@ class Compiled:
 
     def pace(self, state: LoaderState, place: Place, step: int) -> Pace:
         """The state's pace, once this loader moves it."""
-        stored, size = pace_of(state), self.settings.batch_size
+        stored, size = pace_of(state), self.batching.pace
         if stored.batch_size == size:
             return stored
         return Pace(
@@ -146,7 +144,7 @@ class Compiled:
         with jax_settings():
             seed, step, saved = table.decode(state._leaves)
             cursors, changed = restored(Scope(runtime, seed), self.batching.nodes, self.outlines, saved, allow_changed)
-            pace = Pace(self.settings.batch_size, step, True) if changed else pace_of(state)
+            pace = Pace(self.batching.pace, step, True) if changed else pace_of(state)
             return self.state(self.batching.settled(runtime, Place(seed, cursors)), step, pace)
 
     def choosing(self, place: Place, indices: Any) -> Place:
@@ -177,11 +175,15 @@ class Compiled:
         return made
 
     def specs(self) -> list[dict[str, jax.ShapeDtypeStruct]]:
-        example, buckets = self.opened().delivery.uniformity.example(), self.settings.root.buckets
-        example = self.settings.split_host(example)[0]
-        example |= {name: example[name].astype(how.dtype) for name, how in self._normalisations.items()}
-        rows, specs = self.settings.batch_size, []
-        for arrays in [buckets.cut(example, width) for width in buckets.widths] if buckets else [example]:
+        return [spec for bucket in in_order(self.settings.root) for spec in self._specs(bucket)]
+
+    def _specs(self, bucket: int | None) -> list[dict[str, jax.ShapeDtypeStruct]]:
+        uniformity, _, normalisations = self.opened().delivery.finishing(bucket)
+        example, padding = self.settings.split_host(uniformity.example())[0], self.settings.root.buckets
+        example |= {name: example[name].astype(how.dtype) for name, how in normalisations.items()}
+        rows, width, specs = self.batching.size_of(bucket), padded_widths(self.settings.root).get(bucket), []
+        widths = [width] if width else padding.widths if padding else ()
+        for arrays in [padding.cut(example, width) for width in widths] if padding else [example]:
             shapes = {name: ((rows, *it.shape[1:]), it.dtype) for name, it in arrays.items()}
             at = {name: self.placement.sharding(name, it.ndim) for name, it in arrays.items()}
             spec = {name: jax.ShapeDtypeStruct(*shapes[name], sharding=at[name]) for name in arrays}

@@ -12,12 +12,13 @@ from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.threads import Workers
 from jax_loader._deliver.assembly import Piece, deliver, on_host
 from jax_loader._deliver.normalising import normalised
-from jax_loader._loader.agreement import Agreement
+from jax_loader._loader.consistency.agreement import Agreement
+from jax_loader._loader.consistency.uniformity import Uniformity
 from jax_loader._loader.executor import Part
 from jax_loader._loader.filling import Filling
 from jax_loader._loader.host_work import HostWork
-from jax_loader._loader.settings import LAST_BATCH_FIX
-from jax_loader._loader.uniformity import Uniformity
+from jax_loader._loader.preparation import Graphs
+from jax_loader._loader.settings import LAST_BATCH_FIX, for_bucket
 from jax_loader._plan.layout import Lane, Placement, check_divides
 from jax_loader._state.cursor import Place
 from jax_loader._transform.graph import Normalisation
@@ -26,7 +27,7 @@ from jax_loader._transform.graph import Normalisation
 class Delivered(NamedTuple):
     batch: dict[str, Any]
     after: Place
-    planned: int  # Rows in the global batch.
+    short: bool  # The global batch has fewer rows than its batch size.
     rows: int  # Real rows on this host.
     bad: list[RecordError]
     size: int  # In bytes.
@@ -38,29 +39,37 @@ def share(placement: Placement, gpus: list[Any], size: int) -> tuple[Indices, li
     return held, lanes if gpus else [Lane(None, held)]
 
 
+class Finishing(NamedTuple):
+    """What is done to the batches of one bucket, once the host work has made their rows."""
+
+    uniformity: Uniformity
+    filling: Filling
+    normalisations: Mapping[str, Normalisation]  # For the fields that the host leaves as uint8.
+
+
 class Delivery:
-    """`gpus` are those that run the transform. `normalisations` has the fields that the host leaves as uint8."""
+    """`gpus` are those that run the transform."""
 
     def __init__(
-        self,
-        work: HostWork,
-        placement: Placement,
-        gpus: list[Any],
-        agreement: Agreement,
-        filling: Filling,
-        normalisations: Mapping[str, Normalisation],
+        self, work: HostWork, placement: Placement, gpus: list[Any], agreement: Agreement, graphs: Graphs
     ) -> None:
         self.work, self._placement, self._gpus, self._meter = work, placement, gpus, work.runtime.meter
-        self._agreement, self._filling, self.uniformity = agreement, filling, Uniformity(work, agreement)
-        self._normalisations = normalisations
+        self._agreement, self._graphs, self._finishings = agreement, graphs, dict[int | None, Finishing]()
         self._lanes = Workers(max(1, len(gpus)), "jax_loader lane")
+
+    def finishing(self, bucket: int | None) -> Finishing:
+        if bucket not in self._finishings:
+            graph, uniformity = for_bucket(self._graphs, bucket), Uniformity(self.work, self._agreement, bucket)
+            filling = Filling(self.work.settings.root, graph.padding if graph else {})
+            self._finishings.setdefault(bucket, Finishing(uniformity, filling, graph.normalisations if graph else {}))
+        return self._finishings[bucket]
 
     def plan(self, place: Place) -> Part:
         """This host's rows of the batch at `place`."""
         with self._meter.timing("plan", self.work.settings.batch_size):
             self._agreement.check_seed(place.seed)
             plan = self.work.plan(place)
-            if plan.size != self.work.settings.batch_size:
+            if plan.size != self.work.batching.size_of(plan.bucket):
                 check_divides(self._placement.shardings, plan.size, "The last batch", LAST_BATCH_FIX)
             held, lanes = share(self._placement, self._gpus, plan.size)
             return self.work.locate(plan, held, lanes[0].gpu)
@@ -68,41 +77,45 @@ class Delivery:
     def make(self, part: Part) -> Delivered:
         """One read serves every GPU. A transform then runs on each."""
         plan, rows = part.plan, len(part.rows)
+        uniformity, filling, normalisations = self.finishing(plan.bucket)
         if not self._gpus or len(lanes := self._placement.share(plan.size)[1]) == 1:
             made = [self.work.make(part)]
         else:
             part = self.work.read(part)
             made = self._lanes.map(self.work.make, [part.share(own, gpu) for gpu, own in lanes])
         with jax_settings(self.work.x64, off_mesh=True):
-            pieces = self.uniformity.checked(part, [piece for own in made for piece in own.pieces])
+            pieces = uniformity.checked(part, [piece for own in made for piece in own.pieces])
             if self.work.runtime.workers.closed:
                 raise CancelledError
             with self._meter.timing("deliver", rows):
-                batch = self._normalised(self._assembled(pieces, plan.size), pieces, plan.size)
+                batch = self._normalised(self._assembled(pieces, plan.size, filling), pieces, plan.size, normalisations)
         bad = made[0].bad
         for own in made[1:]:
             bad += own.bad
             own.bad.clear()
         size = sum(array.nbytes for piece in pieces for array in piece.arrays.values())
-        return Delivered(batch, plan.after, plan.size, rows, bad, size)
+        return Delivered(batch, plan.after, plan.size < self.work.batching.size_of(plan.bucket), rows, bad, size)
 
-    def _assembled(self, pieces: list[Piece], size: int) -> dict[str, Any]:
+    def _assembled(self, pieces: list[Piece], size: int, filling: Filling) -> dict[str, Any]:
         if not self.work.settings.host:
-            return deliver(self._filled(pieces, size), size, self._placement)
+            return deliver(self._filled(pieces, size, filling), size, self._placement)
         split = [(rows, *self.work.settings.split_host(arrays)) for rows, arrays in pieces]
-        batch = deliver(self._filled([Piece(rows, arrays) for rows, arrays, _ in split], size), size, self._placement)
+        moved = self._filled([Piece(rows, arrays) for rows, arrays, _ in split], size, filling)
+        batch = deliver(moved, size, self._placement)
         held, names = self._placement.share(size)[0], dict.fromkeys(name for *_, kept in split for name in kept)
         return batch | {name: on_host(pieces, name, held) for name in names}
 
-    def _normalised(self, batch: dict[str, Any], pieces: list[Piece], size: int) -> dict[str, Any]:
-        if not self._normalisations:
+    def _normalised(
+        self, batch: dict[str, Any], pieces: list[Piece], size: int, normalisations: Mapping[str, Normalisation]
+    ) -> dict[str, Any]:
+        if not normalisations:
             return batch
         rows = np.concatenate([rows for rows, _ in pieces])
         real = rows if len(rows) < len(self._placement.share(size)[0]) else None
-        return batch | {name: normalised(batch[name], how, real) for name, how in self._normalisations.items()}
+        return batch | {name: normalised(batch[name], how, real) for name, how in normalisations.items()}
 
-    def _filled(self, pieces: list[Piece], size: int) -> list[Piece]:
-        return self._filling.filled(pieces, self._placement.share(size)[0]) if self.work.settings.marks_rows else pieces
+    def _filled(self, pieces: list[Piece], size: int, filling: Filling) -> list[Piece]:
+        return filling.filled(pieces, self._placement.share(size)[0]) if self.work.settings.marks_rows else pieces
 
     def close(self, wait: float = 0) -> None:
         self.work.close(wait)

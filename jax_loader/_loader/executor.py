@@ -12,12 +12,12 @@ from jax_loader._base.columns import Columns, Indices, Wanted
 from jax_loader._base.conversion import to_batch, to_host
 from jax_loader._base.errors import FieldError
 from jax_loader._deliver.assembly import Piece
-from jax_loader._loader.settings import ORIGIN_TAKEN, VALID_TAKEN, Settings
+from jax_loader._loader.preparation import Graphs
+from jax_loader._loader.settings import ORIGIN_TAKEN, VALID_TAKEN, Settings, for_bucket
 from jax_loader._plan.batches import BatchPlan
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime
 from jax_loader._transform.compiling import executor_for
-from jax_loader._transform.graph import Graph
 
 
 class Part(NamedTuple):
@@ -52,21 +52,21 @@ class Executor(Protocol):
 class ThreadExecutor:
     """`capacities` has the rows of a batch that each GPU makes, or under `None` the CPU."""
 
-    def __init__(
-        self, settings: Settings, graph: Graph | None, capacities: Mapping[Any, int], runtime: Runtime
-    ) -> None:
+    def __init__(self, settings: Settings, graphs: Graphs, capacities: Mapping[Any, int], runtime: Runtime) -> None:
         self._settings, self.runtime = settings, runtime
         runtime.tried = set() if settings.deterministic else None
-        self._transform = executor_for(graph, capacities, runtime, settings.host_fields) if graph else None
+        host = settings.host_fields
+        self._transforms = {key: executor_for(graph, capacities, runtime, host) for key, graph in graphs.items()}
 
     def wanted(self, source: int) -> Wanted:
-        """The fields that it reads from the root, which is 0, or from a co-source."""
-        return self._transform.wanted(source) if self._transform else None
+        """The fields that it reads from the root, which is 0, or from a co-source, for any bucket."""
+        names = (name for transform in self._transforms.values() for name in transform.wanted(source) or ())
+        return tuple(dict.fromkeys(names)) if self._transforms else None
 
     def pieces(self, part: Part) -> list[Piece]:
         if self.runtime.workers.closed:
             raise CancelledError
-        if self._transform is None:
+        if (transform := for_bucket(self._transforms, part.plan.bucket)) is None:
             found = part.sources[0].read(None)
             host = [name for name in self._settings.host if name in found or name in self._settings.host_fields]
             pieces = [Piece(part.rows, to_batch(found, host))]
@@ -74,7 +74,7 @@ class ThreadExecutor:
             columns = self.inputs(part)
             with self.runtime.meter.timing("transform", len(part.rows)):
                 position = int(part.plan.positions(part.rows[:1])[0])
-                runs = self._transform.run(part.gpu, columns, part.plan.seed, position, len(part.rows))
+                runs = transform.run(part.gpu, columns, part.plan.seed, position, len(part.rows))
             pieces = [Piece(part.rows[rows], arrays) for rows, arrays in runs]
         for rows, arrays in pieces if "origin" in self._settings.host else ():
             if "origin" in arrays:
@@ -87,10 +87,10 @@ class ThreadExecutor:
         return pieces
 
     def inputs(self, part: Part) -> list[Columns]:
-        wanted = map(self.wanted, range(len(part.sources)))
+        wanted = map((for_bucket(self._transforms, part.plan.bucket) or self).wanted, range(len(part.sources)))
         return [rows.read(names) if names else {} for rows, names in zip(part.sources, wanted, strict=True)]
 
     def close(self, wait: float = 0) -> None:
-        if self._transform:
-            self._transform.close()
+        for transform in self._transforms.values():
+            transform.close()
         self.runtime.close(wait)

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Columns, Indices
-from jax_loader._base.errors import BadRecord, RecordError
+from jax_loader._base.errors import BadRecord, FieldError, RecordError
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.reporting import remembering_warnings
 from jax_loader._deliver.assembly import Piece
 from jax_loader._loader.bad_records import Made, alone, tolerating
+from jax_loader._loader.buckets import padded_widths
 from jax_loader._loader.executor import Executor, Part
 from jax_loader._loader.settings import Settings
 from jax_loader._nodes.leaves.leaf import reading_once, used_twice
 from jax_loader._plan.batches import Batching, BatchPlan
+from jax_loader._plan.buckets.node import Examples
 from jax_loader._plan.probe import first_good_row
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime
@@ -39,14 +41,15 @@ class HostWork:
 
     def __init__(self, settings: Settings, x64: bool, batching: Batching, executor: Executor, first_gpu: Any) -> None:
         self.settings, self.x64, self.executor, self.runtime = settings, x64, executor, executor.runtime
-        self._batching, self._first_gpu = batching, first_gpu
+        self.batching, self._first_gpu = batching, first_gpu
         self._shared_readers = used_twice(batching.nodes.values())
-        self._example: Columns | None = None
+        self._examples: dict[int | None, Columns] = {}
+        self._widths = padded_widths(settings.root)
 
     def plan(self, place: Place) -> BatchPlan:
         """The quick, sequential part of a batch, after which the next place is known."""
         with jax_settings(self.x64), remembering_warnings(self.runtime.meter.warned):
-            return self._batching.plan(self.runtime, place)
+            return self.batching.plan(self.runtime, place)
 
     def locate(self, plan: BatchPlan, rows: Indices, gpu: Any = None) -> Part:
         real = plan.spans[0].size
@@ -70,27 +73,35 @@ class HostWork:
             if not (buckets := self.settings.root.buckets):
                 return made
             plan, others = part.plan, np.setdiff1d(np.arange(part.plan.size), part.rows)
-            pieces = made.pieces or [Piece(np.arange(0), self.example(plan.seed))]
+            pieces = made.pieces or [Piece(np.arange(0), self.example(plan.seed, plan.bucket))]
+            if (width := self._widths.get(plan.bucket)) and buckets.width(
+                None, lambda: [it for _, it in pieces]
+            ) > width:
+                raise FieldError(
+                    f"A row of the bucket {width} is longer than that. Bucket by the longest of the fields that you pad"
+                )
             # A substitute has a length of its own, which no index can tell.
-            width = buckets.width(
+            width = width or buckets.width(
                 None if self.settings.on_error == "replace" else plan.spans[0].whole(),
                 lambda: [piece.arrays for piece in pieces + self._tolerating(self.locate(plan, others)).pieces],
             )
             return Made([Piece(rows, buckets.cut(arrays, width)) for rows, arrays in pieces], made.bad)
 
-    def example(self, seed: int = 0) -> Columns:
-        """Each field with no rows: the shapes and dtypes, learnt from the first good row of the stream."""
-        if self._example is None:
+    def example(self, seed: int, bucket: int | None) -> Columns:
+        """Each field with no rows: the shapes and dtypes, learnt from the first good row of the stream or bucket."""
+        if bucket not in self._examples:
             # A runtime of its own, so that no live iterator is disturbed.
             with Runtime(1) as runtime, remembering_warnings(self.runtime.meter.warned):
-                scopes = [self._batching.scope(runtime, seed, name) for name in self._batching.nodes]
-                plan = BatchPlan(seed, 1, (), ((0, 0),), Place(0, ()))
-                nodes = dict(zip(scopes, self._batching.nodes.values(), strict=True))
+                scopes = [self.batching.scope(runtime, seed, name) for name in self.batching.nodes]
+                plan = BatchPlan(seed, 1, (), ((0, 0),), Place(0, ()), bucket)
+                nodes = dict(zip(scopes, self.batching.nodes.values(), strict=True))
+                if bucket is not None:
+                    nodes[scopes[0]] = Examples(self.batching.root, bucket)
                 _, arrays = first_good_row(
                     nodes, lambda own: alone(self.executor, Part(plan, np.arange(1), own, self._first_gpu))
                 )
-            self._example = {name: np.zeros((0, *array.shape[1:]), array.dtype) for name, array in arrays.items()}
-        return self._example
+            self._examples[bucket] = {name: np.zeros((0, *it.shape[1:]), it.dtype) for name, it in arrays.items()}
+        return self._examples[bucket]
 
     def _tolerating(self, part: Part) -> Made:
         with reading_once(self._shared_readers) if self._shared_readers else contextlib.nullcontext():

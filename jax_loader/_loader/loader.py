@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -15,19 +16,18 @@ from jax_loader._base.jax_settings import may_transfer
 from jax_loader._base.nesting import flatten, under_any
 from jax_loader._loader import pickling
 from jax_loader._loader.compiled import Compiled
+from jax_loader._loader.consistency.hosts import check_hosts
 from jax_loader._loader.history.progress import Progress, progress_of
 from jax_loader._loader.history.search import steps_holding
-from jax_loader._loader.hosts import check_hosts
 from jax_loader._loader.iteration import ScanFn, Steps, scan_batches, scan_nothing
 from jax_loader._loader.jax_transform import Batch
-from jax_loader._loader.settings import LAST_BATCH_FIX, Settings
+from jax_loader._loader.settings import LAST_BATCH_FIX, Settings, for_bucket
 from jax_loader._loader.stateful import EpochIterator, LoaderIterator
 from jax_loader._loader.stats import Stats
 from jax_loader._loader.traced import refuse_untraceable, traced_step
 from jax_loader._plan import graph as drawing
 from jax_loader._plan.batches import Batching
 from jax_loader._plan.layout import check_divides
-from jax_loader._plan.probe import length_of
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.sources import Placed
 from jax_loader._state.cursor import Cursor, Pace
@@ -92,7 +92,7 @@ class Loader:
         for name in compiled.placement.by_field:
             if name not in batch and not under_any([*batch, *made.batch], [name]):
                 raise ValueError(f"sharding names the field {name!r}, but a batch has {list(batch)}")
-        if made.planned < settings.batch_size and until:
+        if made.short and until:
             pace = pace._replace(since=step + 1)
         return settings.shaped(batch), compiled.state(made.after, step + 1, pace)
 
@@ -110,7 +110,7 @@ class Loader:
         cursor, batching = self._compiled.place_of(state)[0].cursors[0], self._compiled.batching
         self._refuse_endless()
         self._check_last_batch(cursor, cursor.epoch + 1)
-        steps = None if batching.length is None else batching.steps_in(batching.length - cursor.offset)
+        steps = None if batching.length is None else batching.steps_to_epoch(cursor, cursor.epoch + 1)
         return Steps(functools.partial(self._step_until, cursor.epoch + 1), state, steps, progress, epoch=cursor.epoch)
 
     def iterate(
@@ -138,9 +138,9 @@ class Loader:
 
     def _check_last_batch(self, cursor: Cursor, until: int) -> None:
         """Refuses at once a loop whose short last batch the sharding cannot take."""
-        compiled, length = self._compiled, self._compiled.batching.length
-        if compiled.settings.ends_epochs and length and until > cursor.epoch:
-            rows = ((until - cursor.epoch) * length - cursor.offset) % self.batch_size
+        compiled = self._compiled
+        ends = compiled.settings.ends_epochs and until > cursor.epoch
+        for rows in compiled.batching.last_sizes(cursor, until) if ends else ():
             check_divides(compiled.placement.shardings, rows, "The last batch", LAST_BATCH_FIX)
 
     def _refuse_endless(self) -> None:
@@ -191,11 +191,13 @@ class Loader:
             if step < pace.since:
                 fix = "Seek from an earlier checkpoint or from loader.init(seed), with the loader of that time"
                 batching = self._earlier_batching(place.cursors[0], now, pace, fix)
-            return self._compiled.state(
-                batching.move(self._compiled.runtime, place, step - now),
-                step,
-                pace if step >= pace.since else Pace(),
-            )
+            place = batching.move(self._compiled.runtime, place, step - now)
+            if now > step >= pace.since and not batching.can_retrace(place.cursors[0], step - pace.since):
+                raise ValueError(
+                    f"This state cannot seek back to step {step:,}: the buckets had other batch sizes before step "
+                    f"{pace.since:,}, and the state does not keep those. Seek from a checkpoint before step {step:,}"
+                )
+            return self._compiled.state(place, step, pace if step >= pace.since else Pace())
         epoch = whole_number("epoch", epoch)
         step = max(0, now + batching.steps_to_epoch(place.cursors[0], epoch))
         return self._compiled.state(
@@ -208,7 +210,7 @@ class Loader:
         """The way back through steps that were not whole batches: only a run of `epoch` loops can be retraced."""
         batching = self._compiled.batching
         if self._compiled.settings.ends_epochs and batching.length and not pace.changed:
-            by_epoch = Batching(batching.root, list(batching.nodes.values())[1:], batching.size, "partial")
+            by_epoch = batching.remade(list(batching.nodes.values()), "partial")
             if by_epoch.explains(cursor, step):
                 return by_epoch
         raise ValueError(
@@ -221,9 +223,9 @@ class Loader:
         """The start of the next epoch. Unchanged if no whole batch of this one has been taken, as after `epoch()`."""
         place, step = self._compiled.place_of(state := self._compiled.checked(state))
         pace = pace_of(state)
-        if (cursor := place.cursors[0]).offset >= self.batch_size:
-            place = self._compiled.batching.to_epoch(self._compiled.runtime, place, cursor.epoch + 1)
-            pace = pace._replace(batch_size=self.batch_size, since=step)
+        if (batching := self._compiled.batching).has_begun(cursor := place.cursors[0]):
+            place = batching.to_epoch(self._compiled.runtime, place, cursor.epoch + 1)
+            pace = pace._replace(batch_size=batching.pace, since=step)
         return self._compiled.state(place, step, pace)
 
     @may_transfer
@@ -295,16 +297,15 @@ class Loader:
         check_hosts(self._compiled, from_tree(state))
 
     @property
-    def batch_size(self) -> int:
-        """Rows in a global batch."""
-        return self._compiled.settings.batch_size
+    def batch_size(self) -> Any:
+        """Rows in a global batch, as given to `compiled`: a number, or a dict of them by bucket."""
+        return copy.copy(self._compiled.settings.sizes)
 
     @property
     def steps_per_epoch(self) -> int | None:
         """The batches that `epoch` gives from an epoch's start, or `None` where the length is unknown."""
         settings = self._compiled.settings
-        length, size = length_of(settings.root), settings.batch_size
-        return length and (length // size if settings.last_batch == "drop" else -(-length // size))
+        return settings.batching([settings.root]).steps_per_epoch()
 
     @property
     def spec(self) -> Batch:
@@ -314,7 +315,7 @@ class Loader:
     @property
     @may_transfer
     def specs(self) -> list[Batch]:
-        """One `spec` for each length bucket of `pad(buckets=...)`, shortest first. Without buckets, just one."""
+        """One `spec` for each bucket that holds records, or each of `pad(buckets=...)`, least first. Or just one."""
         return list(map(self._compiled.settings.shaped, self._compiled.specs()))
 
     def stats(self) -> Stats:
@@ -337,7 +338,10 @@ class Loader:
         settings = self._compiled.settings
         batch, origins = flatten(self.step(state)[0]), self.origins(state)
         held = self._compiled.placement.share(len(origins))[0]
-        return draw_batch(state, batch, held, origins, rows, settings.root, settings.transform)
+        plan = self._compiled.batching.plan(self._compiled.runtime, self._compiled.place_of(state)[0])
+        return draw_batch(
+            state, batch, held, origins, rows, settings.root, for_bucket(settings.transforms, plan.bucket)
+        )
 
     def close(self) -> None:
         """Frees threads, pipelines and prefetched batches, as dropping the loader does. Later use reopens it."""
@@ -354,15 +358,15 @@ class Loader:
 
     def _repr_html_(self) -> str:
         settings = self._compiled.settings
-        names = ("batch_size", "last_batch", "on_error", "transform", "jax_transform", "sharding")
-        given = {name: getattr(settings, name) for name in names}
+        names = ("last_batch", "on_error", "transform", "jax_transform", "sharding")
+        given = {"batch_size": settings.sizes} | {name: getattr(settings, name) for name in names}
         given["steps_per_epoch"] = settings.root.length() and self.steps_per_epoch
         return loader_html(settings.root, given, lambda: flatten(self.spec))
 
     def __repr__(self) -> str:
         settings = self._compiled.settings
         graph = drawing.draw(settings.root).replace("\n", "\n  ")
-        return f"Loader(batch_size={settings.batch_size}, last_batch={settings.last_batch!r}) of\n  {graph}"
+        return f"Loader(batch_size={settings.sizes}, last_batch={settings.last_batch!r}) of\n  {graph}"
 
 
 def _is_traced(state: Any) -> bool:

@@ -1,6 +1,7 @@
 """From a loader's settings to its traced transform and its batching."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 
@@ -11,20 +12,29 @@ from jax_loader._loader.settings import VALID_TAKEN, Settings
 from jax_loader._nodes.leaves.leaf import with_readers
 from jax_loader._nodes.rounding import RoundFloats
 from jax_loader._plan.batches import Batching
-from jax_loader._plan.graph import walk
+from jax_loader._plan.buckets.node import Bucketing
+from jax_loader._plan.graph import outline, walk
 from jax_loader._plan.node import Node
 from jax_loader._plan.probe import fields_of
 from jax_loader._transform.compiling import compile_transform
 from jax_loader._transform.graph import Graph
 
+Graphs = Mapping[Any, Graph]  # With the keys of `Settings.transforms`.
 
-def traced_transform(settings: Settings, *, on_gpu: bool, fields: Mapping[str, Kind] | None = None) -> Graph | None:
+
+def traced_transforms(settings: Settings, *, on_gpu: bool, fields: Mapping[str, Kind] | None = None) -> Graphs:
     """A worker gives the root's `fields`. The training process has already tried the transform."""
     if settings.transform is None:
-        return None
+        return {}
     try_it, fields = settings.deterministic and fields is None, fields or fields_of(settings.root)
+    return {key: _traced(settings, it, fields, on_gpu, try_it) for key, it in settings.transforms.items()}
+
+
+def _traced(
+    settings: Settings, transform: Callable[..., Any], fields: Mapping[str, Kind], on_gpu: bool, try_it: bool
+) -> Graph:
     graph = compile_transform(
-        settings.transform,
+        transform,
         fields,
         settings.root,
         on_gpu=on_gpu,
@@ -41,13 +51,24 @@ def traced_transform(settings: Settings, *, on_gpu: bool, fields: Mapping[str, K
     return graph.keeping(settings.host_fields, given)
 
 
-def batching_of(settings: Settings, graph: Graph | None) -> Batching:
-    if settings.marks_rows and "valid" in (graph.names if graph else settings.root.fields() or ()):
+def batching_of(settings: Settings, graphs: Graphs) -> Batching:
+    names = [name for graph in graphs.values() for name in graph.names] if graphs else settings.root.fields() or ()
+    if settings.marks_rows and "valid" in names:
         raise FieldError(VALID_TAKEN)
-    roots = list(map(_with_views, (settings.root, *graph.co_sources))) if graph else [settings.root]
-    if settings.round_floats and (graph or not jax.enable_x64.value):
+    roots = list(map(_with_views, (settings.root, *_co_sources(graphs)))) if graphs else [settings.root]
+    if settings.round_floats and (graphs or not jax.enable_x64.value):
         roots = [RoundFloats(root, settings.host) for root in roots]
-    return Batching(roots[0], roots[1:], settings.batch_size, settings.last_batch)
+    return settings.batching(roots)
+
+
+def _co_sources(graphs: Graphs) -> tuple[Node, ...]:
+    """All buckets share them, so each moves on with every batch."""
+    first, *others = sorted((graph.co_sources for graph in graphs.values()), key=len, reverse=True)
+    if any(outline(a, "") != outline(b, "") for own in others for a, b in zip(first, own, strict=False)):
+        raise ValueError("The buckets' transforms call different sources. Call the same ones, in the same order")
+    if any(isinstance(step, Bucketing) for node in first for step in walk(node)):
+        raise ValueError("A source that the transform calls gives a row for each row, so it cannot have buckets")
+    return first
 
 
 def _with_views(node: Node) -> Node:

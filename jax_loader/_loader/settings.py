@@ -1,20 +1,25 @@
 """The arguments of `Source.compiled`, checked."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from jax_loader._base.checks import function, one_of, whole_number
 from jax_loader._base.columns import Columns
 from jax_loader._base.errors import FieldError
 from jax_loader._base.nesting import under_any, unflatten
 from jax_loader._base.pool.backend import Backend
+from jax_loader._loader.buckets import by_key, check_buckets_come_last
 from jax_loader._nodes.select import check_fields
 from jax_loader._plan.batches import POLICIES, Batching
+from jax_loader._plan.buckets.batches import BucketBatching
+from jax_loader._plan.buckets.node import bucketing_of
 from jax_loader._plan.graph import has_substitutes, walk
 from jax_loader._plan.layout import check_divides
 from jax_loader._plan.node import Node
 
+T = TypeVar("T")
 ORIGIN_TAKEN = "host='origin' asks for each row's Origin, but the records have a field of that name. Rename theirs"
 LAST_BATCH_FIX = 'Pass last_batch="pad" to get each record once, marked by `valid`, or "fill" or "drop" for training'
 VALID_TAKEN = "The loader marks real rows in the field 'valid', which the records already have. Rename theirs"
@@ -23,8 +28,8 @@ VALID_TAKEN = "The loader marks real rows in the field 'valid', which the record
 @dataclass(frozen=True)
 class Settings:
     root: Node
-    batch_size: int
-    transform: Callable[..., Any] | None
+    sizes: int | Mapping[Any, int]  # The argument `batch_size`. It and `transform` may have an entry for each bucket.
+    transform: Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None
     jax_transform: Callable[..., Any] | None
     sharding: Any
     last_batch: str
@@ -43,7 +48,7 @@ class Settings:
     normalises_on_device: bool = False  # The loader sets it for its host work, once it knows its devices.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1, 2**30))
+        object.__setattr__(self, "sizes", _checked_sizes(self.sizes))
         one_of("last_batch", self.last_batch, POLICIES)
         one_of("on_error", self.on_error, ("raise", "mask", "replace"))
         one_of("transform_on", self.transform_on, ("device", "host"))
@@ -54,9 +59,11 @@ class Settings:
             whole_number("threads", self.threads, 1, 4096)
         if not isinstance(self.workers, Backend):
             object.__setattr__(self, "workers", whole_number("workers", self.workers, 0, 1024))
-        for name in ("transform", "jax_transform"):
-            if getattr(self, name) is not None:
-                function(name, getattr(self, name))
+        check_buckets_come_last(self.root)
+        for transform in self.transforms.values():
+            function("transform", transform)
+        if self.jax_transform is not None:
+            function("jax_transform", self.jax_transform)
         if not 0 <= self.max_bad_share <= 1:
             raise ValueError(f"max_bad_share must be between 0 and 1, not {self.max_bad_share!r}")
         if self.on_error == "replace" and not has_substitutes(self.root):
@@ -69,9 +76,33 @@ class Settings:
             raise ValueError(
                 "pad(buckets=...) chooses a shape for the whole batch, so it must come last, with no transform"
             )
-        Batching(self.root, (), self.batch_size, self.last_batch)
+        self.batching([self.root])
         if self.sharding is not None:
             self.check_sharding(self.sharding)
+
+    @functools.cached_property
+    def batch_size(self) -> int:
+        """The largest."""
+        return self.sizes if isinstance(self.sizes, int) else max(self._bucket_sizes.values())
+
+    @functools.cached_property
+    def _bucket_sizes(self) -> dict[int, int]:
+        if not isinstance(self.sizes, int):
+            return by_key("batch_size", self.sizes, self.root)
+        return dict.fromkeys(buckets.keys, self.sizes) if (buckets := bucketing_of(self.root)) else {}
+
+    @functools.cached_property
+    def transforms(self) -> Mapping[Any, Callable[..., Any]]:
+        """By the key of each bucket, or one for all batches under `None`."""
+        if isinstance(self.transform, Mapping):
+            return by_key("transform", self.transform, self.root)
+        return {} if self.transform is None else {None: self.transform}
+
+    def batching(self, nodes: Sequence[Node]) -> Batching:
+        """Of the root, as the loader runs it, and of the co-sources."""
+        if self._bucket_sizes:
+            return BucketBatching(nodes[0], nodes[1:], self._bucket_sizes, self.last_batch)
+        return Batching(nodes[0], nodes[1:], self.batch_size, self.last_batch)
 
     def _check_host(self) -> None:
         if not self.transform:
@@ -94,10 +125,22 @@ class Settings:
         return unflatten(fields) if self.nested else fields
 
     def check_sharding(self, sharding: Any) -> None:
-        check_divides(sharding, self.batch_size, "A batch")
-        if self.last_batch == "partial" and (length := self.root.length()):
-            check_divides(sharding, length % self.batch_size, "The last batch", LAST_BATCH_FIX)
+        for size in self._bucket_sizes.values() or [self.batch_size]:
+            check_divides(sharding, size, "A batch")
+        for rows in self.batching([self.root]).last_sizes(None, 1) if self.last_batch == "partial" else ():
+            check_divides(sharding, rows, "The last batch", LAST_BATCH_FIX)
 
     @property
     def marks_rows(self) -> bool:
         return self.last_batch == "pad" or self.on_error == "mask"
+
+
+def for_bucket(entries: Mapping[Any, T], bucket: int | None) -> T | None:
+    """From a dict with the keys of `Settings.transforms`."""
+    return entries.get(bucket, entries.get(None))
+
+
+def _checked_sizes(given: Any) -> int | dict[Any, int]:
+    if isinstance(given, Mapping):
+        return {value: whole_number(f"batch_size[{value!r}]", size, 1, 2**30) for value, size in given.items()}
+    return whole_number("batch_size", given, 1, 2**30)

@@ -182,7 +182,7 @@ class Totals:
                 for _, node_id, node in own
                 if isinstance(node, Indexed) and node.left_out()
             }
-        counts[DROPPED + "last_batch"] = (batching.length or 0) % batching.size * (batching.policy == "drop")
+        counts[DROPPED + "last_batch"] = sum(batching.last_sizes(None, 1)) * (batching.policy == "drop")
         totals = {node_id: totals[node_id] for node_id in ("plan", *order, "transform", "deliver") if node_id in totals}
         busy = sum(seconds for _, seconds in totals.values()) or 1
         nodes = {node_id: NodeStats(*total, waiting * total[1] / busy) for node_id, total in totals.items()}

@@ -30,18 +30,18 @@ def _field_keys(field: str, scope: Scope, rows: Rows) -> NDArray[np.uint64]:
         return column.reshape(-1).astype(np.uint64)
     keys = np.empty(len(rows), np.uint64)
     for row, value in enumerate(column):
-        if not is_present(value) or (plain := _plain(value)) != plain:
+        if not is_present(value) or (plain := plain_value(value)) != plain:
             found = "is missing" if value is MISSING else "is null" if value is None else "is NaN"
             raise record_error(origin_of(rows, row), f"the field {field!r} {found}. Fill it in, or .filter it out")
         keys[row] = key_of(plain)
     return keys
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """Formats differ in how they hold one value: as 3, 3.0 or [3], and as text or bytes."""
     value = value.tolist() if hasattr(value, "dtype") else value
     if isinstance(value, list | tuple):
-        return _plain(value[0]) if len(value) == 1 else [_plain(item) for item in value]
+        return plain_value(value[0]) if len(value) == 1 else [plain_value(item) for item in value]
     if isinstance(value, bytes | memoryview):
         return str(value, "utf-8", "surrogateescape")
     return int(value) if isinstance(value, float) and value.is_integer() else value

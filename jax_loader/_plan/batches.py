@@ -1,5 +1,7 @@
 """Cuts the stream into batches under a `last_batch` policy, and moves a place by batches and epochs."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from jax_loader._base.columns import Indices
 from jax_loader._base.reporting import progress_bar
 from jax_loader._plan.node import BeforeTheStart, Node, epoch_length
+from jax_loader._plan.probe import length_of
 from jax_loader._plan.rows import RowRange, Rows, chain
 from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._state.cursor import Cursor, Place
@@ -20,9 +23,9 @@ EPOCH_STRIDE = 0x9E3779B97F4A7C15
 
 class NothingLeft(ValueError):
     def __str__(self) -> str:
-        rows, size = self.args
+        rows, size, whole = self.args
         fix = 'Use a smaller batch, "pad" or "fill"'
-        return f'last_batch="drop" leaves no batch of {size} from an epoch of {rows}. {fix}'
+        return f'last_batch="drop" leaves no batch of {size} from {whole} of {rows}. {fix}'
 
 
 def co_source_name(ordinal: int) -> str:
@@ -35,6 +38,7 @@ class BatchPlan(NamedTuple):
     spans: tuple[RowRange, ...]  # The root's real rows, then each co-source's.
     marks: tuple[tuple[int, int], ...]  # (row, its position) at the start of each run of consecutive positions.
     after: Place
+    bucket: int | None = None  # Its key.
 
     def positions(self, rows: Indices) -> NDArray[np.uint64]:
         """One number for each row's (epoch, offset), which keys its augmentation."""
@@ -51,6 +55,7 @@ class Batching:
     def __init__(self, root: Node, co_sources: Sequence[Node], size: int, policy: str) -> None:
         self.root, self.size, self.policy, self.length = root, size, policy, root.length()
         self.nodes = {"": root, **{co_source_name(at): node for at, node in enumerate(co_sources)}}
+        self.pace = size  # What a state remembers of the batch size.
         self._co_sources = list(self.nodes.items())[1:]
         if any(node.length() == 0 for node in co_sources):
             raise ValueError("A source that the transform calls is empty")
@@ -60,8 +65,35 @@ class Batching:
             raise ValueError(
                 f'An endless source has no last batch to {policy!r}. Use "fill", or give it epochs with .take(n)'
             )
-        if policy == "drop" and self.length is not None and self.length < size:
-            raise NothingLeft(self.length, size)
+        if policy == "drop":
+            self._check_drop()
+
+    def _check_drop(self) -> None:
+        if self.length is not None and self.length < self.size:
+            raise NothingLeft(self.length, self.size, "an epoch")
+
+    def remade(self, nodes: Sequence[Node], policy: str) -> Batching:
+        """With another root and co-sources, or another policy."""
+        return Batching(nodes[0], nodes[1:], self.size, policy)
+
+    def size_of(self, bucket: int | None) -> int:
+        return self.size
+
+    def steps_per_epoch(self) -> int | None:
+        return (length := length_of(self.root)) and self.steps_in(length)
+
+    def last_sizes(self, cursor: Cursor | None, until: int) -> list[int]:
+        """The rows that fill no whole batch before epoch `until`, from `cursor` or from the start."""
+        epoch, offset = cursor[:2] if cursor else (0, 0)
+        return [((until - epoch) * self.length - offset) % self.size] if self.length else []
+
+    def has_begun(self, cursor: Cursor) -> bool:
+        """Whether a whole batch of its epoch has been taken."""
+        return cursor.offset >= self.size
+
+    def can_retrace(self, landing: Cursor, steps: int) -> bool:
+        """Whether `move` finds the way back to `landing`, where only `steps` batches before it had this size."""
+        return True
 
     def steps_in(self, rows: int) -> int:
         return rows // self.size if self.policy == "drop" else -(-rows // self.size)
@@ -92,14 +124,27 @@ class Batching:
                 spans.append(span)
                 rows += span.size
             span = chain(spans)
+        return self._planned(scope, place, until, span, cursor, marks)
+
+    def _planned(
+        self,
+        scope: Scope,
+        place: Place,
+        until: int,
+        span: RowRange,
+        cursor: Cursor,
+        marks: list[tuple[int, int]],
+        bucket: int | None = None,
+    ) -> BatchPlan:
+        """The batch at `place`, whose root gives `span` and moves on to `cursor`."""
         spans, cursors = [span], [cursor]
         for (name, node), own in zip(self._co_sources, place.cursors[1:], strict=True):
             extra, own = node.cycle(scope.child(name), own, span.size)
             spans.append(extra)
             cursors.append(own)
-        after = self.settled(runtime, Place(place.seed, tuple(cursors), b"", until and max(until, cursor.epoch + 1)))
-        size = span.size if until or self.policy == "partial" else self.size
-        return BatchPlan(place.seed, size, tuple(spans), tuple(marks), after)
+        after = Place(place.seed, tuple(cursors), b"", until and max(until, cursor.epoch + 1))
+        size = span.size if until or self.policy == "partial" else self.size_of(bucket)
+        return BatchPlan(place.seed, size, tuple(spans), tuple(marks), self.settled(scope.runtime, after), bucket)
 
     def _chosen(self, scope: Scope, cursor: Cursor, records: Indices) -> tuple[RowRange, Cursor]:
         """The records take the next places of the stream, through an epoch's end if need be."""
@@ -138,7 +183,7 @@ class Batching:
             if left >= self.size:
                 return place
             if not cursor.offset:
-                raise NothingLeft(left, self.size)
+                raise NothingLeft(left, self.size, "an epoch")
             place = self._follow(scope, place, self.root.to_epoch(scope, cursor, cursor.epoch + 1), left)
 
     def _follow(self, scope: Scope, place: Place, cursor: Cursor, rows: int | None = None) -> Place:

@@ -14,6 +14,7 @@ import numpy as np
 from jax_loader._base.errors import FieldError, RecordError, StateMismatchError
 from jax_loader._loader.loader import Loader
 from jax_loader._plan.batches import POLICIES, NothingLeft
+from jax_loader._plan.buckets.node import bucketing_of
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
 from jax_loader.testing._comparison import Batch, copied, digests, joined, require, require_equal, without_buckets
@@ -61,8 +62,12 @@ def _check(source: Source, transform: Any, size: int, steps: int, seed: int) -> 
     stored = _through_orbax({policy: run.states for policy, run in runs.items()})
     for policy, run in runs.items():
         run.check_resuming(stored[policy])
-    elastic = without_buckets(source)
-    (runs["fill"] if elastic is source else _Run(elastic, transform, size, "fill", steps, seed)).check_elastic()
+    if bucketing_of(node):
+        runs["fill"].check_elastic_buckets()
+    else:
+        elastic = without_buckets(source)
+        (runs["fill"] if elastic is source else _Run(elastic, transform, size, "fill", steps, seed)).check_elastic()
+    runs["fill"].check_other_graph()
     if "pad" in runs:
         runs["pad"].check_complete()
     plain = source if transform is None else source.map(digests)
@@ -117,19 +122,37 @@ class _Run:
     def check_elastic(self) -> None:
         expected = joined(self.batches)
         rows = self.size * len(self.batches)
-        devices = jax.local_devices()[:2] if jax.process_count() == 1 else jax.local_devices()[:1]
-        mesh = jax.sharding.Mesh(np.array(devices), ("data",))
-        spread = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
         for size, options in (
             (1, {"threads": 1, "prefetch": 0}),
-            (2 * self.size + 2, {"threads": 3, "prefetch": 3, "sharding": spread}),
+            (2 * self.size + 2, {"threads": 3, "prefetch": 3, "sharding": _spread(2)}),
         ):
             with self.compiled(size, **options) as loader:
                 batches = loader.iterate(loader.restore(self.states[0]), -(-rows // size))
                 found = joined([copied(batch) for batch, _ in batches])
             found = {name: column[:rows] for name, column in found.items()}
             require_equal(found, expected, f"G2 elastic: batch size {size}")
-        with self.source.map(dict).compiled(self.size, transform=self.transform) as other:
+
+    def check_elastic_buckets(self) -> None:
+        """Batch sizes decide the order of the buckets, so only the rows of one bucket compare across sizes."""
+        with self.compiled(threads=3, prefetch=3, sharding=_spread(2 - self.size % 2)) as loader:
+            for at, (batch, state) in enumerate(loader.iterate(self.states[0], len(self.batches))):
+                self.expect("G2 elastic: other threads and devices", at, copied(batch), state)
+            bucket = self._bucket(loader, self.states[0])
+        with self.compiled(1, threads=1, prefetch=0) as loader:
+            state, found = loader.restore(self.states[0]), list[Batch]()
+            while len(found) < self.size:
+                if self._bucket(loader, state) == bucket:
+                    found.append(copied(loader.step(state)[0]))
+                state = loader.seek(state, step=state.step + 1)
+        if not self.source._node.buckets:  # Padding may follow a batch's longest row.
+            require_equal(joined(found), self.batches[0], "G2 elastic: batch size 1")
+
+    def _bucket(self, loader: Loader, state: LoaderState) -> int | None:
+        compiled = loader._compiled
+        return compiled.batching.plan(compiled.runtime, compiled.place_of(state)[0]).bucket
+
+    def check_other_graph(self) -> None:
+        with without_buckets(self.source).map(dict).compiled(self.size, transform=self.transform) as other:
             try:
                 other.step(self.states[0])
             except StateMismatchError:
@@ -138,13 +161,20 @@ class _Run:
 
     def check_complete(self) -> None:
         node = self.source._node
-        if not node.indexed or (length := len(self.source)) > _LONGEST_EPOCH_LISTED:
+        if not (node.indexed or bucketing_of(node)) or (length := len(self.source)) > _LONGEST_EPOCH_LISTED:
             return
         with self.source.compiled(length + 1, last_batch="pad") as loader:
-            *origins, padding = loader.origins(loader.init(self.states[0].seed))
-        require(padding is None and None not in origins, f"G5 complete: an epoch does not have {length} rows")
+            first = loader.init(self.states[0].seed)
+            states = (loader.seek(first, step=step) for step in range(loader.steps_per_epoch or 0))
+            origins = [origin for state in states for origin in loader.origins(state) if origin is not None]
+        require(len(origins) == length, f"G5 complete: an epoch does not have {length} rows")
         repeats = node.facts().repeats
         require(repeats or len(set(map(repr, origins))) == length, "G5 complete: an epoch repeats a record")
+
+
+def _spread(most: int) -> jax.sharding.NamedSharding:
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[: most if jax.process_count() == 1 else 1]), ("data",))
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
 
 
 def _through_orbax(states: dict[str, list[LoaderState]]) -> dict[str, list[Any]]:

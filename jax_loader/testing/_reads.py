@@ -20,6 +20,7 @@ from jax_loader._nodes.sample import Sample
 from jax_loader._nodes.shuffle import Shuffle
 from jax_loader._nodes.subset import Subset
 from jax_loader._nodes.window import Window
+from jax_loader._plan.buckets.node import bucketing_of
 from jax_loader._plan.graph import has_substitutes, inputs, walk
 from jax_loader._plan.node import Node
 from jax_loader._plan.probe import fields_of
@@ -125,6 +126,8 @@ def check_bad_records(source: Source, size: int, steps: int, seed: int) -> None:
         require(masked == failures, f"G1 pure: a bad record is in the steps {masked}, and fails the steps {failures}")
         for policy in ("mask", "replace") if all(leaf.length() > 1 for leaf in _leaves(source._node)) else ("mask",):
             _tolerating(source, bad, policy, size, states[0], steps)
+            if bucketing_of(source._node):  # The order of buckets follows the batch size.
+                continue
             found, expected = (
                 joined(_tolerating(without_buckets(source), bad, policy, rows, states[0], size * steps // rows))
                 for rows in (size * steps, size)

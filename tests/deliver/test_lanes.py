@@ -107,7 +107,7 @@ def test_a_gpus_pipeline_has_its_own_rows_and_bounded_threads(threads, each, mon
     sharding = jax.NamedSharding(jax.sharding.Mesh(cpus(), "data"), jax.P("data"))
     loader = numbers(64).compiled(24, transform=lambda s: {"x": s["x"] + 1}, sharding=sharding, threads=threads)
     assert loader.step(loader.init())[0]["x"].tolist() == list(range(1, 25))
-    runners = loader._compiled.opened().delivery.work.executor._transform._pipelines._runners.values()
+    runners = loader._compiled.opened().delivery.work.executor._transforms[None]._pipelines._runners.values()
     assert [(runner._capacity, runner._threads) for runner in runners] == [(3, each)] * 8
 
 

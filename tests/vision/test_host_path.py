@@ -174,7 +174,7 @@ def test_resize_is_dalis_three_operators_only_faster(small, monkeypatch):
     for resize, on_host in (fast, True), (lambda *both: fast(*both) * 1.0, False):
         loader = small.compiled(len(small), transform=own_graph(resize))
         found, _ = run(loader, loader.init(), 1)
-        assert ("image" in loader._compiled._graph.on_host) == on_host
+        assert ("image" in loader._compiled._graphs[None].on_host) == on_host
         assert errors(found["image"], expected["image"]).max() < 1 / 255
         np.testing.assert_array_equal(found["after"], expected["after"])
 
@@ -216,7 +216,7 @@ def test_every_fast_path_conforms(small, large, transform):
 def test_no_preset_needs_dalis_if_on_a_cpu(small):
     loader = small.select("image").compiled(4, transform=jl.vision.train(16, augment=list(NAMED)))
     loader.init()
-    assert not loader._compiled._graph.pipeline._conditionals_enabled
+    assert not loader._compiled._graphs[None].pipeline._conditionals_enabled
 
 
 def test_without_opencv_dali_augments_and_says_so(small, monkeypatch):

@@ -40,8 +40,7 @@ class _Remote(Stage):
 
 def divided(batching: Batching, *, on_gpu: bool) -> Batching:
     """The same batches. For a transform `on_gpu`, workers only read."""
-    root, *co_sources = map(_read_here if on_gpu else _sent, batching.nodes.values())
-    return Batching(root, co_sources, batching.size, batching.policy)
+    return batching.remade(list(map(_read_here if on_gpu else _sent, batching.nodes.values())), batching.policy)
 
 
 def stays(node: Node) -> bool:

@@ -23,6 +23,7 @@ from jax_loader._base.pool.roster import Task
 from jax_loader._base.processes import usable_cores
 from jax_loader._deliver.assembly import Piece
 from jax_loader._loader.executor import Part, ThreadExecutor
+from jax_loader._loader.preparation import Graphs
 from jax_loader._loader.settings import Settings
 from jax_loader._loader.workers import replica
 from jax_loader._loader.workers.division import Local
@@ -34,19 +35,18 @@ from jax_loader._plan.scope import Runtime
 from jax_loader._plan.stage import Staged
 from jax_loader._plan.user_code import origin_of, record_error
 from jax_loader._state.cursor import Place
-from jax_loader._transform.graph import Graph
 
 T = TypeVar("T")
 _FAN_OUT = 16  # The rows of a lost worker are tried again in this many tasks, to find a row that is to blame.
 
 
 class WorkerExecutor:
-    """`batching` is from `divided`. `graph` and `capacities` are as for `ThreadExecutor`."""
+    """`batching` is from `divided`. `graphs` and `capacities` are as for `ThreadExecutor`."""
 
     def __init__(
         self,
         settings: Settings,
-        graph: Graph | None,
+        graphs: Graphs,
         capacities: Mapping[Any, int],
         meter: Meter,
         batching: Batching,
@@ -54,9 +54,9 @@ class WorkerExecutor:
     ) -> None:
         backend = settings.workers if isinstance(settings.workers, Backend) else Processes(settings.workers)
         self.runtime = Runtime(settings.threads or usable_cores(), meter, self._read)
-        self._here = ThreadExecutor(settings, graph, capacities, self.runtime)
+        self._here = ThreadExecutor(settings, graphs, capacities, self.runtime)
         # A GPU's pipeline stays with its device, and rows that are here already have nothing to gain.
-        self._finishes_here = None not in capacities if graph else isinstance(batching.root, Local)
+        self._finishes_here = None not in capacities if graphs else isinstance(batching.root, Local)
         # More tasks are in flight than there are workers, so that none idles while a batch waits for its slowest.
         self._tasks_a_batch = min(backend.count, math.ceil(1.5 * backend.count / (settings.prefetch + 1)))
         self._tickets = itertools.count()
@@ -65,7 +65,7 @@ class WorkerExecutor:
         self._wanted = {id(root): self._here.wanted(at) for at, root in enumerate(roots)}
         threads = settings.threads or backend.threads()
         theirs = dataclasses.replace(settings, threads=threads, workers=0, sharding=None, jax_transform=None)
-        fields = fields_of(settings.root) if graph else {}
+        fields = fields_of(settings.root) if graphs else {}
         setup = replica.Setup(
             roots, x64, threads, None if self._finishes_here else theirs, settings.deterministic, fields
         )

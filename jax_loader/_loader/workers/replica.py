@@ -9,7 +9,7 @@ from jax_loader._base.columns import Kind
 from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.meter import Meter
 from jax_loader._loader.executor import ThreadExecutor
-from jax_loader._loader.preparation import traced_transform
+from jax_loader._loader.preparation import traced_transforms
 from jax_loader._loader.settings import Settings
 from jax_loader._nodes.leaves.leaf import reading_once, used_twice
 from jax_loader._plan.graph import walk
@@ -40,8 +40,8 @@ class Replica:
         self.runtime.tried = set() if setup.deterministic else None
         if settings := setup.settings:
             with jax_settings(setup.x64):
-                graph = traced_transform(settings, on_gpu=False, fields=setup.fields)
-                self.executor = ThreadExecutor(settings, graph, {None: settings.batch_size}, self.runtime)
+                graphs = traced_transforms(settings, on_gpu=False, fields=setup.fields)
+                self.executor = ThreadExecutor(settings, graphs, {None: settings.batch_size}, self.runtime)
         _current = self
 
     def __call__(self, job: Callable[[Replica], Any]) -> Any:

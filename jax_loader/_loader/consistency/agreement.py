@@ -23,7 +23,7 @@ class Agreement:
         self._neighbours = sorted({hosts[at - 1], hosts[(at + 1) % len(hosts)]} - {me})
         self._client: Any = _store() if self._neighbours else None
         steps = [step for node in batching.nodes.values() for step in walk(node)] if self._client else []
-        self._topic = digest(batching.size, *(step.kind for step in steps))
+        self._topic = digest(batching.pace, *(step.kind for step in steps))
         self._stream = self._client and digest(repr(outlines), repr([step.tunables for step in steps]))
         self._seeds: set[int] = set()
 

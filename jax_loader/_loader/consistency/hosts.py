@@ -31,7 +31,7 @@ def check_hosts(compiled: Compiled, state: LoaderState) -> None:
         "content, classes or tokenizer": digest(repr([outline.marks for outline in outlines])),
         "graph": digest(*(text for outline in outlines for text in (outline.name, *outline.steps))),
         "mixing weights": digest(repr(tunables)),
-        "batch_size, last_batch or on_error": digest(settings.batch_size, settings.last_batch, settings.on_error),
+        "batch_size, last_batch or on_error": digest(compiled.batching.pace, settings.last_batch, settings.on_error),
         "seed": digest(state.seed),
         "step": digest(state.step),
         "place in the stream": digest(nodes[:, table.EPOCH :], np.asarray(state._leaves.payload)),

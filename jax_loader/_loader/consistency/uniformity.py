@@ -8,7 +8,7 @@ import numpy as np
 from jax_loader._base.columns import Columns
 from jax_loader._base.errors import FieldError
 from jax_loader._deliver.assembly import Piece
-from jax_loader._loader.agreement import Agreement
+from jax_loader._loader.consistency.agreement import Agreement
 from jax_loader._loader.executor import Part
 from jax_loader._loader.host_work import HostWork
 
@@ -16,23 +16,23 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Uniformity:
-    """The first batch, or else `spec`, sets the dtypes."""
+    """For one bucket's batches. The first of them, or else `spec`, sets the dtypes."""
 
-    def __init__(self, work: HostWork, agreement: Agreement) -> None:
-        self._work, self._agreement = work, agreement
+    def __init__(self, work: HostWork, agreement: Agreement, bucket: int | None) -> None:
+        self._work, self._agreement, self._bucket = work, agreement, bucket
         self._dtypes: dict[str, Any] = {}
         self._agreed: Shapes | None = None
         self._compares_shapes = agreement.spans_hosts and not work.settings.root.buckets
 
     def example(self) -> Columns:
-        return self._with_one_dtype([Piece(np.arange(0), self._work.example())])[0].arrays
+        return self._with_one_dtype([Piece(np.arange(0), self._work.example(0, self._bucket))])[0].arrays
 
     def checked(self, part: Part, pieces: list[Piece]) -> list[Piece]:
         """At least one piece, even where this host holds only padding."""
         if not pieces:
             found = self._first_good(part, range(part.plan.spans[0].size)) if self._compares_shapes else None
             arrays = {name: np.zeros((0, *it.shape[1:]), it.dtype) for name, it in found.items()} if found else None
-            pieces = [Piece(np.arange(0), arrays or self._work.example(part.plan.seed))]
+            pieces = [Piece(np.arange(0), arrays or self._work.example(part.plan.seed, self._bucket))]
         if self._compares_shapes:
             self._check_shapes(part, self._shapes(pieces[0].arrays))
         return self._with_one_dtype(pieces)
@@ -75,9 +75,7 @@ class Uniformity:
 
 
 def _uneven(found: str) -> FieldError:
-    return FieldError(
-        f"{found}. Give all rows one shape with .pad(length) or a resize, or make the size in .group the batch size"
-    )
+    return FieldError(f"{found}. Give all rows one shape with .pad(length) or a resize, or .bucket them by their shape")
 
 
 def _cast(name: str, array: Any, dtype: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Checks that hosts agree with each other, and batches with each other."""

@@ -1,0 +1,1 @@
+"""`bucket`: every batch comes from records that have about the same length, duration or shape."""

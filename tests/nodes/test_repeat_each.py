@@ -80,6 +80,8 @@ def test_new_weights_cannot_come_into_force_inside_a_run():
 @pytest.mark.parametrize(
     "chain",
     [
+        lambda source: source.repeat_each(3),
+        lambda source: source.repeat_each(3).take(24),
         lambda source: jl.mix({"a": source}).repeat_each(3),
     ],
 )

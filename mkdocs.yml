@@ -14,6 +14,7 @@ nav:
   - Guides:
       - sources.md
       - records.md
+      - buckets.md
       - loaders.md
       - state.md
       - vision.md

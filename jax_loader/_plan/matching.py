@@ -144,7 +144,9 @@ class _Matcher:
             )
         stream = owner if isinstance(owner := cursor_owner(node), Stream) and not node.indexed else None
         found = difference(own, row) if stream else _tree_difference(scope, own, row)
-        if found and not (allowed and not has_other_order(own, row)):
+        # Format 1 does not say what kind of step a row was, so one that adapts must tell by the cursor.
+        may_adapt = row.version == 1 and owner.traits.adapts and bool(row.cursor.extra) and len(row.children) == 1
+        if found and not (allowed and (may_adapt or not has_other_order(own, row))):
             if allowed and not stream and (grown := _grown(node, own.name, row, held)):
                 return grown
             inner, cause = found if isinstance(found, tuple) else (scope, found)

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jax_loader as jl
+from tests.frozen.release_1 import in_format_1
 from tests.support import numbers, run
 
 
@@ -190,3 +191,32 @@ def test_a_changed_state_goes_through_orbax_with_the_usual_target(tmp_path):
         assert checkpointer.restore(tmp_path / "state", new.init()) == state
     ocp.v1.save_checkpointables(tmp_path / "v1", {"data": state})
     assert ocp.v1.load_checkpointables(tmp_path / "v1", {"data": new.init()})["data"] == state
+
+
+@pytest.mark.parametrize("strategy", ["concat", "best_fit"])
+def test_a_packed_state_of_format_1_takes_a_new_source_at_once_and_a_new_length_in_two_steps(strategy):
+    def loader_of(length, **more):
+        return jl.mix({"a": documents().shuffle(), **more}).pack(length, strategy=strategy).compiled(4)
+
+    seen, state = given(old := loader_of(64), old.init(), 9)
+    tree = dict(zip(("header", "nodes", "payload"), in_format_1(state), strict=True))
+    joined, longer = loader_of(64, b=documents(5000)), loader_of(128)
+    with pytest.raises(jl.StateMismatchError, match=r"new.restore\(old.restore\(state\)"):
+        longer.restore(tree, allow_changed=True)
+    for loader, start in (joined, tree), (longer, old.restore(tree)):
+        later, state = given(loader, loader.restore(start, allow_changed=True), 30)
+        assert not set(seen) & set(later)
+        assert later == given(loader, loader.restore(run(old, old.init(), 9)[1], allow_changed=True), 30)[0]
+        assert loader.progress(state)["a"].tokens is None
+
+
+def test_behind_a_filter_a_lost_source_repeats_only_part_of_a_window():
+    def loader_of(*names):
+        sources = {name: documents(5000 * ord(name)).shuffle() for name in names}
+        return jl.mix(sources).filter(lambda row: len(row["tokens"]) > 9).pack(64, window=50).compiled(4)
+
+    seen, state = given(loader := loader_of("a", "b"), loader.init(), 20)
+    with pytest.raises(jl.StateMismatchError, match=r"repeat the \d\d? rows"):
+        loader_of("a").restore(state)
+    later = given(loader := loader_of("a"), loader.restore(state, allow_changed=True), 20)[0]
+    assert len({token // 100 for token in set(seen) & set(later)}) < 50

@@ -21,6 +21,7 @@ from jax_loader._plan.rows import BufferedRows, Interleaved, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.stage import Stage
 from jax_loader._plan.user_code import NDIM, as_arrays, is_sequence, origin_of
+from jax_loader._state.cursor import Cursor
 
 _WORTH_A_PASS = 4 << 30  # Bytes of files. Beyond that, the user must ask for the wait with `version`.
 
@@ -34,6 +35,17 @@ def indexed_lengths(packing: Packing, node: Node, documents: Rows) -> Indices | 
             return None
         columns.append(lengths)
     return np.stack(columns, 1)
+
+
+def indexed_tokens(packing: Packing, node: Node, scope: Scope, cursor: Cursor) -> int | None:
+    """The sum of those, from a cursor to the end of its epoch."""
+    tokens, epoch = 0, cursor.epoch
+    while cursor.epoch == epoch and node.length():
+        documents, cursor = node.take(scope, cursor, 2**20)
+        if (lengths := indexed_lengths(packing, node, documents.whole())) is None:
+            return None
+        tokens += int(lengths.sum())
+    return tokens
 
 
 def read_lengths(packing: Packing, documents: Rows) -> tuple[Rows, Indices]:

@@ -30,7 +30,7 @@ from jax_loader._plan.batches import Batching
 from jax_loader._plan.layout import check_divides
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.sources import Placed
-from jax_loader._state.cursor import Cursor, Pace
+from jax_loader._state.cursor import Cursor, Pace, Place
 from jax_loader._state.keys import seed_number
 from jax_loader._state.state import LoaderState, from_tree, is_concrete, pace_of, register_with_flax
 from jax_loader._views.picture import Picture
@@ -191,12 +191,7 @@ class Loader:
             if step < pace.since:
                 fix = "Seek from an earlier checkpoint or from loader.init(seed), with the loader of that time"
                 batching = self._earlier_batching(place.cursors[0], now, pace, fix)
-            place = batching.move(self._compiled.runtime, place, step - now)
-            if now > step >= pace.since and not batching.can_retrace(place.cursors[0], step - pace.since):
-                raise ValueError(
-                    f"This state cannot seek back to step {step:,}: the buckets had other batch sizes before step "
-                    f"{pace.since:,}, and the state does not keep those. Seek from a checkpoint before step {step:,}"
-                )
+            place = self._moved(batching, place, now, step, pace)
             return self._compiled.state(place, step, pace if step >= pace.since else Pace())
         epoch = whole_number("epoch", epoch)
         step = max(0, now + batching.steps_to_epoch(place.cursors[0], epoch))
@@ -205,6 +200,15 @@ class Loader:
             step,
             pace._replace(since=min(pace.since, step)),
         )
+
+    def _moved(self, batching: Batching, place: Place, now: int, step: int, pace: Pace) -> Place:
+        place = batching.move(self._compiled.runtime, place, step - now)
+        if now > step >= pace.since and not batching.can_retrace(place.cursors[0], step - pace.since):
+            raise ValueError(
+                f"This state cannot go back to step {step:,}: in that epoch, the buckets had other batch sizes or "
+                f"records before step {pace.since:,}. Seek forward from a checkpoint, or go back to a later epoch"
+            )
+        return place
 
     def _earlier_batching(self, cursor: Cursor, step: int, pace: Pace, fix: str) -> Batching:
         """The way back through steps that were not whole batches: only a run of `epoch` loops can be retraced."""
@@ -273,6 +277,7 @@ class Loader:
         if since < pace.since:
             fix = f"To search only the later steps, pass since={pace.since}"
             batching = self._earlier_batching(place.cursors[0], step, pace, fix)
+        self._moved(batching, place, step, min(since, step), pace)
         return steps_holding(batching, compiled.runtime, place, range(min(since, step), step), origin)
 
     @may_transfer

@@ -128,7 +128,7 @@ def test_other_batch_sizes_keep_the_place_and_each_row_its_randomness(source):
         for edge in EDGES[:3]:
             assert found[edge] == expected[edge][: len(found[edge])]
         assert len({x for batch in whole for x in real(batch)}) == sum(len(batch["x"]) for batch in whole)
-        with pytest.raises(ValueError, match="other batch sizes before step 11"):
+        with pytest.raises(ValueError, match="other batch sizes or records before step 11"):
             second.seek(later[3], step=12)
 
 
@@ -159,6 +159,43 @@ def test_new_weights_and_sources_keep_every_other_place():
     for edge in EDGES[:3]:
         own = [x for x in by_bucket(before + after)[edge] if x < 1000]
         assert own == expected[edge][: len(own)]
+
+
+@pytest.mark.parametrize(("block", "copies"), [(None, 1), (8, 1), (None, 3)])
+def test_other_excluded_records_keep_the_place(block, copies):
+    def loader(excluded):
+        source = clips().shuffle(block=block)
+        source = source if excluded is None else source.exclude(excluded)
+        return source.repeat_each(copies).bucket("seconds", EDGES).compiled(6, last_batch="pad")
+
+    def rest(loader, state):
+        return by_bucket(batch for batch, _ in loader.epoch(loader.restore(state)))
+
+    with loader(None) as whole, loader([7, *range(20, 50)]) as first, loader(range(40, 90)) as second:
+        order = rest(whole, whole.init())
+        assert rest(first, whole.init()) == {
+            edge: [x for x in own if not 20 <= x < 50] for edge, own in order.items() if edge != 20
+        }
+        before, states = steps(first, first.init(), 5)
+        assert first.seek(states[0], step=5) == states[-1]
+        before, after = by_bucket(before), rest(second, states[-1])
+        for edge, own in order.items():
+            passed = own.index(before[edge][-1]) + copies if before[edge] else 0
+            assert after[edge] == [x for x in own[passed:] if not 40 <= x < 90]
+
+
+def test_progress_and_find():
+    with mixture().compiled(SIZES) as loader:
+        batches, states = steps(loader, loader.init(), 100)
+        given = [x for batch in batches for x in real(batch)]
+        progress = loader.progress(states[-1])
+        assert progress["a"].records == (count := sum(x < 1000 for x in given))
+        assert progress["b"].epochs == (len(given) - count) / 40
+        assert loader.find(states[-1], jl.Origin("b", 3)) == [at for at, it in enumerate(batches) if 1003 in real(it)]
+    with clips().shuffle().bucket("seconds", EDGES).compiled(SIZES) as loader:
+        batches, states = steps(loader, loader.init(), 60)
+        assert loader.progress(states[-1])["from_arrays"].records == sum(len(batch["x"]) for batch in batches)
+        assert loader.find(states[-1], 3) == [at for at, batch in enumerate(batches) if 3 in real(batch)]
 
 
 def test_steps_after_a_mixture_and_nested_mixtures_decide_the_buckets():
@@ -308,6 +345,7 @@ def test_iterating_gives_each_record_once():
         (lambda: clips().compiled(SIZES), TypeError, "has no buckets"),
         (lambda: jl.mix({"a": clips().bucket("x")}).compiled(4), ValueError, "Put mix"),
         (lambda: clips().random_map(lambda it, rng: it).bucket("x"), ValueError, "Bucket first"),
+        (lambda: jl.mix({"a": clips()}).take(9).bucket("x"), TypeError, "has no epochs"),
         (lambda: jl.from_iterable(lambda seed: [1]).bucket("value"), TypeError, r"\.cache"),
     ],
 )

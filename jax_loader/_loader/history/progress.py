@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jax_loader._plan.buckets.node import Bucketing
 from jax_loader._plan.graph import inputs, walk
 from jax_loader._plan.growth import epoch_rows, rows_given
 from jax_loader._plan.node import Stream
@@ -38,6 +39,8 @@ class Progress(Mapping[str, Any]):
 def progress_of(at: Placed, waiting: Mapping[str, int] = {}, tokens: Mapping[str, int] = {}) -> dict[str, Progress]:
     """By each source's name. `waiting` and `tokens` are those of a later step's `Buffered`."""
     owner = split_stages(at.node)[1]
+    if isinstance(owner, Bucketing) and (length := owner.length()):  # Each bucket is in an epoch of its own.
+        return {_name(at): Progress((rows := int(owner.given(at.cursor).sum())) / length, rows)}
     if isinstance(owner, Stream) and not owner.indexed:
         if buffered := owner.buffered(at.scope, at.cursor):
             at = at._replace(cursor=at.cursor._replace(children=(buffered.inner,)))

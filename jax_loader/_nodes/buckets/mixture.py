@@ -83,11 +83,11 @@ class MixedBuckets(Bucketing):
     def _quotas(self, cursor: Cursor, bucket: int) -> QuotaTree | RunQuotas:
         return quotas(tuple((self._shares[:, bucket] * self._weights_at(cursor.offset)).tolist()), self._run)
 
-    def _begun(self, cursor: Cursor) -> Cursor:
+    def _begun(self, scope: Scope, cursor: Cursor) -> Cursor:
         """With a new schedule from here on. A run that a batch has cut ends there."""
         children = tuple(
-            source.moved(own, (given := source.given(own)) + -given % source.facts().run)
-            for source, own in zip(self._sources, cursor.children, strict=True)
+            source.moved(scope.child(name), own, (given := source.given(own)) + -given % source.facts().run)
+            for name, source, own in zip(self.children, self._sources, cursor.children, strict=True)
         )
         words = [cursor.offset, self._digest(cursor.offset), *[0] * len(self.keys)]
         return Cursor(0, cursor.offset, np.array(words, "<i8").tobytes(), children)
@@ -96,7 +96,7 @@ class MixedBuckets(Bucketing):
         return digest(np.array(self._weights_at(row), "<f8").tobytes(), *self.children, *self.keys)
 
     def start(self, scope: Scope) -> Cursor:
-        return self._begun(super().start(scope))
+        return self._begun(scope, super().start(scope))
 
     def is_valid(self, cursor: Cursor) -> bool:
         fits = not cursor.epoch and len(cursor.extra) == 16 + 8 * len(self.keys)
@@ -106,10 +106,10 @@ class MixedBuckets(Bucketing):
         inputs, saved = resuming.inputs([0] * len(self.children)), resuming.saved
         change = Change(len(saved.children) != len(inputs))
         resumed = combined(saved.cursor, list(self.children), inputs, change)
-        return resumed._replace(cursor=self._begun(resumed.cursor)) if resumed.change else resumed
+        return resumed._replace(cursor=self._begun(scope, resumed.cursor)) if resumed.change else resumed
 
     def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
-        return cursor if _words(cursor)[1] == self._digest(cursor.offset) else self._begun(cursor)
+        return cursor if _words(cursor)[1] == self._digest(cursor.offset) else self._begun(scope, cursor)
 
     def to_epoch(self, scope: Scope, cursor: Cursor, epoch: int) -> Cursor:
         if epoch:
@@ -129,16 +129,16 @@ class MixedBuckets(Bucketing):
         turn = bisect.bisect_right(self._turns, cursor.offset)
         return self._turns[turn] - cursor.offset if turn < len(self._turns) else math.inf
 
-    def moved(self, cursor: Cursor, given: Indices) -> Cursor:
+    def moved(self, scope: Scope, cursor: Cursor, given: Indices) -> Cursor:
         before, moves = self.given(cursor), np.zeros(self._shares.shape, np.int64)
         for bucket in np.flatnonzero(given != before).tolist():
             moves[:, bucket] = self._quotas(cursor, bucket).shares(int(before[bucket]), int(given[bucket]))
-        children, rows = list(cursor.children), int(moves.sum())
+        names, children, rows = list(self.children), list(cursor.children), int(moves.sum())
         for at in np.flatnonzero(moves.any(1)).tolist():
-            source = self._sources[at]
-            children[at] = source.moved(children[at], source.given(children[at]) + moves[at, self._columns[at]])
+            source, own = self._sources[at], moves[at, self._columns[at]]
+            children[at] = source.moved(scope.child(names[at]), children[at], source.given(children[at]) + own)
         after = Cursor(0, cursor.offset + rows, cursor.extra[:16] + given.astype("<i8").tobytes(), tuple(children))
-        return self._begun(after) if rows >= self.steady_rows(cursor) else after
+        return self._begun(scope, after) if rows >= self.steady_rows(cursor) else after
 
     def draw(self, scope: Scope, cursor: Cursor, key: int, count: int) -> Drawn:
         bucket, inputs = self.keys.index(key), scoped_inputs(self, scope)
@@ -156,7 +156,7 @@ class MixedBuckets(Bucketing):
         return Drawn(RowRange(count, at), np.full(count, bucket), np.arange(count) + _words(cursor)[0] + first)
 
     def examples(self, scope: Scope, key: int, numbers: Indices) -> Rows:
-        child, inner = scoped_inputs(self, scope)[self._shares[:, self.keys.index(key)].argmax()]
+        child, inner = scoped_inputs(self, scope)[[key in source.keys for source in self._sources].index(True)]
         return Examples(child, key).locate(inner, 0 * numbers, numbers)
 
 

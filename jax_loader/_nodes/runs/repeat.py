@@ -136,5 +136,8 @@ class _Copies(Rows):
     def origins(self) -> list[Origins]:
         return list(map(self.originals.origins().__getitem__, self.which.tolist()))
 
+    def by_path(self) -> list[tuple[str, Indices]]:
+        return [(path, np.flatnonzero(np.isin(self.which, own))) for path, own in self.originals.by_path()]
+
     def lengths(self, field: str) -> Indices | None:
         return None if (found := self.originals.lengths(field)) is None else found[self.which]

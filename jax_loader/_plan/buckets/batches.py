@@ -49,12 +49,13 @@ class BucketBatching(Batching):
         span, epochs, offsets = drawn(self.root, scope, cursor, key, count)
         firsts = [0, *(np.flatnonzero(np.diff(epochs)) + 1).tolist()]
         marks = [(row, self._position(Cursor(int(epochs[row]), int(offsets[row])))) for row in firsts]
-        return self._planned(scope, place, until, span, self._buckets.moved(cursor, after.given), marks, key)
+        return self._planned(scope, place, until, span, self._buckets.moved(scope, cursor, after.given), marks, key)
 
     def settled(self, runtime: Runtime, place: Place) -> Place:
         if self.policy != "drop" or (settled := (now := self._counts(place.cursors[0])).settled()) is now:
             return place
-        return self._follow(Scope(runtime, place.seed), place, self._buckets.moved(place.cursors[0], settled.given))
+        scope = Scope(runtime, place.seed)
+        return self._follow(scope, place, self._buckets.moved(scope, place.cursors[0], settled.given))
 
     def _distance(self, scope: Scope, start: Cursor, stop: Cursor) -> int:
         if self._lengths is None:
@@ -86,7 +87,7 @@ class BucketBatching(Batching):
             whole = self._lengths is not None or given.sum() == cursor.offset
             return whole and not (given % self._sizes).any() and int((given // self._sizes).sum()) == steps
         now = self._counts(cursor)
-        return not (given % self._lengths % self._sizes).any() and now.rewound()[1] == steps
+        return not (given % self._lengths.clip(1) % self._sizes).any() and now.rewound()[1] == steps
 
     def can_retrace(self, landing: Cursor, steps: int) -> bool:
         """The order within an epoch rests on all its batches, so those must have had these sizes."""
@@ -100,8 +101,10 @@ class BucketBatching(Batching):
             start, behind = self._schedule(scope, cursor).rewound()
             if behind + steps < 0:
                 raise BeforeTheStart
-            return self._follow(scope, place, self._buckets.moved(cursor, start.forward(behind + steps)[0].given))
+            return self._follow(
+                scope, place, self._buckets.moved(scope, cursor, start.forward(behind + steps)[0].given)
+            )
         while steps:
             after, steps = self._schedule(scope, cursor).forward(steps, self._buckets.steady_rows(cursor))
-            cursor = self._buckets.moved(cursor, after.given)
+            cursor = self._buckets.moved(scope, cursor, after.given)
         return self._follow(scope, place, cursor)

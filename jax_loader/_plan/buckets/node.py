@@ -55,7 +55,7 @@ class Bucketing(Stream):
         return math.inf
 
     @abc.abstractmethod
-    def moved(self, cursor: Cursor, given: Indices) -> Cursor:
+    def moved(self, scope: Scope, cursor: Cursor, given: Indices) -> Cursor:
         """The cursor once its schedule has come to `given`, which may be earlier."""
 
     @abc.abstractmethod
@@ -72,7 +72,7 @@ class Bucketing(Stream):
         while count and cursor.epoch == epoch:
             bucket, rows, after = self.schedule(scope, cursor, np.full(len(self.keys), count), "partial").next_batch()
             spans.append(self.draw(scope, cursor, self.keys[bucket], rows).span)
-            cursor, count = self.moved(cursor, after.given), count - rows
+            cursor, count = self.moved(scope, cursor, after.given), count - rows
         return chain(spans), cursor
 
 

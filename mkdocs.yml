@@ -17,6 +17,7 @@ nav:
       - buckets.md
       - loaders.md
       - state.md
+      - changes.md
       - vision.md
       - audio-and-video.md
       - transforms.md

@@ -146,7 +146,7 @@ def test_a_value_that_would_never_be_given_is_refused():
     assert first_batch(source.group("k", 2, remainder="repeat"))["k"].tolist() == [0, 0, 1, 1]
     loader = source.group("k", 2, remainder="drop").compiled(2, prefetch=0)
     assert loader.step(loader.init())[0]["k"].tolist() == [0, 0]
-    assert loader.stats().dropped == {"group": 1}
+    assert loader.stats().dropped == {"group_by": 1}
 
 
 @pytest.mark.parametrize(

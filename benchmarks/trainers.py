@@ -27,6 +27,7 @@ class Case(NamedTuple):
 
 TUNIX = (
     Case("`PeftTrainer`, packed, two devices, two batches an update", "sft", 17, 2, devices=2),
+    Case("The same, resumed on two processes", "sft", 17, 2, devices=2, resumed_on=2),
     Case("`DPOTrainer`", "dpo", 9),
     Case("`GRPOLearner`", "grpo", 9),
     Case("`GRPOLearner`, micro-batches, resumed within a batch", "grpo_mini_batches", 3, 1 / 2),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_loader._loader.jax_transform import Batch
+from jax_loader._nodes.pack.targets import IGNORED_LABEL
 
 
 class TokenRows(NamedTuple):
@@ -34,6 +35,8 @@ def token_rows(batch: Batch) -> TokenRows:
         targets, scored = _next(tokens), _next(segment_ids) == segment_ids
         if "loss_mask" in batch:
             scored &= _next(batch["loss_mask"] != 0)
+        elif "labels" in batch and batch["labels"].shape == tokens.shape:
+            scored &= _next(batch["labels"] != IGNORED_LABEL)
     return TokenRows(tokens, segment_ids, batch.get("positions", columns), targets, scored & (segment_ids > 0))
 
 

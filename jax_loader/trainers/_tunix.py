@@ -65,7 +65,7 @@ def train_tunix(
     if is_learner:
         prompts = PromptFeed(trainer, batches, loader.batch_size, saved.rows if saved else 0)
         StateSaver.install(updater, prompts.position)
-        held_out = evaluation and _Epoch(evaluation, lambda batch: prompt_rows(trainer, batch))
+        held_out = _Epoch(evaluation, lambda batch: prompt_rows(trainer, batch)) if evaluation else None
         if (train_ds := prompts.dataset()) is None:
             trainer.rl_engine.close()
         else:
@@ -76,7 +76,7 @@ def train_tunix(
     if trainer.data_hooks is None:
         trainer.with_gen_model_input_fn(_with_loss_inputs(trainer, trainer.gen_model_input_fn))
     StateSaver.install(trainer, lambda _: Position(batches.state_dict()))
-    held_out = evaluation and _Epoch(evaluation, _converter(trainer))
+    held_out = _Epoch(evaluation, _converter(trainer)) if evaluation else None
     trainer.with_data_hooks(_DataHooks(filter(None, map(_converter(trainer), batches)), held_out))
     trainer.train((), held_out, **options)
 

@@ -58,6 +58,12 @@ def test_the_six_fields_score_only_marked_tokens_within_each_document():
     assert not np.asarray(batch["targets_segmentation"])[1:].any()
 
 
+def test_rows_with_targets_score_the_token_that_the_next_row_starts_with():
+    batch = next(iterators(jl.from_sequence([{"tokens": list(range(1, 10))}]).pack(6, targets=True))[0])
+    assert batch["targets"][0].tolist() == [2, 3, 4, 5, 6, 7]
+    assert np.count_nonzero(batch["targets_segmentation"]) == 8
+
+
 def test_training_takes_every_record_once_an_epoch_and_an_endless_mixture_goes_on():
     assert sorted(scored(rest(iterators(ROWS, num_epoch=2)[0]))) == sorted([*range(1, 11)] * 2)
     endless = iterators(jl.mix({"a": ROWS, "b": ROWS}))[0]

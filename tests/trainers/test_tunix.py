@@ -79,8 +79,12 @@ def inputs_of(source, folder, trainer=None, size=1, **options):
     return {name: np.asarray(field).astype(int).tolist() for name, field in trainer.seen[0].items()}
 
 
-def test_packed_documents_neither_see_nor_predict_each_other(tmp_path):
-    found = inputs_of(DOCUMENTS.pack(6, strategy="best_fit"), tmp_path)
+LABELLED = jl.from_sequence([{"tokens": [1, 2, 3], "labels": [-100, -100, 3]}, {"tokens": [4, 5], "labels": [4, 5]}])
+
+
+@pytest.mark.parametrize(("documents", "targets"), [(DOCUMENTS, False), (DOCUMENTS, True), (LABELLED, False)])
+def test_packed_documents_neither_see_nor_predict_each_other(tmp_path, documents, targets):
+    found = inputs_of(documents.pack(6, strategy="best_fit", targets=targets), tmp_path)
     attention = np.zeros((6, 6), int)
     attention[:3, :3], attention[3:5, 3:5] = np.tri(3), np.tri(2)
     assert found == {

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jax_loader as jl
 from benchmarks.media_datasets import SAMPLED_FRAMES, noise_and_chirps
+from jax_loader._transform.tracing import trace
 from tests.sounds import compressed
 from tests.support import first_batch, run
 
@@ -278,3 +279,9 @@ def test_augmentations_conform():
     jl.testing.check_source(sounds, transform=jl.audio.log_mel(9, mels=8, train=True, augment=augment), steps=2)
     with pytest.raises(TypeError, match="augment takes"):
         jl.audio.log_mel(9, augment=["noise"])
+
+
+def test_augmented_features_can_be_traced_for_a_gpu():
+    augment = [jl.audio.Noise(jl.from_arrays({"audio": np.ones((1, 9))})), jl.audio.SpecAugment()]
+    graph = trace(jl.audio.log_mel(9, augment=augment), {"audio": "bytes"}, on_gpu=True)
+    assert graph.computed["audio"].device == "gpu"

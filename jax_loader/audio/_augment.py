@@ -40,20 +40,25 @@ class Noise:
         number_in("The highest snr", self.snr[1], number_in("The lowest snr", self.snr[0], -100, 100), 100)
         number_in("probability", self.probability, 0, 1)
 
-    @unconverted
     def added_to(self, wave: Any, samples: Any, rate: int) -> Any:
         noise = waveform(self.source(), self.field, rate)
         place, level, chance = (fn.random.uniform(range=(0.0, 1.0)) for _ in range(3))
-        own = noise.shape(dtype=dali.types.INT32)[0]
-        used = dali.math.max(dali.math.min(own, samples), 1)
-        noise = fn.slice(noise, start=_below(place, own - used + 1), shape=used, axes=0, out_of_bounds_policy="pad")
         snr = self.snr[0] + level * (self.snr[1] - self.snr[0])
-        ratio = fn.reductions.mean_square(wave) / dali.math.max(fn.reductions.mean_square(noise), _SILENCE)
-        gain = dali.math.sqrt(ratio) * dali.math.pow(10.0, snr / -20) * (chance < float(self.probability))
-        # DALI cannot tile, but it broadcasts: a column of gains times the noise gives its repeats, one in each row.
-        gains = gain + fn.zeros(shape=fn.stack((samples + used - 1) // used), dtype=dali.types.FLOAT)
-        repeated = fn.reshape(fn.expand_dims(gains, axes=1) * noise, shape=[-1])
-        return wave + fn.slice(repeated, start=0, shape=samples, axes=0)
+        if chance < float(self.probability):
+            wave = wave + _fitted(noise, place, snr, wave, samples)
+        return wave
+
+
+def _fitted(noise: Any, place: Any, snr: Any, wave: Any, samples: Any) -> Any:
+    """The noise at the length of `wave`, and `snr` decibels below it."""
+    own = noise.shape(dtype=dali.types.INT32)[0]
+    used = dali.math.max(dali.math.min(own, samples), 1)
+    noise = fn.slice(noise, start=_below(place, own - used + 1), shape=used, axes=0, out_of_bounds_policy="pad")
+    ratio = fn.reductions.mean_square(wave) / dali.math.max(fn.reductions.mean_square(noise), _SILENCE)
+    gain = dali.math.sqrt(ratio) * dali.math.pow(10.0, snr / -20)
+    # DALI cannot tile, but it broadcasts: a column of gains times the noise gives its repeats, one in each row.
+    gains = gain + fn.zeros(shape=fn.stack((samples + used - 1) // used), dtype=dali.types.FLOAT)
+    return fn.slice(fn.reshape(fn.expand_dims(gains, axes=1) * noise, shape=[-1]), start=0, shape=samples, axes=0)
 
 
 @dataclass(frozen=True, kw_only=True)

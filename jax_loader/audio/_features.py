@@ -111,12 +111,15 @@ class _LogMel(Preset):
             start = fn.cast(fn.random.uniform(range=(0.0, 1.0)) * spare, dtype=dali.types.INT32)
         for noise in self.noises:
             wave = noise.added_to(wave, samples, self.rate)
-        needed = (self.frames - 1) * self.hop + self.window
+        # Silence has no power, so only the frames that the clip reaches go through the Fourier transform.
+        reached = dali.math.min((samples - start + self.window // 2) // self.hop + 1, self.frames)
+        needed = (reached - 1) * self.hop + self.window
         wave = fn.slice(wave, start=start - self.window // 2, shape=needed, axes=0, out_of_bounds_policy="pad")
         real = dali.math.min(samples // self.hop + 1, self.frames)
         mel = _mel_power(
             on_device(wave), self.rate, self.window, self.hop, self.mels, self.band, nfft=self.fft, center_windows=False
         )
+        mel = fn.slice(mel, start=0, shape=self.frames, axes=0, out_of_bounds_policy="pad")
         features = dali.math.log(dali.math.max(mel, self.floor))
         for mask in self.masks:
             features = mask.applied_to(features, real, self.mels)

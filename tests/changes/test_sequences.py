@@ -4,6 +4,7 @@ A token is `(source * 1000 + document) * 100 + position`, so each one is unlike 
 """
 
 import collections
+import copy
 import dataclasses
 import random
 
@@ -104,6 +105,16 @@ def stored(state):
     return jax.tree.map(np.array, state)
 
 
+def assert_hosts_make_the_same_batch(loader, state, hosts):
+    """Each plans for itself and reads only its own rows, as in a job of that size."""
+    shares = []
+    for rows in np.array_split(np.arange(loader.batch_size), hosts):
+        with copy.copy(loader) as own:
+            plan = own._compiled.opened().delivery.work.plan(own._compiled.place_of(stored(state))[0])
+            shares.append(plan.spans[0].at(rows, 0).read(None)["tokens"])
+    np.testing.assert_array_equal(np.concatenate(shares), loader.step(state)[0]["tokens"])
+
+
 def follow(case):
     """Returns the size of the largest state."""
     rng, numbers = random.Random(case), iter(range(2, 99))
@@ -118,6 +129,7 @@ def follow(case):
         assert loader.restore(stored(state)) == state
         barred = {(it.number, at) for it in run.corpora.values() for at in it.excluded or ()}
         allowed = {it.number for it in run.corpora.values()}
+        assert_hosts_make_the_same_batch(loader, state, rng.randint(1, loader.batch_size))
         start, steps = state, rng.choice([0, 1, 1, 2, 4])
         for batch, state in loader.iterate(start, steps):
             seen.update(tokens := tokens_of(batch))

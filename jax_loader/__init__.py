@@ -35,6 +35,7 @@ from jax_loader._formats.webdataset.reader import read_webdataset
 from jax_loader._loader.history.progress import Progress
 from jax_loader._loader.loader import Loader
 from jax_loader._nodes.leaves.reader import Reader
+from jax_loader._nodes.window.goals import future
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
 from jax_loader._transform.dynamic import dynamic
@@ -60,6 +61,7 @@ __all__ = [
     "from_sequence",
     "from_step",
     "from_xarray",
+    "future",
     "limits",
     "mix",
     "ray_workers",

@@ -1,10 +1,11 @@
 """Sources from Python values, from a cache, and from other sources."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
+from jax_loader._base.checks import one_of
 from jax_loader._cache.reader import Cached, CacheReader
 from jax_loader._nodes.concat import concatenated
 from jax_loader._nodes.leaves.arrays import ArrayLeaf, ArrayReader
@@ -12,8 +13,10 @@ from jax_loader._nodes.leaves.iterable import IterableSource
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.leaves.sequence import SequenceLeaf, UserLeaf
 from jax_loader._nodes.leaves.stepping import StepSource
+from jax_loader._nodes.mix.missing import with_zeros
 from jax_loader._nodes.mix.node import Mix
 from jax_loader._nodes.zip import zipped
+from jax_loader._plan.graph import by_name
 from jax_loader._plan.node import Node
 from jax_loader._source import Source
 from jax_loader._storage.listing import Options, Path
@@ -103,6 +106,7 @@ def mix(
     weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None,
     *,
     unify_classes: bool = True,
+    missing: Literal["error", "zeros"] = "error",
 ) -> Source:
     """An endless blend, in which each source cycles through its own epochs.
 
@@ -111,8 +115,13 @@ def mix(
         weights: Shares of the rows by name, equal by default. Or a schedule: such a dict for row 0, and for each
             later row at which they change. They may differ from those that a state was saved with.
         unify_classes: As for `concat`.
+        missing: For a field that only some sources have. By default, a batch that needs it fails on a record that lacks
+            it. `"zeros"` gives those records zeros, and adds `<field>_valid` to all.
     """
-    return Source(Mix(_nodes(sources, "mix"), weights, unify_classes))
+    children = _nodes(sources, "mix")
+    if one_of("missing", missing, ("error", "zeros")) == "zeros":
+        children = with_zeros(by_name(children, "mix"))
+    return Source(Mix(children, weights, unify_classes))
 
 
 def _nodes(sources: Mapping[Any, Source], action: str) -> dict[Any, Node]:

@@ -15,6 +15,7 @@ from jax_loader._base.checks import field_names
 from jax_loader._base.columns import Record
 from jax_loader._base.pool.backend import Backend
 from jax_loader._cache.caching import Request, cached
+from jax_loader._cache.models.node import mapped_batches
 from jax_loader._images.recoding import Sides
 from jax_loader._loader import pickling
 from jax_loader._loader.loader import Loader
@@ -42,10 +43,11 @@ from jax_loader._nodes.select import Rename, Select
 from jax_loader._nodes.shuffle import Shuffle
 from jax_loader._nodes.split.node import split
 from jax_loader._nodes.split.sides import Request as SplitRequest
+from jax_loader._nodes.statistics.scan import statistics
 from jax_loader._nodes.subset import subset
 from jax_loader._nodes.take import taken
 from jax_loader._nodes.tokenize import Tokenize
-from jax_loader._nodes.window import Window
+from jax_loader._nodes.window.goals import windows
 from jax_loader._plan import graph as drawing
 from jax_loader._plan.graph import classes_of
 from jax_loader._plan.layout import checked_sharding
@@ -182,7 +184,7 @@ class Source:
 
     def window(
         self,
-        offsets: int | Iterable[int] | Mapping[str, Any],
+        offsets: int | Iterable[Any] | Mapping[str, Any],
         *,
         stride: int = 1,
         by: str | None = None,
@@ -197,7 +199,8 @@ class Source:
 
         Args:
             offsets: A length or offsets for all fields, or a dict such as `{"image": [-1, 0], "action": range(16)}`.
-                Fields that a dict leaves out come from the row itself.
+                Fields that a dict leaves out come from the row itself. A table of offsets gives two new axes, and
+                `{"goal": jl.future("image")}` adds a field from a later row.
             stride: Records from one row to the next.
             by: No window crosses a change in this field either.
             edge: `"drop"` leaves out rows that lack a neighbour. `"repeat"` repeats the end record for them, and adds
@@ -205,7 +208,7 @@ class Source:
             cross_boundaries: Treats all the rows as one sequence, but for `by`.
             version: As for `filter`.
         """
-        return Source(Window(self._indexed, offsets, stride, by, edge, cross_boundaries, checked_version(version)))
+        return Source(windows(self._indexed, offsets, stride, by, edge, cross_boundaries, checked_version(version)))
 
     def group(
         self,
@@ -273,6 +276,35 @@ class Source:
     def random_map(self, fn: Callable[[Record, np.random.Generator], Mapping[str, Any]]) -> Source:
         """`fn(record, rng)`, where `rng` depends only on the seed and the record's place in the stream."""
         return Source(RandomMap(self._node, fn))
+
+    def map_batches(
+        self,
+        fn: Callable[[dict[str, Any]], Mapping[str, Any]],
+        batch_size: int | Mapping[Any, int],
+        *,
+        transform: Transform | Mapping[Any, Transform] | None = None,
+        keep: str | Sequence[str] = (),
+        deterministic: bool = True,
+    ) -> Source:
+        """Replaces each record with its row of `fn(batch)`. Follow it with `.cache`, so that a model runs only once.
+
+        ```python
+        squares = jl.from_arrays({"x": [1, 2, 3]}).map_batches(lambda batch: {"y": batch["x"] ** 2}, 2)
+        assert [record["y"] for record in squares] == [1, 4, 9]
+        ```
+
+        Args:
+            fn: From a dict of NumPy arrays to a dict of arrays, such as a jitted model. Each process calls it alone, so
+                it may use only this host's devices. A row's result must not depend on the other rows.
+            batch_size: The rows in every call. A short batch is filled with copies, so a jitted `fn` compiles once.
+            transform: Makes the batch, as in `compiled`, on the CPU. After `bucket`, it and `batch_size` may be dicts
+                by bucket.
+            keep: Fields that bypass `fn`, and stay in the record unchanged: text, bytes, 64-bit ids, ragged rows.
+            deterministic: `fn` is tried at first use, and refused if a record's result depends on its batch. `False`
+                allows that.
+        """
+        kept = field_names("keep", keep)
+        return Source(mapped_batches(self._node, fn, batch_size, transform, kept, bool(deterministic)))
 
     def filter(self, fn: Callable[[Record], Any], *, version: Version = None) -> Source:
         """The records for which `fn` is true. On an indexed source, one pass at first use builds a new index.
@@ -467,6 +499,30 @@ class Source:
             checked_version(version),
         )
         return Source(Pack(self._node, packing))
+
+    def statistics(
+        self,
+        *fields: str,
+        quantiles: Iterable[float] = (),
+        on_error: Literal["raise", "skip"] = "raise",
+        version: Version = None,
+    ) -> dict[str, dict[str, Any]]:
+        """By field, the `count`, `mean`, `std`, `min`, `max` and `quantiles` of each place along its last axis.
+
+        One pass reads the first epoch under seed 0, and is stored. Every host gets the same numbers.
+
+        ```python
+        found = jl.from_arrays({"action": np.array([[0, 10], [2, 30]])}).statistics("action", quantiles=[0.5])
+        assert found["action"]["mean"].tolist() == found["action"]["quantiles"][0].tolist() == [1, 20]
+        ```
+
+        Args:
+            fields: By default, all that hold numbers.
+            quantiles: From 0 to 1. They are NumPy's for up to 16,383 values, and within 0.1% in rank beyond that.
+            on_error: `"skip"` leaves out bad records, with a warning.
+            version: As for `filter`.
+        """
+        return statistics(self._node, fields, quantiles, on_error, checked_version(version))
 
     def cache(
         self,

@@ -44,6 +44,14 @@ SOURCES = {
     "sample": lambda: numbers(5).random_map(lambda r, rng: {"x": r["x"] + rng.random()}).sample([1, 0, 3, 2, 1]),
     "explode": lambda: documents().explode("tokens").shuffle(),
     "window": lambda: documents().explode("tokens").window({"tokens": [-1, 1]}, by="parent", edge="repeat").shuffle(),
+    "goals": lambda: (
+        documents()
+        .explode("tokens")
+        .window({"tokens": [[-1, 0], [0, 1]], "goal": jl.future("tokens")}, edge="repeat")
+        .shuffle()
+    ),
+    "map_batches": lambda: numbers(13).map_batches(lambda batch: {"y": -batch["x"]}, 3).shuffle(),
+    "mix with zeros": lambda: jl.mix({"a": numbers(5).shuffle(), "b": numbers(3).rename({"x": "y"})}, missing="zeros"),
     "group": lambda: numbers(15).map(lambda r: {"a": {"x": r["x"], "k": r["x"] % 3}}).shuffle().group("a/k", 2),
     "patches": lambda: jl.from_arrays({"x": np.arange(9 * 30).reshape(9, 6, 5)}).shuffle().patches((2, 3)),
     "grid of patches": lambda: documents()[2:].patches(1, stride=3).shuffle(),

@@ -15,7 +15,7 @@ from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.processes import usable_cores
 from jax_loader._cache.facts import describe
 from jax_loader._cache.freshness import Freshness
-from jax_loader._cache.manifest import Manifest, difference, recipe_of, sample, summarise
+from jax_loader._cache.manifest import Manifest, difference, model_rows, recipe_of, sample, summarise
 from jax_loader._cache.memory import InMemory
 from jax_loader._cache.reader import Cached, CacheReader, Listing, list_cache
 from jax_loader._cache.values import to_bytes
@@ -29,6 +29,7 @@ from jax_loader._plan.scope import Runtime, Scope
 
 _SHARD_BYTES = 512 << 20
 _MOST_IN_A_SHARD = 1 << 20
+_MODEL_SHARDS, _FEWEST_BATCHES, _BATCHES_OF_A_STREAM = 256, 8, 256
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,10 @@ def _write(node: Node, folder: Path, request: Request) -> Listing:
     classes = classes_of(node)
     wanted = Manifest(
         recipe_of(node, **sides, images=images, version=request.version, on_error=request.on_error),
-        [summarise(record) for record in samples],
+        [summarise(record, rounded=bool(model_rows(node))) for record in samples],
         None if classes is None else list(classes),
         node.length() if node.indexed else None,
-        request.shard_records or _records_in_a_shard(samples, images, request.sides),
+        request.shard_records or _in_batches(node, _records_in_a_shard(samples, images, request.sides)),
         describe(node),
     )
 
@@ -134,6 +135,15 @@ def _records_in_a_shard(samples: Sequence[Record | None], images: Sequence[str],
     total = sum(size(*field) for record in samples if record for field in record.items())
     fitting = _SHARD_BYTES * len(samples) // max(1, total)
     return min(_MOST_IN_A_SHARD, 1 << max(0, fitting.bit_length() - 1))
+
+
+def _in_batches(node: Node, fitting: int) -> int:
+    """A model is slow and its results are small. Many shards let hosts share the work, and lose little to a kill."""
+    if not (rows := model_rows(node)):
+        return fitting
+    length = node.length()
+    batches = _BATCHES_OF_A_STREAM if length is None else max(_FEWEST_BATCHES, length // rows // _MODEL_SHARDS)
+    return rows * max(1, min(batches, fitting // rows))
 
 
 def image_fields(samples: Iterable[Record | None]) -> list[str]:

@@ -6,8 +6,9 @@ record by record. So an edit that changes no value keeps the cache, and one that
 
 import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from jax_loader._base.errors import BadRecord
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.reporting import progress_bar, warn
 from jax_loader._cache.manifest import MANIFEST, Manifest, released_stamps
+from jax_loader._cache.models import rounding
 from jax_loader._cache.reader import CacheReader, Listing, list_cache
 from jax_loader._cache.values import is_flat, to_bytes
 from jax_loader._cache.writing import Shards
@@ -101,17 +103,20 @@ class Freshness:
             shards = Shards(self._node, Scope(runtime), listing.manifest)
             for at, header in enumerate(listing.headers):
                 row, end = reader.bounds[at : at + 2].tolist()
+                same = functools.partial(_same_result, _tolerance(header)) if "accelerator" in header else _same
                 for rows, columns, marks in shards.chunks(header["number"]):
                     if row + len(rows) > end:
                         return "the source gives another number of records"
                     own = np.arange(row, row := row + len(rows))
-                    if any(_differing({name: it[own] for name, it in reader.marks.items()}, dict(marks), len(rows))):
+                    if any(
+                        _differing({name: it[own] for name, it in reader.marks.items()}, dict(marks), len(rows), _same)
+                    ):
                         return "the source's episodes or sequences have changed"
                     try:
                         stored = reader.read(own, None)
                     except BadRecord:
                         return f"{listing.files.names[at]} is damaged"
-                    if field := next(iter(_differing(stored, columns, len(rows))), None):
+                    if field := next(iter(_differing(stored, columns, len(rows), same)), None):
                         return f"the source now gives other values in the field {field!r}"
                     bar.update(len(rows))
                     if not warned and (warned := time.monotonic() - began > _SLOW):
@@ -156,9 +161,27 @@ def _keeps_few(step: Node) -> bool:
     return bool(step.traits.selects and after and (before is None or 4 * after < before))
 
 
-def _differing(stored: Columns, fresh: Columns, rows: int) -> Iterable[str]:
+def _differing(
+    stored: Columns, fresh: Columns, rows: int, same: Callable[[str, Column, Column], bool]
+) -> Iterable[str]:
     absent = [MISSING] * rows
-    return (name for name in {**stored, **fresh} if not _same(name, stored.get(name, absent), fresh.get(name, absent)))
+    return (name for name in {**stored, **fresh} if not same(name, stored.get(name, absent), fresh.get(name, absent)))
+
+
+def _tolerance(header: dict[str, Any]) -> float:
+    moved = header["accelerator"] != rounding.accelerator()
+    return rounding.BETWEEN_ACCELERATORS if moved else rounding.ON_ONE_ACCELERATOR
+
+
+def _same_result(tolerance: float, field: str, stored: Column, fresh: Column) -> bool:
+    """Whether a model's results differ by no more than rounding."""
+    if isinstance(stored, np.ndarray) and isinstance(fresh, np.ndarray):
+        return _same(field, stored, fresh) or rounding.agree(stored, fresh, tolerance)
+    return all(
+        _same_value(field, old, new)
+        or (hasattr(old, "dtype") and hasattr(new, "dtype") and rounding.agree(old[None], new[None], tolerance))
+        for old, new in zip(stored, fresh, strict=True)
+    )
 
 
 def _same(field: str, stored: Column, fresh: Column) -> bool:
@@ -172,5 +195,5 @@ def _same_value(field: str, stored: Any, fresh: Any) -> bool:
     if (form, shape) != now[:2] or form.dtype not in ("float32", "float64"):
         return (form, shape, data) == now
     old, new = (np.frombuffer(it, form.dtype) for it in (data, now[2]))
-    rounding = 8 * np.finfo(form.dtype).eps  # Another processor rounds a `map`'s arithmetic differently.
-    return data == now[2] or np.allclose(old, new, rounding, atol=0, equal_nan=True)
+    tolerance = 8 * np.finfo(form.dtype).eps  # Another processor rounds a `map`'s arithmetic differently.
+    return data == now[2] or np.allclose(old, new, tolerance, atol=0, equal_nan=True)

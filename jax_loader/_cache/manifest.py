@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from jax_loader._base.columns import Record, to_records
-from jax_loader._base.errors import LoaderError, RecordError
+from jax_loader._base.errors import LoaderError, RecordError, isolate_bad_rows
+from jax_loader._cache.models.rounding import BETWEEN_ACCELERATORS
 from jax_loader._cache.values import to_bytes
 from jax_loader._fingerprint.hashing import fingerprint
+from jax_loader._fingerprint.weights import weights_digest
 from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import FileReader
 from jax_loader._plan.graph import outline, walk
 from jax_loader._plan.indexed import locate_records
 from jax_loader._plan.node import Node
+from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import digest, flat_outlines
 
@@ -28,6 +31,7 @@ _NAMES = {
     "records": "the sources' record counts were",
     "names": "the source's file names, field names or labels have changed",
     "sizes": "the source's file sizes or shapes have changed",
+    "weights": "the model's weights have changed",
 }
 
 
@@ -85,7 +89,14 @@ def recipe_of(node: Node, **settings: Any) -> dict[str, Any]:
         "joined": any(step.children for step in walk(node)),
         **settings,
     }
+    if model_rows(node):
+        recipe["weights"] = weights_digest(step.user_code for step in walk(node) if step.traits.batch_rows)
     return dict(json.loads(json.dumps(recipe)))
+
+
+def model_rows(node: Node) -> int:
+    """The rows that a model in the graph takes at once, or 0 if there is none."""
+    return max(step.traits.batch_rows for step in walk(node))
 
 
 def sample(node: Node, scope: Scope) -> list[Record | None]:
@@ -94,16 +105,22 @@ def sample(node: Node, scope: Scope) -> list[Record | None]:
         span, _ = node.take(scope, node.start(scope), SAMPLES)
         return list(to_records(span.whole().read(None), span.size))
     last, records = (node.length() or 0) - 1, list[Record | None]()
-    for offset in sorted({last * at // (SAMPLES - 1) for at in range(SAMPLES)}):
-        try:
-            records += to_records(locate_records(node, scope, np.array([offset])).read(None), 1)
-        except RecordError:
-            records.append(None)
+    offsets = np.unique([last * at // (SAMPLES - 1) for at in range(SAMPLES)])
+    for some in np.split(offsets, 1 if model_rows(node) else len(offsets)):
+
+        def read(own: slice, rows: Rows = locate_records(node, scope, some)) -> list[Record]:  # noqa: B008
+            return to_records(rows.pick(own).read(None), own.stop - own.start)
+
+        for _, found in isolate_bad_rows(read, len(some), (RecordError,)):
+            records += [None] if isinstance(found, Exception) else found
     return records
 
 
-def summarise(record: Record | None) -> dict[str, list[Any]] | None:
-    """By field, a digest. Floats give only their shape to it, and add two sums that can be compared loosely."""
+def summarise(record: Record | None, *, rounded: bool = False) -> dict[str, list[Any]] | None:
+    """By field, a digest. Floats give only their shape to it, and add two sums that can be compared loosely.
+
+    Where a model has `rounded` the record, so do integers: a code or a class may be another on another accelerator.
+    """
     if record is None:
         return None
     summaries = {}
@@ -116,7 +133,7 @@ def summarise(record: Record | None) -> dict[str, list[Any]] | None:
             sums = [float(np.abs(numbers).sum()), float(numbers @ np.cos(np.arange(numbers.size)))]
             summaries[field] = [digest(*form, *shape, finite.tobytes()), *sums]
         else:
-            summaries[field] = [digest(*form, *shape, bytes(data))]
+            summaries[field] = [digest(*form, *shape, b"" if rounded and form.type == "array" else bytes(data))]
     return summaries
 
 
@@ -140,7 +157,7 @@ def difference(old: Manifest, new: Manifest) -> str | None:
         return "the source gives another number of records"
     for then, now in zip(old.samples, new.samples, strict=True):
         for field in {**(then or {}), **(now or {})}:
-            if not (then and now and _alike(then.get(field), now.get(field))):
+            if not (then and now and _alike(then.get(field), now.get(field), _leeway(old, field))):
                 return (
                     f"the source now gives other values in the field {field!r}. The data, a map or a tokenizer "
                     "has changed, or draws random numbers of its own"
@@ -148,8 +165,14 @@ def difference(old: Manifest, new: Manifest) -> str | None:
     return None
 
 
-def _alike(then: list[Any] | None, now: list[Any] | None) -> bool:
+def _leeway(manifest: Manifest, field: str) -> float:
+    """How far another accelerator may move the sums of a model's results."""
+    sums = [sample[field][1] for sample in manifest.samples if sample and sample.get(field, [])[1:]]
+    return 2 * BETWEEN_ACCELERATORS * max(sums, default=0) if "weights" in manifest.recipe else 0
+
+
+def _alike(then: list[Any] | None, now: list[Any] | None, leeway: float) -> bool:
     if then is None or now is None or then[0] != now[0]:
         return False
     pairs = zip(then[1:], now[1:], strict=False)
-    return all(math.isclose(a, b, rel_tol=0, abs_tol=_FLOAT_TOLERANCE * then[1]) for a, b in pairs)
+    return all(math.isclose(a, b, rel_tol=0, abs_tol=max(leeway, _FLOAT_TOLERANCE * then[1])) for a, b in pairs)

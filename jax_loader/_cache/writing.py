@@ -1,6 +1,7 @@
 """Claims a folder for a cache, and writes the shards that it lacks. Processes that share the folder share the work."""
 
 import contextlib
+import copy
 import errno
 import functools
 import itertools
@@ -12,12 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 
 from jax_loader._base.columns import Columns, kind_of
 from jax_loader._base.errors import BadRecord, LoaderError, RecordError, isolate_bad_rows
+from jax_loader._base.jax_settings import jax_settings
 from jax_loader._base.reporting import progress_bar, warn
+from jax_loader._base.threads import run_all
 from jax_loader._cache.facts import Marks, marks_of
-from jax_loader._cache.manifest import MANIFEST, Manifest, parse_manifest
+from jax_loader._cache.manifest import MANIFEST, Manifest, model_rows, parse_manifest
+from jax_loader._cache.models.rounding import accelerator
 from jax_loader._cache.reader import SHARD, read_header
 from jax_loader._cache.shard import ShardWriter, encode_origins, shard_name
 from jax_loader._images.recoding import Sides, shrunk
@@ -30,6 +35,7 @@ from jax_loader._storage.store import is_system_file
 
 _OURS = re.compile(rf"{Path(MANIFEST).stem}\.(lock|\w+\.partial)|lost\+found")
 _CHUNKS_IN_A_SHARD = 64
+_MODEL_THREADS = 3  # Each writes a shard, so that loading, the model and writing overlap.
 
 
 def claim(
@@ -131,12 +137,17 @@ class Shards:
         skips = self.manifest.recipe["on_error"] == "skip"
         return marks_of(self.node, skips=skips) if self.manifest.format_version > 1 else {}
 
+    def for_a_thread(self) -> "Shards":
+        self._marks  # noqa: B018  # The copy shares them.
+        return copy.copy(self)
+
     def chunks(self, number: int) -> Iterator[tuple[Rows, Columns, Marks]]:
         size, self.passed = self.manifest.shard_records, 0
+        chunk = model_rows(self.node) or max(64, min(4096, size // _CHUNKS_IN_A_SHARD))
         cursor = self.node.start(self.scope) if self.ended else self._cursor
         self._cursor = self.node.skip(self.scope, cursor, number * size - cursor.offset)
         while self.passed < size and not self.ended:
-            count = min(size - self.passed, max(64, min(4096, size // _CHUNKS_IN_A_SHARD)))
+            count = min(size - self.passed, chunk)
             span, self._cursor = self.node.take(self.scope, self._cursor, count)
             first, whole = number * size + self.passed, span.whole()
             for own, columns in self._readable(whole):
@@ -187,38 +198,50 @@ class Writer:
         elif lacking := [number for number in range(part, total, parts) if not self._path(number).exists()]:
             rows = sum(min(size, (manifest.records or 0) - number * size) for number in lacking)
             with progress_bar(f"Caching in {self.folder}", rows) as bar:
-                later = []
-                for number in lacking:
-                    if is_busy(self._path(number)):
-                        later.append(number)
-                    else:
-                        self._write_shard(number, bar)
-                for number in later:
-                    self._write_shard(number, bar)
+                self._write_indexed(lacking, bar)
         tidy(self.folder)
+
+    def _write_indexed(self, lacking: list[int], bar: Any) -> None:
+        """First those that no other process is writing. For a model, each host begins at a place of its own."""
+
+        def unless_busy(number: int) -> None:
+            if not is_busy(self._path(number)):
+                with jax_settings(x64):
+                    self._write_shard(self.shards.for_a_thread(), number, bar)
+
+        x64 = jax.enable_x64.value
+        if model_rows(self.shards.node):
+            first = len(lacking) * jax.process_index() // jax.process_count()
+            run_all(unless_busy, lacking[first:] + lacking[:first], _MODEL_THREADS)
+        else:
+            for number in lacking:
+                unless_busy(number)
+        for number in lacking:
+            self._write_shard(self.shards, number, bar)
 
     def _path(self, number: int) -> Path:
         return self.folder / shard_name(number)
 
     def _write_stream(self, bar: Any) -> None:
         for number in itertools.count():
-            self._write_shard(number, bar)
+            self._write_shard(self.shards, number, bar)
             if read_header(self._path(number).open("rb"), str(self._path(number)))["last"]:
                 return
 
-    def _write_shard(self, number: int, bar: Any) -> None:
+    def _write_shard(self, shards: Shards, number: int, bar: Any) -> None:
         if (path := self._path(number)).exists():
             return
         with file_lock(path), ShardWriter(path) as shard:
             if path.exists():
                 return
             sources: dict[str, int] = {}
-            for rows, columns, marks in self.shards.chunks(number):
+            for rows, columns, marks in shards.chunks(number):
                 origins = [encode_origins(origin, sources) for origin in rows.origins()]
                 with writing_to(self.folder):
                     shard.add(columns, origins, marks)
                 bar.update(len(rows))
-            bar.update(skipped := self.shards.passed - shard.rows)
+            bar.update(skipped := shards.passed - shard.rows)
             header = {"cache": self.shards.manifest.id, "source": self.source, "number": number}
+            header |= {"accelerator": accelerator()} if model_rows(shards.node) else {}
             with writing_to(self.folder):
-                shard.finish(header | {"last": self.shards.ended, "skipped": skipped, "sources": list(sources)})
+                shard.finish(header | {"last": shards.ended, "skipped": skipped, "sources": list(sources)})

@@ -18,11 +18,12 @@ from jax_loader._fingerprint.steps import Fingerprint
 from jax_loader._nodes.leaves.arrays import ArrayReader
 from jax_loader._nodes.leaves.leaf import leaves_of
 from jax_loader._nodes.leaves.reader import FileReader
-from jax_loader._plan.graph import inputs, is_random, outline, steps, walk
+from jax_loader._plan.graph import inputs, outline, steps, walk
 from jax_loader._plan.indexed import fixed_length, locate_records
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime, Scope
+from jax_loader._storage.array_file import Arrays
 from jax_loader._storage.cache_folder import cache_folder, file_lock
 from jax_loader._storage.index import map_arrays, write_arrays
 
@@ -59,11 +60,71 @@ def fingerprint_of(node: Node, *more: Any) -> Fingerprint:
     return Fingerprint({**own, "": more})
 
 
-class Pass:
-    """`measure` of every record.
+class PassStore:
+    """Where the arrays that one pass gives are stored: if the fingerprint is complete, or under a `version`.
 
-    It is stored where the fingerprint is complete, or under a `version`. One that ran the user's code is also checked
-    on a few records when it is reused.
+    Args:
+        node: The source of the pass.
+        what: Names the pass and its settings.
+        version: The user's word for what no fingerprint can see.
+        more: Functions and settings that decide the result too.
+    """
+
+    def __init__(self, node: Node, what: str, version: Version, *more: Any) -> None:
+        self._node, self._what, self._version = node, what, version
+        self.fingerprint = fingerprint_of(node, *more)
+
+    @functools.cached_property
+    def is_kept(self) -> bool:
+        found = self.fingerprint
+        # Without code to run, a pass over memory is as quick as its fingerprint.
+        return self._version is not None or ((not found.is_in_memory or found.has_code) and found.is_complete)
+
+    @property
+    def needs_recheck(self) -> bool:
+        """Whether the user's code has run, so that a few records should be measured again before reuse."""
+        return bool(self.fingerprint.has_code or self.fingerprint.unknown)
+
+    @property
+    def path(self) -> Path:
+        return self._address[0]
+
+    def mapped(self) -> Arrays | None:
+        """What is stored. Unless this graph has had a pass, that takes no fingerprint."""
+        has_had_one = any(cache_folder("passes").glob(f"{self._graph}-*.index"))
+        return map_arrays(*self._address) if has_had_one and self.is_kept else None
+
+    def rechecked(self, arrays: Arrays | None, agrees: Callable[[Arrays], bool]) -> Arrays | None:
+        if arrays is None or not self.needs_recheck or agrees(arrays):
+            return arrays
+        warn(
+            f"The stored pass of {self._what} no longer agrees with the records, so it is made again. Other "
+            f"changes may go unseen: change version={self._version!r} whenever the data or your functions change"
+        )
+        return None
+
+    def keep(self, arrays: Arrays) -> Arrays:
+        path, stamp = self._address
+        try:
+            write_arrays(path, stamp, {part: [array] for part, array in arrays.items()})
+        except OSError as error:
+            warn(f"Cannot keep the pass of {self._what} in {path.parent} ({error.strerror}). Set JAX_LOADER_CACHE")
+        return arrays
+
+    @functools.cached_property
+    def _graph(self) -> str:
+        signatures = [(name, step.signature()) for _, name, step in steps(self._node)]
+        return fingerprint(_FORMAT, self._what, repr(self._version), signatures, self.fingerprint.places)
+
+    @functools.cached_property
+    def _address(self) -> tuple[Path, str]:
+        found = self.fingerprint
+        name = f"{self._graph}-{fingerprint(found.code, self._node.fields())}.index"
+        return cache_folder("passes") / name, fingerprint(found.data, found.stamps)
+
+
+class Pass:
+    """`measure` of every record, from a `PassStore` if it is there.
 
     Args:
         node: Its records must not vary with the epoch or the seed.
@@ -76,17 +137,16 @@ class Pass:
     def __init__(self, node: Node, what: str, measure: Measure, version: Version, code: tuple[Any, ...] = ()) -> None:
         self._node, self._what, self._measure, self._version, self._code = node, what, measure, version, code
         self._total = fixed_length(node, what)
-        if is_random(node):
-            raise ValueError(f"{what} cannot follow random_map: its result would change with the seed. Do it first")
-        self._fingerprint = fingerprint_of(node, *code)
+        if random := next((step for step in walk(node) if step.traits.randomises), None):
+            raise ValueError(
+                f"{what} cannot follow {random.label()}: its result would change with the seed. Do it first"
+            )
+        self._store = PassStore(node, what, version, *code)
+        self._fingerprint = self._store.fingerprint
 
-    @functools.cached_property
+    @property
     def is_kept(self) -> bool:
-        if not self._total or self._version is not None:
-            return bool(self._total)
-        found = self._fingerprint
-        # Without code to run, a pass over memory is as quick as its fingerprint.
-        return (not found.is_in_memory or found.has_code) and found.is_complete
+        return bool(self._total) and self._store.is_kept
 
     @property
     def file_bytes(self) -> int:
@@ -95,42 +155,18 @@ class Pass:
     def result(self) -> Runs:
         if not self.is_kept:
             return self._scan()
-        path, _ = self._address
-        with file_lock(path):
+        with file_lock(self._store.path):
             return self.stored() or self._keep(self._scan())
 
     def stored(self) -> Runs | None:
-        """The result, if that takes no pass. Unless this graph has had one, it takes no fingerprint either."""
-        folder = cache_folder("passes")
-        if any(folder.glob(f"{self._graph}-*.index")) and self.is_kept and (arrays := map_arrays(*self._address)):
-            runs, found = Runs(**arrays), self._fingerprint
-            if not (found.has_code or found.unknown) or self._agrees(runs):
-                return runs
-            warn(
-                f"The stored pass of {self._what} no longer agrees with the records, so it is made again. Other "
-                f"changes may go unseen: change version={self._version!r} whenever the data or your functions change"
-            )
-            return None
-        return self._from_second_release() if any(folder.glob("?" * 32 + ".index")) else None
-
-    @functools.cached_property
-    def _graph(self) -> str:
-        signatures = [(name, step.signature()) for _, name, step in steps(self._node)]
-        return fingerprint(_FORMAT, self._what, repr(self._version), signatures, self._fingerprint.places)
-
-    @functools.cached_property
-    def _address(self) -> tuple[Path, str]:
-        found = self._fingerprint
-        name = f"{self._graph}-{fingerprint(found.code, self._node.fields())}.index"
-        return cache_folder("passes") / name, fingerprint(found.data, found.stamps)
+        """The result, if that takes no pass."""
+        if self._total and (arrays := self._store.mapped()):
+            arrays = self._store.rechecked(arrays, lambda found: self._agrees(Runs(**found)))
+            return Runs(**arrays) if arrays else None
+        return self._from_second_release() if any(cache_folder("passes").glob("?" * 32 + ".index")) else None
 
     def _keep(self, runs: Runs) -> Runs:
-        path, stamp = self._address
-        try:
-            write_arrays(path, stamp, {part: [array] for part, array in runs._asdict().items()})
-        except OSError as error:
-            warn(f"Cannot keep the pass of {self._what} in {path.parent} ({error.strerror}). Set JAX_LOADER_CACHE")
-        return runs
+        return Runs(**self._store.keep(runs._asdict()))
 
     def _agrees(self, runs: Runs) -> bool:
         sample = np.unique(np.linspace(0, self._total - 1, _RECHECKED, dtype=np.int64))

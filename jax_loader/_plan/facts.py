@@ -34,7 +34,9 @@ class Traits:
     adopts: bool = False  # A stream that can take over the place of one input, from a graph that had only that.
     reads_to_plan: bool = False  # It reads records while it plans, so a bad one cannot be replaced.
     keeps_records: bool = False  # It holds records or downloads for later rows, so it runs in one process.
+    batch_rows: int = 0  # It runs a model on so many rows at once, and another accelerator rounds it differently.
     calls_user_code: bool = False  # A leaf whose records come from the user's code.
+    tokenizes: tuple[str, int] | None = None  # The field whose text it turns into `tokens`, and how many ids it adds.
     traced_code: tuple[Any, ...] = ()  # Users' functions that its traced form calls.
 
 

@@ -19,7 +19,7 @@ from jax_loader._nodes.pad import Grouped
 from jax_loader._nodes.sample import Sample
 from jax_loader._nodes.shuffle import Shuffle
 from jax_loader._nodes.subset import Subset
-from jax_loader._nodes.window import Window
+from jax_loader._nodes.window.node import Window
 from jax_loader._plan.buckets.node import bucketing_of
 from jax_loader._plan.graph import has_substitutes, inputs, walk
 from jax_loader._plan.node import Node
@@ -102,7 +102,7 @@ def _most_reads(node: Node, rows: int, *, scattered: bool) -> int:
     if isinstance(node, IndexedPack):
         rows *= sum(node.packing.widths)
     if isinstance(node, Window):
-        rows *= 1 + sum(map(len, node.offsets.values()))
+        rows *= node.rows_read()
     scattered |= isinstance(node, Shuffle | Subset | Window | Sample | Group)
     return sum(_most_reads(inner, rows, scattered=scattered) for inner in inputs(node)) or rows
 

@@ -1,4 +1,4 @@
-"""`window`: each row gathers its neighbours."""
+"""Windows at fixed offsets from each row."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from jax_loader._base.columns import (
     to_columns,
 )
 from jax_loader._base.errors import FieldError
-from jax_loader._base.nesting import are_related, by_field, flatten, setting_for, under_any, unflatten
+from jax_loader._base.nesting import are_related, flatten, setting_for, under_any, unflatten
 from jax_loader._nodes.keys import keys_of
 from jax_loader._nodes.passes import Version
 from jax_loader._nodes.select import check_fields
@@ -51,20 +51,18 @@ class Window(Indexed):
     kind = "window"
     traits = Traits(traceable=True)
     upstream: Node
+    looks_ahead = False  # Each row needs a later one, whatever its offsets are.
 
     def __init__(
         self,
         upstream: Node,
-        offsets: Any,
+        given: Mapping[str, Any],
         stride: int,
         by: str | None,
         edge: str,
         cross_boundaries: bool,
         version: Version,
     ) -> None:
-        given = by_field(offsets)
-        if not given:
-            raise ValueError("window needs the offsets of at least one field")
         check_fields(upstream, [] if by is None else [by], "window")
         if not upstream.indexed or varies(upstream):
             fixed_length(upstream, "window")
@@ -78,7 +76,7 @@ class Window(Indexed):
         self.offsets = _shared({name: _checked(name, given[name]) for name in sorted(given)})
         self._stride = whole_number("stride", stride, 1)
         self.repeats_edge = one_of("edge", edge, ("drop", "repeat")) == "repeat"
-        reach = np.concatenate([[0], *self.offsets.values()]) * (not self.repeats_edge)
+        reach = np.concatenate([[0, int(self.looks_ahead)], *self.offsets.values()], None) * (not self.repeats_edge)
         self._behind, self._ahead = -int(reach.min()), int(reach.max())
         plain = check_fields(upstream, given.keys() - {_EVERY_FIELD}, "window") is not None
         known = upstream.fields() if plain else None
@@ -87,7 +85,7 @@ class Window(Indexed):
         self.rereads = upstream.facts().cheap_rereads
 
     def label(self) -> str:
-        sizes = ", ".join(f"{name}{'=' * bool(name)}{len(own)}" for name, own in self.offsets.items())
+        sizes = ", ".join(f"{name}{'=' * bool(name)}{_shape(own)}" for name, own in self.offsets.items())
         edge = ", edge=repeat" * self.repeats_edge
         return f"window({sizes}, stride={self._stride}{f', by={self._by}' if self._by else ''}{edge})"
 
@@ -117,11 +115,18 @@ class Window(Indexed):
                 return keys[first]
             if not _each_in_one_run(facts.units(np.arange(bounds[-1]), numbered_keys()), bounds):
                 raise NoUnits
-        elif self._stride > np.ptp(np.concatenate([*self.offsets.values(), [0] * (_EVERY_FIELD not in self.offsets)])):
+        elif not self.looks_ahead and self._stride > np.ptp(self._reach()):
             return facts.units(own, record_keys)
         if self._by is not None:
             return keys_of(self.upstream, self._by, "window", self._version).at(first)
         return facts.units(first, record_keys)
+
+    def _reach(self) -> Indices:
+        return np.concatenate([*self.offsets.values(), [0] * (_EVERY_FIELD not in self.offsets)], None)
+
+    def rows_read(self) -> int:
+        """The most rows of its input that one of its own needs."""
+        return 1 + sum(own.size for own in self.offsets.values())
 
     @property
     def changed_default(self) -> str | None:
@@ -178,10 +183,11 @@ class Window(Indexed):
         """The records that a field with these offsets comes from, and which of them are not repeated edges."""
         if offsets is None:
             return anchors[0], None
-        asked = anchors[0][:, None] + offsets
+        own, first, last = (array.reshape(-1, *[1] * offsets.ndim) for array in anchors)
+        asked = own + offsets
         if not self.repeats_edge:
             return asked, None
-        found = asked.clip(anchors[1][:, None], anchors[2][:, None])
+        found = asked.clip(first, last)
         return found, found == asked
 
     def gathered(self, anchors: Any, names: Iterable[str], read: Callable[[Any, Wanted], Columns]) -> Columns:
@@ -190,7 +196,7 @@ class Window(Indexed):
         for offsets, own, marks in self._by_offsets(tuple(names)):
             records, valid = self.neighbours(anchors, offsets)
             for name, column in read(records.reshape(-1), own).items():
-                columns[name] = column if offsets is None else _folded(column, len(offsets))
+                columns[name] = functools.reduce(_folded, () if offsets is None else offsets.shape[::-1], column)
             for mark in marks:
                 columns[mark] = valid.copy()
         return columns
@@ -234,15 +240,23 @@ def _checked(name: str, given: Any) -> Indices:
     what = f"window's offsets{f' for {name!r}' * bool(name)}"
     if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         return np.arange(whole_number(what, given, 1, _LONGEST))
-    if (offsets := np.asarray(given)).ndim != 1 or not offsets.size or offsets.dtype.kind not in "iu":
-        raise TypeError(f"{what} must be a length, or integers such as [-1, 0] or range(16), not {given!r:.60}")
-    return offsets.astype(np.int64)
+    with contextlib.suppress(ValueError):  # Rows of unequal lengths.
+        if (offsets := np.asarray(given)).ndim in (1, 2) and offsets.size and offsets.dtype.kind in "iu":
+            return offsets.astype(np.int64)
+    raise TypeError(
+        f"{what} must be a length, or integers such as [-1, 0] or range(16), or a table of them such as "
+        f"[range(-1, 3), range(4)], not {given!r:.60}"
+    )
+
+
+def _shape(offsets: Indices) -> str:
+    return "x".join(map(str, offsets.shape))
 
 
 def _shared(offsets: dict[str, Indices]) -> dict[str, Indices]:
     """Equal offsets as one array, since reads are grouped by its identity."""
-    distinct = {own.tobytes(): own for own in offsets.values()}
-    return {name: distinct[own.tobytes()] for name, own in offsets.items()}
+    distinct = {(own.shape, own.tobytes()): own for own in offsets.values()}
+    return {name: distinct[own.shape, own.tobytes()] for name, own in offsets.items()}
 
 
 def _folded(column: Column, size: int) -> Column:

@@ -1,0 +1,1 @@
+"""`statistics`: moments and quantiles of fields, in one stored pass."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from jax_loader._base.background import Background
 from jax_loader._base.columns import Columns
 from jax_loader._base.meter import Meter
 from jax_loader._base.threads import Workers
@@ -23,6 +25,7 @@ class Runtime:
     ) -> None:
         self.workers = Workers(threads, "jax_loader map")
         self.meter = meter or Meter()
+        self.background = Background(self.workers, self.meter)
         self.read_rows = read_rows  # `(rows, wanted)`, read in worker processes, where the loader has them.
         self.tried: set[str] | None = None  # The nodes whose functions have been found pure, if it checks that.
         self._scratch: dict[Any, Any] = {}
@@ -30,6 +33,15 @@ class Runtime:
     def scratch(self, key: Any, make: Callable[[], T]) -> T:
         found = self._scratch.get(key)
         return self._scratch.setdefault(key, make()) if found is None else found
+
+    def for_stripe(self, stripe: int) -> Runtime:
+        """The same threads and statistics, with scratch space of its own."""
+
+        def made() -> Runtime:
+            (own := copy.copy(self))._scratch = {}
+            return own
+
+        return self.scratch(("stripe", stripe), made)
 
     def close(self, wait: float = 0) -> None:
         self.workers.close(wait)

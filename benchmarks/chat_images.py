@@ -203,5 +203,6 @@ def chat_images(at: Setting) -> Result:
         "With the processor: Grain, processes": partial(in_grain, path, model, 0, THREADS),
         "With the processor: PyTorch, workers": partial(in_pytorch, path, model, THREADS),
     }
-    rates = at.race({"jax_loader": partial(ours, path, model), **peers})
+    # A round is long enough to include the planning of a window.
+    rates = at.interleaved({"jax_loader": partial(ours, path, model), **peers}, 4)
     return Result([ratio(rates, "jax_loader", "With the processor", 2)], rates, "images")

@@ -24,6 +24,7 @@ nav:
       - dynamic-mode.md
       - language-models.md
       - chat.md
+      - chat-images.md
       - trainers.md
       - cache.md
       - workers.md

@@ -43,6 +43,15 @@ class DeferredArray:
                 return DeferredArray(blocks, self.shape[1:], self.dtype, self._origin)
         return np.asarray(self)[key]
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(np.asarray(self), name)
+
+    def __copy__(self) -> np.ndarray:
+        """Copies are made for users, as of `host=` fields."""
+        return np.asarray(self)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         for task in self.tasks(out := np.empty(self.shape, self.dtype)):
             task()

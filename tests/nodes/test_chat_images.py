@@ -290,6 +290,13 @@ def test_other_steps_between_chat_and_pack_change_nothing(model, tmp_path):
         assert_same(first_batch(other.pack(budgets, overlong="truncate")), expected)
 
 
+def test_host_fields_and_statistics_get_real_patches(model):
+    source, expected = chatted([LAYOUTS["parts"]], model), np.array(squares(WIDE) + squares(TALL))
+    with source.select("patches").compiled(1, host=["patches"]) as loader:
+        assert type(loader.step(loader.init())[0]["patches"][0]) is np.ndarray
+    np.testing.assert_allclose(source.statistics("patches")["patches"]["mean"], expected.mean(0), rtol=1e-5)
+
+
 def test_workers_give_the_same_rows_and_a_state_knows_the_patch_counts(model):
     def rows(**options):
         source = chatted(small_conversations(30), model, jl.vision.patches(4, **options))

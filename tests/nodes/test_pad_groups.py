@@ -16,7 +16,7 @@ class Letters:
         self.texts = []
 
     def __call__(self, text):
-        self.texts.append(text)
+        self.texts += [text] * text.isalnum()  # Others are the probes that fingerprint a tokenizer.
         return list(text.encode())
 
 

@@ -3,9 +3,10 @@
 Inside a message's text, the character `IMAGE` stands for an image until the template writes it.
 """
 
+import abc
 import base64
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,18 +22,21 @@ IMAGE_FIELDS = "images", "image"
 MARK = "<image>"  # How LLaVA's and LLaMA-Factory's datasets place an image in text.
 
 
-@runtime_checkable
-class Patcher(Protocol):
+class Patcher(abc.ABC):
     """What `jl.vision.patches` gives. Its `repr` has every setting."""
 
+    @abc.abstractmethod
     def as_step(self, upstream: Node) -> Node:
         """What `Source.map` makes of it."""
 
+    @abc.abstractmethod
     def facts(self) -> ImageFacts: ...
 
+    @abc.abstractmethod
     def signature(self) -> str:
         """The settings that decide how many patches an image has."""
 
+    @abc.abstractmethod
     def planned(self, images: Sequence[Any], origin: Origin) -> tuple[DeferredArray, np.ndarray]:
         """The patches of all these images, and the grid of each. It reads only headers, and raises `BadRecord`."""
 

@@ -14,6 +14,7 @@ from jax_loader._base.columns import MISSING, kind_of
 from jax_loader._base.deferred import Block, DeferredArray
 from jax_loader._base.errors import BadRecord, FieldError, Origin
 from jax_loader._images.arrays import is_pixels, rgb_pixels
+from jax_loader._nodes.chat.images import Patcher
 from jax_loader._nodes.chat.patched import Patched
 from jax_loader._plan.facts import ImageFacts
 from jax_loader._plan.node import Node
@@ -36,7 +37,7 @@ def patches(
     std: Channels = STD,
     dtype: Any = "float32",
     field: str = "image",
-) -> "Patcher":
+) -> Patcher:
     """Cuts each image into square patches at its own aspect ratio. Pass it to `Source.map`, or to `Source.chat`.
 
     It gives `patches`, with one flat row for each patch, and `grid`, with each image's height and width in patches.
@@ -69,11 +70,11 @@ def patches(
         raise ValueError("upscale=True scales every image to max_patches, so it takes no min_patches")
     output = dataclasses.replace(checked_output(size, dtype, mean, std, interpolation), may_reduce=False)
     cells = -(-fewest // merge**2), most // merge**2
-    return Patcher(size, merge, *cells, upscale, whole_number("frames", frames, 1, 64), channels_first, output, field)
+    return _Patcher(size, merge, *cells, upscale, whole_number("frames", frames, 1, 64), channels_first, output, field)
 
 
 @dataclasses.dataclass(frozen=True)
-class Patcher:
+class _Patcher(Patcher):
     side: int
     merge: int
     fewest_cells: int

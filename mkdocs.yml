@@ -50,6 +50,7 @@ nav:
       - architecture.md
   - Benchmarks:
       - benchmarks.md
+      - benchmarks-vision.md
       - benchmarks-records.md
       - benchmarks-chat.md
       - benchmarks-trainers.md

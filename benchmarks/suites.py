@@ -18,6 +18,7 @@ from benchmarks.gpu import SUITES as GPU
 from benchmarks.harness import Contender, NotRun, Setting, alone
 from benchmarks.hub_datasets import SUITES as HUB_DATASETS
 from benchmarks.media_datasets import SUITES as MEDIA_DATASETS
+from benchmarks.parts import SUITES as PARTS
 from benchmarks.presets import SUITES as PRESETS
 from benchmarks.records import SUITES as RECORDS
 from benchmarks.results import Figure, Result, ratio
@@ -294,4 +295,6 @@ def quality(at: Setting) -> Result:
 _RECIPES = rand_augment, trivial_augment, jitter, views, other_graphs, large_photos, caches
 _ALL = photos, *_RECIPES, small_photos, feeding, eight_lanes, formats, arrays, packing, overheads, indexes, quality
 SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in _ALL}
-SUITES |= PRESETS | GPU | RECORDS | CHAT | MEDIA_DATASETS | HUB_DATASETS | WORKERS | CORPORA | ADAPTERS | TRAINERS
+SUITES |= (
+    PRESETS | GPU | RECORDS | CHAT | MEDIA_DATASETS | HUB_DATASETS | WORKERS | CORPORA | ADAPTERS | TRAINERS | PARTS
+)

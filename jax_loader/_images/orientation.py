@@ -38,7 +38,8 @@ def orientation(data: Any) -> tuple[int, int, int]:
         tag = image.getexif().get(_ORIENTATION) if name != "PNG" or "exif" in image.info else 1
         tag = tag if tag in range(1, 9) else 1
         # Pillow gives a TIFF's size upright, and any other's as stored.
-        return (tag, *image.size) if name == "TIFF" and tag > 4 else (tag, *image.size[::-1])
+        width, height = image.size
+        return (tag, width, height) if name == "TIFF" and tag > 4 else (tag, height, width)
 
 
 def turned(pixels: np.ndarray, tag: int) -> np.ndarray:

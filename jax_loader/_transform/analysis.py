@@ -107,7 +107,7 @@ class _Outputs:
         return {name: by_node[node.name] for name, node in self.computed.items() if node.name in by_node}
 
     def plain_feeds_of(self, name: str) -> set[Feed]:
-        leaves = jax.tree.leaves(self.on_host[name].inputs, is_feed) if name in self.on_host else [name]
+        leaves: list[Any] = jax.tree.leaves(self.on_host[name].inputs, is_feed) if name in self.on_host else [name]
         nodes = [self.computed[leaf] for leaf in leaves if isinstance(leaf, str) and leaf in self.computed]
         feeds = *_feeds_among(keying.operators(nodes), self._recording), *filter(is_feed, leaves)
         return {feed.plain for feed in feeds}

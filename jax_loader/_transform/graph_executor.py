@@ -57,9 +57,10 @@ class Pipelines:
             if not (others := {feed: [other] for feed, data in files.items() if (other := repaired(data))}):
                 raise
             runs = self._run(fed | others, rows)
-        for own, outputs in runs if frame and self._graph.watches else ():
-            with among(range(own.start, own.stop)):
-                frame.truncated += sum(inspect(outputs[it].as_array()) for it, inspect in self._graph.watches.items())
+        if frame and (watches := self._graph.watches):
+            for own, outputs in runs:
+                with among(range(own.start, own.stop)):
+                    frame.truncated += sum(inspect(outputs[it].as_array()) for it, inspect in watches.items())
         return runs
 
     def fields(self, outputs: Columns) -> Columns:
@@ -84,5 +85,7 @@ class Pipelines:
         return runs
 
     def close(self) -> None:
-        for part in (*self._runners.values(), *self._screens.values()):
-            part.close()
+        for runner in self._runners.values():
+            runner.close()
+        for screen in self._screens.values():
+            screen.close()

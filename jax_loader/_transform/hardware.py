@@ -58,7 +58,7 @@ def decodes_alike(device_id: int | None) -> bool:
                 outputs = runner.run({graph.feeds[0].name: Files(files[at] for at in numbers)}, 0, 0, size)
                 for output, images in enumerate(outputs):
                     for number, image in zip(numbers, images.as_cpu(), strict=True):
-                        digest = hashlib.sha256(np.asarray(image)).digest()
+                        digest = hashlib.sha256(np.asarray(image).data).digest()
                         if digests.setdefault((output, number), digest) != digest:
                             return False
                 first += size + 1

@@ -14,7 +14,7 @@ from jax_loader._transform.dali import dali
 from jax_loader._transform.graph import Graph, HardwareDecoding, Transform
 from jax_loader._transform.pipeline_defs import REWRITE, definition_of
 from jax_loader._transform.presets import Preset
-from jax_loader._transform.recording import Fields, Recording, co_source, unconverted  # noqa: F401
+from jax_loader._transform.recording import Fields, Recording, unconverted
 
 
 def trace(

@@ -181,7 +181,7 @@ def _marked_format(name: str, boxes: Any) -> str:
     first = boxes[0] if isinstance(boxes, list) and boxes else boxes
     if not isinstance(first, np.ndarray) or not first.size or "box_format" not in (mark := first.dtype.metadata or {}):
         return "xyxy"
-    if zlib.crc32(np.ascontiguousarray(boxes)) != mark.get("as_read"):
+    if zlib.crc32(np.ascontiguousarray(boxes).data) != mark.get("as_read"):
         raise FieldError(
             f"The field {name!r} comes from TFDS, whose boxes are top, left, bottom and right, and a later step has "
             'changed it. Pass box_format="yxyx" to jl.vision.detection if the boxes are still in that order, or '

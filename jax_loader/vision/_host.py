@@ -82,7 +82,9 @@ class HostExecutor(Executor):
         self._openers = {how: Opener(lane, upright=how == "upright") for it in self._feeds if (how := it.opened)}
 
     def run(self, gpu: Any, columns: Sequence[Columns], seed: int, position: int, count: int) -> Runs:
-        columns, inputs, sources = self.listed(columns), {}, {}
+        columns = self.listed(columns)
+        inputs: dict[Feed, Any] = {}
+        sources: dict[Feed, Column] = {}  # What each input was made from.
 
         def fields_of(frame: Frame) -> Runs:
             for feed in self._feeds:
@@ -117,5 +119,6 @@ class HostExecutor(Executor):
         return fields
 
     def close(self) -> None:
-        for part in (self._draws, *self._openers.values()):
-            part.close()
+        self._draws.close()
+        for opener in self._openers.values():
+            opener.close()

@@ -44,7 +44,8 @@ class RandomCrop:
     def drawn(self, shape: Any, fit: Fit, *, cut: bool = False) -> Window | None:
         """Unless the window is to be stretched, `ratio` is relative to the image's own shape."""
         if fit.only_stretches:
-            return Window(*self.window(shape), "cut" if cut else "pixels")
+            start, extent = self.window(shape)
+            return Window(start, extent, "cut" if cut else "pixels")
         if self.scale == (1, 1):
             return None
         start, extent = self.window(dali.types.Constant([_SQUARE, _SQUARE, 3], device="cpu"))

@@ -78,17 +78,17 @@ def from_pretrained(
             raise ValueError(f"{files.path(number)} is not a JSON object ({error}). Download it again") from None
     model = settings.get(2, {})
     candidates = settings.get(0), settings.get(1, {}).get("image_processor"), model.get("pretrained_cfg")
-    if (number := next((at for at, own in enumerate(candidates) if own), None)) is None:
+    if (found := next((at for at, own in enumerate(candidates) if own), None)) is None:
         raise FileNotFoundError(
             f"{files.location} has neither a preprocessor_config.json nor timm's config.json. Name the model's folder, "
             "as huggingface_hub.snapshot_download(name) returns it, or write hf://OWNER/MODEL"
         )
-    own: Any = candidates[number]
+    own: Any = candidates[found]
     try:
-        output = _of_timm(own, dtype, test_size) if number == 2 else _of_processor(own, model.get("model_type"), dtype)
+        output = _of_timm(own, dtype, test_size) if found == 2 else _of_processor(own, model.get("model_type"), dtype)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"No preset can follow {files.path(number)}: {reason}. Use jl.vision.eval") from None
+        raise ValueError(f"No preset can follow {files.path(found)}: {reason}. Use jl.vision.eval") from None
     return Eval(field, dataclasses.replace(output, may_reduce=False))
 
 

@@ -30,15 +30,10 @@ def test_smoothing_integers_and_a_label_out_of_range():
     assert np.isnan(jl.vision.mixup(2)(batch | {"label": np.array([0, 2])}, jax.random.key(0))["label"][1]).all()
 
 
-def copies(count):
-    """Runs of `count` rows with one label, drawn with repeats."""
-    return SOURCE[np.arange(6).repeat(count)].group("label", count)
-
-
 @pytest.mark.parametrize("preset", [jl.vision.mixup, jl.vision.cutmix])
 def test_a_row_never_meets_its_own_copy(preset):
     mix = preset(6, alpha=5.0)
-    loader = copies(3).compiled(18, jax_transform=lambda batch, key: mix(batch, key))
+    loader = SOURCE.repeat_each(3).compiled(18, jax_transform=lambda batch, key: mix(batch, key))
     batch, _ = loader.step(loader.init())
     assert ((batch["label"] > 0).sum(1) == 2).all()
     np.testing.assert_allclose(batch["image"].mean((1, 2)), batch["label"], atol=1e-5)
@@ -46,5 +41,5 @@ def test_a_row_never_meets_its_own_copy(preset):
 
 def test_a_batch_of_one_record_cannot_be_mixed():
     with pytest.raises(ValueError, match=r"runs of 3 copies.*batch size to 6, or pass run=1"):
-        _ = copies(3).compiled(3, jax_transform=jl.vision.mixup(6)).spec
-    assert copies(3).compiled(3, jax_transform=jl.vision.mixup(6, run=1)).spec["label"].shape == (3, 6)
+        _ = SOURCE.repeat_each(3).compiled(3, jax_transform=jl.vision.mixup(6)).spec
+    assert SOURCE.repeat_each(3).compiled(3, jax_transform=jl.vision.mixup(6, run=1)).spec["label"].shape == (3, 6)

@@ -1,10 +1,11 @@
 """`check_source`, and its checks of G1 to G8 on good records."""
 
 import contextlib
+import math
 import pickle
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,12 @@ _LONGEST_EPOCH_LISTED = 50_000
 
 
 def check_source(
-    source: Source, *, transform: Callable[..., Any] | None = None, batch_size: int = 4, steps: int = 6, seed: int = 0
+    source: Source,
+    *,
+    transform: Callable[..., Any] | Mapping[Any, Any] | None = None,
+    batch_size: int | Mapping[Any, int] = 4,
+    steps: int = 6,
+    seed: int = 0,
 ) -> None:
     """Runs `source` through the guarantees under every `last_batch` policy that it allows.
 
@@ -36,7 +42,7 @@ def check_source(
     Args:
         source: The source to check. It must pickle.
         transform: A DALI transform to check along with it.
-        batch_size: Other sizes are compared with this one.
+        batch_size: Other sizes are compared with this one. After `bucket`, it and `transform` may be dicts by bucket.
         steps: Steps in each run. Where the length is known, the runs straddle the end of the first epoch.
         seed: The loader's seed.
 
@@ -54,7 +60,7 @@ def check_source(
             _check(source.map(digests), None, batch_size, steps, seed)
 
 
-def _check(source: Source, transform: Any, size: int, steps: int, seed: int) -> None:
+def _check(source: Source, transform: Any, size: Any, steps: int, seed: int) -> None:
     node, runs = source._node, {}
     for policy in ("fill",) if node.endless else POLICIES:
         with contextlib.suppress(NothingLeft):  # "drop" rightly refuses an epoch that is smaller than a batch.
@@ -70,14 +76,15 @@ def _check(source: Source, transform: Any, size: int, steps: int, seed: int) -> 
     runs["fill"].check_other_graph()
     if "pad" in runs:
         runs["pad"].check_complete()
-    plain = source if transform is None else source.map(digests)
+    plain, size = source if transform is None else source.map(digests), max(runs["fill"].sizes)
     check_read_counts(plain, size, steps, seed)
     check_bad_records(plain, size, steps, seed)
 
 
 class _Run:
-    def __init__(self, source: Source, transform: Any, size: int, policy: Any, steps: int, seed: int) -> None:
+    def __init__(self, source: Source, transform: Any, size: Any, policy: Any, steps: int, seed: int) -> None:
         self.source, self.transform, self.size, self.policy = source, transform, size, policy
+        self.sizes = list(size.values()) if isinstance(size, Mapping) else [size]
         with self.compiled() as loader:
             first = loader.init(seed)
             self.states = [loader.seek(first, step=max(0, (loader.steps_per_epoch or 0) - steps // 2 - 1))]
@@ -134,13 +141,13 @@ class _Run:
 
     def check_elastic_buckets(self) -> None:
         """Batch sizes decide the order of the buckets, so only the rows of one bucket compare across sizes."""
-        with self.compiled(threads=3, prefetch=3, sharding=_spread(2 - self.size % 2)) as loader:
+        with self.compiled(threads=3, prefetch=3, sharding=_spread(math.gcd(2, *self.sizes))) as loader:
             for at, (batch, state) in enumerate(loader.iterate(self.states[0], len(self.batches))):
                 self.expect("G2 elastic: other threads and devices", at, copied(batch), state)
-            bucket = self._bucket(loader, self.states[0])
+            bucket, rows = self._bucket(loader, self.states[0]), len(loader.origins(self.states[0]))
         with self.compiled(1, threads=1, prefetch=0) as loader:
             state, found = loader.restore(self.states[0]), list[Batch]()
-            while len(found) < self.size:
+            while len(found) < rows:
                 if self._bucket(loader, state) == bucket:
                     found.append(copied(loader.step(state)[0]))
                 state = loader.seek(state, step=state.step + 1)

@@ -270,6 +270,11 @@ def test_each_bucket_has_its_own_transform_also_in_workers(photos):
             assert_same(found, expected)
 
 
+def test_it_conforms_with_sizes_and_transforms_by_bucket(photos):
+    transforms = {(48, 24): jl.vision.train((16, 8)), (24, 48): jl.vision.train((8, 16))}
+    jl.testing.check_source(photos, transform=transforms, batch_size={(48, 24): 2, (24, 48): 4}, steps=3)
+
+
 def test_all_buckets_share_a_co_source():
     noise = numbers(1000)
     transforms = {

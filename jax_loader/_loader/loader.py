@@ -184,8 +184,8 @@ class Loader:
         if (step is None) == (epoch is None):
             raise TypeError("seek takes exactly one of step= and epoch=")
         state = self._compiled.checked(state)
-        (place, now), batching = self._compiled.place_of(state), self._compiled.batching
-        pace = self._compiled.pace(state, place, now)
+        place, now = self._compiled.place_of(state)
+        batching = self._batching_at(pace := self._compiled.pace(state, place, now))
         if step is not None:
             step = whole_number("step", step)
             if step < pace.since:
@@ -200,6 +200,9 @@ class Loader:
             step,
             pace._replace(since=min(pace.since, step)),
         )
+
+    def _batching_at(self, pace: Pace) -> Batching:
+        return self._compiled.batching.after_a_change() if pace.changed else self._compiled.batching
 
     def _moved(self, batching: Batching, place: Place, now: int, step: int, pace: Pace) -> Place:
         place = batching.move(self._compiled.runtime, place, step - now)
@@ -273,11 +276,12 @@ class Loader:
         """
         compiled, since = self._compiled, whole_number("since", since)
         place, step = compiled.place_of(state := compiled.checked(state))
-        pace, batching = compiled.pace(state, place, step), compiled.batching
+        batching = self._batching_at(pace := compiled.pace(state, place, step))
         if since < pace.since:
             fix = f"To search only the later steps, pass since={pace.since}"
             batching = self._earlier_batching(place.cursors[0], step, pace, fix)
-        self._moved(batching, place, step, min(since, step), pace)
+        elif pace.since:
+            self._moved(batching, place, step, min(since, step), pace)
         return steps_holding(batching, compiled.runtime, place, range(min(since, step), step), origin)
 
     @may_transfer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,7 @@ class Batching:
         self.root, self.size, self.policy, self.length = root, size, policy, root.length()
         self.nodes = {"": root, **{co_source_name(at): node for at, node in enumerate(co_sources)}}
         self.pace = size  # What a state remembers of the batch size.
+        self._trusts_index = True
         self._co_sources = list(self.nodes.items())[1:]
         if any(node.length() == 0 for node in co_sources):
             raise ValueError("A source that the transform calls is empty")
@@ -75,6 +77,12 @@ class Batching:
     def remade(self, nodes: Sequence[Node], policy: str) -> Batching:
         """With another root and co-sources, or another policy."""
         return Batching(nodes[0], nodes[1:], self.size, policy)
+
+    def after_a_change(self) -> Batching:
+        """For a run whose graph has changed in mid-epoch, so that a stream's rows are not those of its index."""
+        changed = copy.copy(self)
+        changed._trusts_index = False
+        return changed
 
     def size_of(self, bucket: int | None) -> int:
         return self.size
@@ -230,7 +238,9 @@ class Batching:
             return place
         if self.policy == "fill":
             return self._follow(scope, place, self.root.skip(scope, cursor, steps * self.size), steps * self.size)
-        length = self.length or (self.root.as_index(build=False) or self.root).length()
+        length = self.length
+        if length is None and self._trusts_index:
+            length = (self.root.as_index(build=False) or self.root).length()
         if length is None and steps > 0:
             with progress_bar("Seeking", steps, unit="batch") as bar:
                 for _ in range(steps):

@@ -324,6 +324,11 @@ def test_the_pass_is_stored_and_planning_reads_nothing():
         assert real(loader.step(state)[0]) == items.reads == [origin.index for origin in origins]
 
 
+def test_a_float32_value_does_not_pass_the_edge_that_it_was_written_as():
+    with jl.from_arrays({"seconds": np.float32([0.1, 0.3])}).bucket("seconds", [0.1, 0.3]).compiled(1) as loader:
+        assert len(loader.specs) == 2
+
+
 def test_blocks_keep_reads_local():
     with numbers(20_000).shuffle(block=100).bucket(lambda it: it["x"] % 2).compiled(200) as loader:
         assert len({x // 100 for x in real(loader.step(loader.init())[0])}) <= 16

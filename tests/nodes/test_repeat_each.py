@@ -60,6 +60,14 @@ def test_a_split_keeps_copies_on_one_side():
     assert first and second and not first & second
 
 
+@pytest.mark.parametrize("name", ["indexed", "mix"])
+def test_find_gives_every_step_that_holds_a_copy(name):
+    with SOURCES[name]().repeat_each(3).compiled(4) as loader:
+        batches, states = zip(*loader.iterate(loader.init(), 20), strict=True)
+        found = loader.find(states[-1], 2 if name == "indexed" else jl.Origin("a", 2))
+    assert found == [step for step, batch in enumerate(batches) if 2 in batch["x"].tolist()]
+
+
 def test_it_steps_under_jit():
     with numbers(7).shuffle().repeat_each(3).compiled(4) as loader:
         state = loader.seek(loader.init(), step=5)

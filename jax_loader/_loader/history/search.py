@@ -60,6 +60,8 @@ def _numbered(sources: list[Placed], number: int) -> Origin:
             f"This loader has the sources {names}, so a number is not enough. Pass jl.Origin(name, number)"
         )
     records, scope = unshuffled(sources[0].node), sources[0].scope
+    while (top := split_stages(records)[1]).upstream and top.facts().copies > top.upstream.facts().copies:
+        records = unshuffled(top.upstream)  # Copies go by their original's number.
     if not records.indexed:
         return Origin(scope.path[:-1] or split_stages(records)[1].kind, number)
     if not 0 <= number < (length := fixed_length(records, "find by number")):

@@ -138,7 +138,8 @@ class Table:
 
     def _at_edges(self, stored: NDArray[np.uint64], good: NDArray[np.bool_]) -> tuple[list[int], Indices]:
         edges, values = self.rule.edges or (), stored[good].view(np.float64)
-        found = np.searchsorted(edges, values)
+        # As a float32, 4.1 may lie just past the edge 4.1.
+        found = np.searchsorted([it if isinstance(it, int) else max(it, float(np.float32(it))) for it in edges], values)
         if (counts := np.bincount(found, minlength=len(edges) + 1))[-1]:
             with Runtime(1) as runtime:
                 largest = locate_records(self._node, Scope(runtime), np.flatnonzero(good)[[values.argmax()]])

@@ -9,6 +9,7 @@ from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Wanted, pick
 from jax_loader._base.errors import StateMismatchError
 from jax_loader._plan.facts import Facts, Traits
+from jax_loader._plan.growth import Growth
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream
 from jax_loader._plan.rows import Origins, RowRange, Rows, chain
@@ -52,6 +53,9 @@ class _IndexedRepeat(_Repeat, Indexed):
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         first, which = _runs(offsets := offsets // self._copies, epochs)
         return _Copies(self.upstream.locate(scope, epochs[first], offsets[first]), which)
+
+    def places_of(self, scope: Scope, growth: Growth, epoch: int, inner: Indices) -> Indices:
+        return (inner[:, None] * self._copies + np.arange(self._copies)).reshape(-1)
 
     def trace(self, scope: TraceScope, offsets: jax.Array, wanted: Wanted) -> Columns:
         return self.upstream.trace(scope, offsets // self._copies, wanted)

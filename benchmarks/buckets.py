@@ -52,6 +52,3 @@ def buckets(at: Setting) -> Result:
             Figure("Seeking to step 10⁹", 1e3 * seeking, unit=" ms"),
         ]
     return Result(figures)
-
-
-SUITES = {"buckets": buckets}

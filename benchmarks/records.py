@@ -16,6 +16,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import jax_loader as jl
+from benchmarks.buckets import buckets
 from benchmarks.harness import NotRun, Setting, alone
 from benchmarks.results import Figure, Result, ratio
 from benchmarks.work import delivered, stepped
@@ -126,4 +127,4 @@ def mixture(at: Setting) -> Result:
     return Result([ratio(rates, "jax_loader", "The first release", 20)], rates, "rows")
 
 
-SUITES = {suite.__name__: suite for suite in (windows, many_windows, sampling, mixture)}
+SUITES = {suite.__name__: suite for suite in (windows, many_windows, sampling, mixture, buckets)}

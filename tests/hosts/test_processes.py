@@ -36,7 +36,21 @@ def reports(folder, pattern):
 
 
 @pytest.mark.parametrize(
-    "name", ["photos", "mixture", "stepped", "windows", "sampled", "groups", "chat", "image chat", "packed", "best_fit"]
+    "name",
+    [
+        "photos",
+        "mixture",
+        "stepped",
+        "windows",
+        "sampled",
+        "groups",
+        "buckets",
+        "mixed buckets",
+        "chat",
+        "image chat",
+        "packed",
+        "best_fit",
+    ],
 )
 def test_global_batches_equal_those_of_one_uninterrupted_process(folder, name):
     loader = worker.loaders(folder, None)[name]

@@ -51,13 +51,19 @@ def loaders(folder, sharding):
         "windows": documents().explode("tokens").window({"tokens": [-1, 0]}, by="parent", edge="repeat").shuffle(),
         "sampled": numbers(30).sample(np.arange(30)),
         "groups": numbers(50).map(lambda r: {**r, "k": r["x"] % 3}).shuffle().group("k", 4),
+        "buckets": documents().shuffle().bucket(lambda r: len(r["tokens"]), [8, 22]).pad(22, buckets=[8]),
+        "mixed buckets": jl.mix({"a": numbers(17).shuffle(), "b": numbers(30, 9)}).repeat_each(2).bucket("x", [12, 40]),
         "chat": chat(folder),
         "image chat": image_chat(folder),
         "packed": documents().shuffle().pack(16, window=32),
         "best_fit": documents().cache(folder / "tokens", shard_records=16).shuffle().pack(32, strategy="best_fit"),
     }
     transforms = {"photos": jl.vision.train(48, dtype="uint8")}
-    return {name: s.compiled(BATCH, transform=transforms.get(name), sharding=sharding) for name, s in sources.items()}
+    sizes = {"buckets": {8: 2 * BATCH, 22: BATCH}, "mixed buckets": {12: BATCH, 40: 2 * BATCH}}
+    return {
+        name: s.compiled(sizes.get(name, BATCH), transform=transforms.get(name), sharding=sharding)
+        for name, s in sources.items()
+    }
 
 
 def held(array):

@@ -329,6 +329,16 @@ def test_a_float32_value_does_not_pass_the_edge_that_it_was_written_as():
         assert len(loader.specs) == 2
 
 
+def test_the_order_for_a_seed_never_changes():
+    def first(source):
+        with source.bucket("x", [3, 11]).compiled({3: 2, 11: 3}) as loader:
+            return [real(batch) for batch in steps(loader, loader.init(5), 6)[0]]
+
+    assert first(numbers(12).shuffle()) == [[3, 0], [5, 9, 11], [2, 1], [7, 4, 10], [6, 8, 6], [3, 1]]
+    mixed = jl.mix({"a": numbers(12).shuffle(), "b": numbers(6, 4)})
+    assert first(mixed) == [[4, 4, 5], [2, 1], [6, 6, 7], [9, 8, 11], [9, 4, 8], [5, 7, 6]]
+
+
 def test_blocks_keep_reads_local():
     with numbers(20_000).shuffle(block=100).bucket(lambda it: it["x"] % 2).compiled(200) as loader:
         assert len({x // 100 for x in real(loader.step(loader.init())[0])}) <= 16

@@ -123,9 +123,9 @@ class Table:
         bucket[good] = found
         if self.run > 1 and (bucket.reshape(-1, self.run) != bucket[:: self.run, None]).any():
             self._node.facts().refuse_to_break_runs(rule.name, "Bucket by a value that the rows of a run share")
-        bucket, keys = bucket[:: self.run], tuple(map(int, keys))
+        bucket, numbers = bucket[:: self.run], tuple(map(int, keys))
         runs, bounds = np.argsort(bucket, kind="stable"), bounds_of(np.bincount(bucket))
-        return Members(keys, runs, bounds, np.flatnonzero(~good), digest(*keys, bucket.astype("<i2").tobytes()))
+        return Members(numbers, runs, bounds, np.flatnonzero(~good), digest(*numbers, bucket.astype("<i2").tobytes()))
 
     def _measure(self, scope: Scope, rows: Rows) -> NDArray[np.uint64]:
         stored = np.full(len(rows), _BAD, np.uint64)

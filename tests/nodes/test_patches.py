@@ -5,6 +5,7 @@ import xarray
 import zarr
 
 import jax_loader as jl
+from jax_loader._nodes.leaves.leaf import leaves_of
 from tests.formats.chunked.test_zarr import chunk_reads  # noqa: F401
 from tests.storage.fixtures import bucket  # noqa: F401
 from tests.support import assert_same, first_batch
@@ -213,3 +214,11 @@ def test_another_branch_of_the_same_source_gets_arrays(tmp_path):
     source = hdf5_rows(tmp_path)
     both = jl.zip({"a": source.patches((2, 2, 2)), "b": source.map(lambda record: {"top": record["mask"].max()})})
     assert first_batch(both)["b/top"].tolist() == [26] * 3
+
+
+def test_each_bucket_gets_patches_of_unread_arrays(tmp_path):
+    source = hdf5_groups(tmp_path).shuffle().bucket("age", [41, 50]).patches((2, 2, 2))
+    with source.compiled({41: 2, 50: 1}) as loader:
+        batches = [batch for batch, _ in loader.epoch(loader.init())]
+    assert sorted(batch["x"].shape for batch in batches) == [(1, 2, 2, 2, 4), (2, 2, 2, 2, 4)]
+    assert all(leaf.reader._lazy for leaf in leaves_of(source._node))

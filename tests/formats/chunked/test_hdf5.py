@@ -164,7 +164,7 @@ def test_sequences_end_with_their_files(tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_large_gzip_chunks_equal_h5pys_reading(tmp_path, shuffle):
+def test_large_gzip_chunks_equal_h5pys_reading(tmp_path, monkeypatch, shuffle):
     with h5py.File(path := tmp_path / "a.h5", "w", userblock_size=512) as file:
         options = {"chunks": (2, 48, 48), "compression": "gzip", "shuffle": shuffle, "fillvalue": 7}
         dataset = file.create_dataset("x", (7, 100, 50), ">i4", **options)
@@ -176,6 +176,9 @@ def test_large_gzip_chunks_equal_h5pys_reading(tmp_path, shuffle):
     for at, row in enumerate(jl.read_hdf5(path).patches((60, 9))):
         top, left = row["patch_start"]
         np.testing.assert_array_equal(row["x"], expected[at, top : top + 60, left : left + 9])
+    with monkeypatch.context() as patch:
+        patch.delattr(h5py.Dataset, "__getitem__")
+        np.testing.assert_array_equal(jl.read_hdf5(path)[6]["x"], expected[6])
     with path.open("r+b") as file:
         file.seek(offset + 1000), file.write(b"junk")
     with pytest.raises(jl.RecordError, match="is damaged"):

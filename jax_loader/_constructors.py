@@ -14,7 +14,7 @@ from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.leaves.sequence import SequenceLeaf, UserLeaf
 from jax_loader._nodes.leaves.stepping import StepSource
 from jax_loader._nodes.mix.missing import with_zeros
-from jax_loader._nodes.mix.node import Mix
+from jax_loader._nodes.stripes.steps import mixed
 from jax_loader._nodes.zip import zipped
 from jax_loader._plan.graph import by_name
 from jax_loader._plan.node import Node
@@ -121,7 +121,7 @@ def mix(
     children = _nodes(sources, "mix")
     if one_of("missing", missing, ("error", "zeros")) == "zeros":
         children = with_zeros(by_name(children, "mix"))
-    return Source(Mix(children, weights, unify_classes))
+    return Source(mixed(children, weights, unify_classes))
 
 
 def _nodes(sources: Mapping[Any, Source], action: str) -> dict[Any, Node]:

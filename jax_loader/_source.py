@@ -33,7 +33,6 @@ from jax_loader._nodes.leaves.leaf import Leaf
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.map import Map, RandomMap
 from jax_loader._nodes.pack.settings import Packing
-from jax_loader._nodes.pack.stream import Pack
 from jax_loader._nodes.pad import Pad
 from jax_loader._nodes.passes import Version, checked_version
 from jax_loader._nodes.patches.nodes import patches
@@ -44,6 +43,7 @@ from jax_loader._nodes.shuffle import Shuffle
 from jax_loader._nodes.split.node import split
 from jax_loader._nodes.split.sides import Request as SplitRequest
 from jax_loader._nodes.statistics.scan import statistics
+from jax_loader._nodes.stripes.steps import packed
 from jax_loader._nodes.subset import subset
 from jax_loader._nodes.take import taken
 from jax_loader._nodes.tokenize import Tokenize
@@ -87,7 +87,7 @@ class Source:
         self,
         *,
         seed: int | jax.Array | None = None,
-        block: int | None = None,
+        block: int | Literal["auto"] | None = None,
         stripes: int | None = None,
         batch_size: int | None = None,
     ) -> Source:
@@ -96,9 +96,11 @@ class Source:
         Args:
             seed: Used instead of the loader's seed. Sources of one length with the same `seed` get the same order.
             block: Shuffles runs of this many records, then the rows of every 8 runs, so that reads stay local. For
-                chunked arrays it defaults to the rows in a chunk, and `False` gives a global shuffle.
+                chunked arrays it defaults to the rows in a chunk, and `False` gives a global shuffle. `"auto"` takes
+                the data's own blocks: compressed shards, row groups, chunks, or some megabytes of records.
             stripes: With `block` and `batch_size`: cuts each batch into this many runs of rows, each fed by blocks of
                 its own, so that a host fetches only its share. Use a multiple of the most hosts that the job may have.
+                With `"auto"` it is chosen from `batch_size`, and `mix` and `pack` keep the stripes.
             batch_size: The global batch size that `stripes` are laid out for. Any other gives the same stream, but
                 more is fetched.
         """
@@ -498,7 +500,7 @@ class Source:
             targets,
             checked_version(version),
         )
-        return Source(Pack(self._node, packing))
+        return Source(packed(self._node, packing))
 
     def statistics(
         self,

@@ -43,6 +43,7 @@ _FLAGS = {
     "dtype": ("tokens",),
     "length": ("tokens",),
     "partial": ("huggingface", "lerobot"),
+    "index": (*"webdataset tfrecord array_record parquet arrow manifest text tokens numpy huggingface".split(),),  # noqa: SIM905
     "trust_paths": ("huggingface", "lerobot", "parquet", "arrow", "coco", "hdf5"),
 }
 _FOR_PLAIN_FILES = ("files", "images", "raw", "dtype", "length")  # With these, a dataset's metadata is passed over.
@@ -64,6 +65,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--length", type=int, metavar="N", help="tokens in a window (default: documents, or else 1024)")
     group.add_argument("--partial", action="store_true", help="what is there of a Hugging Face or LeRobot dataset")
     group.add_argument("--trust-paths", action="store_true", help="follow a dataset's paths out of its folder")
+    group.add_argument("--index", metavar="FOLDER", help="a folder or URL for the index, if not beside the data")
     group.add_argument("--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec")
 
 

@@ -74,7 +74,7 @@ class FolderReader(FileReader):
     def _depends_on(self) -> tuple[Any, ...]:
         return (self.files, self._labels)
 
-    def _first(self, count: int) -> Reader:
+    def _first_records(self, count: int) -> Reader:
         (reader := copy.copy(self)).files = self.files.subset(np.arange(count))
         reader._labels = None if self._labels is None else self._labels[:count]
         return reader

@@ -19,14 +19,16 @@ from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
-from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 
 _NAME = re.compile(r"\.np[yz]\Z", re.IGNORECASE)
 _IS_NPY = starting_with(NPY_MAGIC)
 
 
 @escaping_errors()
-def read_numpy(path: Paths, *, keys: Sequence[str] | None = None, storage_options: Options = None) -> Source:
+def read_numpy(
+    path: Paths, *, keys: Sequence[str] | None = None, index: Path | None = None, storage_options: Options = None
+) -> Source:
     """The rows of NumPy files: `value` from a `.npy`, or a field for each array of a `.npz`.
 
     Several files are joined end to end. Local files are memory-mapped, except for `savez_compressed` ones, which are
@@ -35,8 +37,10 @@ def read_numpy(path: Paths, *, keys: Sequence[str] | None = None, storage_option
     Args:
         path: A file, folder, glob, brace pattern or list of them, local or an fsspec URL.
         keys: The arrays of a `.npz` to read, where not all have the same number of rows.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
     """
+    storage_options = with_index(storage_options, index, path)
     return source_of(NumpyReader(path, keys, storage_options))
 
 

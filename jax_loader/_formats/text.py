@@ -11,13 +11,18 @@ from jax_loader._formats.text_encoding import checked_encoding, encoding_of
 from jax_loader._formats.text_lines import Lines
 from jax_loader._source import Source, source_of
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 from jax_loader._storage.unpack import Unpacked, first_bytes
 
 
 @escaping_errors()
 def read_text(
-    paths: Paths, *, skip_blank: bool = False, encoding: str | None = None, storage_options: Options = None
+    paths: Paths,
+    *,
+    skip_blank: bool = False,
+    encoding: str | None = None,
+    index: Path | None = None,
+    storage_options: Options = None,
 ) -> Source:
     """A record with a `text` field for each line, without its line end.
 
@@ -27,8 +32,10 @@ def read_text(
             or xz.
         skip_blank: Whether to leave out lines that have only white space.
         encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
     """
+    storage_options = with_index(storage_options, index, paths)
     encoding = checked_encoding(encoding)
     notes: list[str] = []
 
@@ -59,7 +66,8 @@ class TextReader(PagedReader):
 
     def __init__(self, files: FileSet, encoding: str | None, skip_blank: bool) -> None:
         super().__init__(files)
-        self._lines = Lines(Unpacked(files), encoding, skip_blank)
+        self._unpacked = Unpacked(files)
+        self._lines = Lines(self._unpacked, encoding, skip_blank)
         self.bounds, self._settings = self._lines.bounds, (encoding, skip_blank)
 
     def _depends_on(self) -> tuple[Any, ...]:

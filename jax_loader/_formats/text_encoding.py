@@ -71,7 +71,7 @@ def encoding_of(head: bytes, declared: str | None) -> Encoding:
 
 def sniff(data: Unpacked, number: int, declared: str | None) -> tuple[Encoding, str]:
     """A file's encoding, and the start of its text."""
-    head = data.read(number, 0, HEAD_BYTES)
+    head = data.head(number, HEAD_BYTES)
     encoding = text_encoding(head, declared, data.files.path(number))
     return encoding, head[encoding.mark_bytes :].decode(encoding.name, "replace")
 

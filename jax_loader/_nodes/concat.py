@@ -112,9 +112,14 @@ class IndexedConcat(Indexed, Concat):
             joined = [first + child.starts() for first, child in zip(bounds(), children, strict=False)]  # type: ignore[operator]
             return np.union1d(0, (found := np.concatenate(joined))[found < self.length()])
 
+        def blocks() -> Indices:
+            parts = zip(children, bounds(), np.diff(bounds()).tolist(), strict=False)
+            found = [(first, rows, child.blocks_of(rows)) for child, first, rows in parts]
+            return np.concatenate([first + (np.array([0, rows]) if own is None else own) for first, rows, own in found])
+
         disorder = next((child.starts for child in children if isinstance(child.starts, str)), None)
         known = all(child.units for child in children)
-        return super().facts().but(units=units if known else None, starts=disorder or starts)
+        return super().facts().but(units=units if known else None, starts=disorder or starts, blocks=blocks)
 
     def before_growth(self, saved: Saved) -> Node | None:
         """Sources may have been added after its last, which may itself have grown."""

@@ -1,14 +1,18 @@
 """`shuffle`: a new permutation of an indexed source in each epoch."""
 
+import copy
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jax_loader._base.checks import whole_number
 from jax_loader._base.columns import Columns, Indices, Wanted
-from jax_loader._nodes.leaves.leaf import for_blocks, leaves_of
+from jax_loader._nodes.leaves.leaf import for_blocks, leaves_of, with_readers
+from jax_loader._nodes.stripes.ahead import Leading
+from jax_loader._nodes.stripes.order import BlockOrder
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import node_name, varies, with_upstream
 from jax_loader._plan.growth import Growth
@@ -18,6 +22,7 @@ from jax_loader._plan.permutation import (
     MOST_RECORDS,
     Keys,
     Stripes,
+    blocks_in_a_window,
     permute,
     permute_blocks,
     permute_stripes,
@@ -29,27 +34,59 @@ from jax_loader._plan.stage import Stage, before_growth
 from jax_loader._state.keys import Words, fold, host_key, named_key, seed_number, split_words
 from jax_loader._state.table import Saved
 
+_MOST_STRIPES = 64
+
 
 class Shuffle(Indexed):
     kind = "shuffle"
     upstream: Node
+    _order: BlockOrder | None = None  # For `block="auto"`.
 
     def __init__(
-        self, upstream: Node, seed: Any, block: int | None, stripes: int | None = None, batch_size: int | None = None
+        self, upstream: Node, seed: Any, block: Any, stripes: int | None = None, batch_size: int | None = None
     ) -> None:
         if not upstream.indexed:
             index_length(upstream, "shuffle")
         self.seed = None if seed is None else seed_number(seed)
         (facts := upstream.facts()).refuse_to_break_runs("shuffle", "Shuffle first")
-        self._by_chunks = block is None and facts.chunk_rows is not None
-        block = facts.chunk_rows if block is None else None if block is False else block
-        self.block = None if block is None else whole_number("block", block, 1, MOST_RECORDS)
-        self.stripes = None if stripes is None and batch_size is None else _checked_stripes(block, stripes, batch_size)
-        self.upstream = for_blocks(self.block, upstream) if self.block else upstream
-        self.traits = Traits(traceable=block is None, selects=True, permutes=True, passes_columns=True, reorders=True)
+        self._by_chunks, self._reads_ahead = block is None and facts.chunk_rows is not None, facts.reads_ahead
+        if isinstance(block, str):
+            if block != "auto":
+                raise ValueError(f'block must be a number of records, "auto" or False, not {block!r}')
+            self.block, self.stripes, self._order = None, _chosen_stripes(stripes, batch_size), _stored_order(upstream)
+            self.stripes = self._order and self.stripes
+            self.upstream = with_readers(upstream, lambda reader: reader._for_own_blocks()) if self._order else upstream
+        else:
+            block = facts.chunk_rows if block is None else None if block is False else block
+            self.block = None if block is None else whole_number("block", block, 1, MOST_RECORDS)
+            self.stripes = (
+                None if stripes is None and batch_size is None else _checked_stripes(block, stripes, batch_size)
+            )
+            self.upstream = for_blocks(self.block, upstream) if self.block else upstream
+        is_global = not (self.block or self._order)
+        self.traits = Traits(traceable=is_global, selects=True, permutes=True, passes_columns=True, reorders=True)
+
+    @property
+    def block_bounds(self) -> Indices:
+        return cast(BlockOrder, self._order).bounds
+
+    def after(self, upstream: Node) -> "Shuffle":
+        """The same step on some of its input's rows."""
+        node = cast(Shuffle, with_upstream(self, upstream))
+        if self._order:
+            node._order = _stored_order(upstream)
+            node.stripes = node._order and self.stripes
+        return node
+
+    def in_turns(self) -> Node:
+        """The same shuffle, whose stripes take turns row by row."""
+        node = copy.copy(self)
+        node.stripes = self.stripes and Stripes(self.stripes.number, self.stripes.number)
+        return node
 
     def signature(self) -> str:
         given = [f"{name}={value}" for name, value in (("seed", self.seed), ("block", self.block)) if value is not None]
+        given += [f"{len(self._order.bounds) - 1} blocks, digest {self._order.digest:08x}"] if self._order else []
         given += [f"stripes={self.stripes.number}, batch_size={self.stripes.batch_size}"] if self.stripes else []
         return f"shuffle({', '.join(given)})"
 
@@ -59,7 +96,9 @@ class Shuffle(Indexed):
         return "Pass block=False to shuffle, which then ignores the arrays' chunks" if given_as_arrays else None
 
     def facts(self) -> Facts:
-        return self.upstream.facts().but(units=None, starts="shuffle")
+        return self.upstream.facts().but(
+            units=None, starts="shuffle", blocks=lambda: None, stripes=self._order and self.stripes
+        )
 
     def length(self) -> int:
         return whole_number("The length of a shuffled source", self.upstream.length(), 0, MOST_RECORDS)
@@ -83,10 +122,22 @@ class Shuffle(Indexed):
         return Keys(fold(key, split_words(distinct)), of_row)
 
     def permuted(
-        self, scope: Scope, epochs: Indices, offsets: Indices, size: int, turn: int = 0, *, inverse: bool = False
+        self,
+        scope: Scope,
+        epochs: Indices,
+        offsets: Indices,
+        size: int,
+        turn: int = 0,
+        first: int = 0,
+        *,
+        inverse: bool = False,
     ) -> Indices:
-        """In its order of `size` records. From `turn` 1 on, they are those of one addition."""
+        """In its order of `size` records. From `turn` 1 on, they are those of one addition, from record `first`."""
         keys = self.keys(scope, epochs).folded(2 + turn) if turn else self.keys(scope, epochs)
+        if self._order:
+            return self._order.permuted(
+                offsets, epochs, range(first, first + size), self.stripes, keys, inverse=inverse
+            )
         if self.block is None:
             return (unpermute if inverse else permute)(offsets, size, keys)
         if self.stripes is None:
@@ -94,16 +145,32 @@ class Shuffle(Indexed):
         return permute_stripes(offsets, epochs, size, self.block, self.stripes, keys, inverse=inverse)
 
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
-        return self.upstream.locate(scope, epochs, self.permuted(scope, epochs, offsets, self.length()))
+        size = self.length()
+        return self._located(scope, epochs, offsets, size, lambda own: self.permuted(scope, epochs, own, size))
 
     def locate_grown(self, scope: Scope, growth: Growth, epochs: Indices, offsets: Indices) -> Rows:
-        return self.upstream.locate(scope, epochs, growth.records(self, scope, epochs, offsets))
+        size = growth.pending or self.length()
+        return self._located(scope, epochs, offsets, size, lambda own: growth.records(self, scope, epochs, own))
+
+    def _located(
+        self, scope: Scope, epochs: Indices, offsets: Indices, size: int, records: Callable[[Indices], Indices]
+    ) -> Rows:
+        rows = self.upstream.locate(scope, epochs, records(offsets))
+        if not (self._reads_ahead and (block := self._order.block if self._order else self.block)):
+            return rows
+        # A quarter of a window on, and in the same stripe.
+        stripes = self.stripes or Stripes(1, 1)
+        later = offsets + block * blocks_in_a_window(stripes) // (4 * stripes.width) * stripes.batch_size
+        return Leading(rows, self.upstream.locate(scope, epochs, records(np.where(later < size, later, offsets))))
 
     def places_of(self, scope: Scope, growth: Growth, epoch: int, inner: Indices) -> Indices:
         return growth.offsets(self, scope, epoch, inner)
 
     def before_growth(self, saved: Saved) -> Node | None:
-        return (earlier := before_growth(self.upstream, saved)) and with_upstream(self, earlier)
+        if (earlier := before_growth(self.upstream, saved)) is None:
+            return None
+        node = self.after(earlier)
+        return node if not self._order or (node._order and self._order.begins_with(node._order)) else None
 
     def added_from(self, offset: int, length: int) -> int:
         return length if self.stripes else offset  # Rows in between would push each host off its stripe.
@@ -117,10 +184,25 @@ class Shuffle(Indexed):
         return self.upstream.trace(scope, permute(offsets, self.length(), keys), wanted)
 
 
-def _checked_stripes(block: int | None, stripes: int | None, batch_size: int | None) -> Stripes:
+def _stored_order(node: Node) -> BlockOrder | None:
+    bounds = node.facts().blocks_of(length) if (length := node.length()) else None
+    return None if bounds is None else BlockOrder(bounds)
+
+
+def _chosen_stripes(stripes: int | None, batch_size: int | None) -> Stripes | None:
+    """By default a power of two, as numbers of hosts are. It is part of the order, so the rule never changes."""
+    if stripes is None and batch_size is not None:
+        batch_size = whole_number("batch_size", batch_size, 1, 2**31)
+        most = min(_MOST_STRIPES, max(8, batch_size // 64))
+        stripes = math.gcd(batch_size, 1 << most.bit_length() - 1)
+    return None if stripes is None else _checked_stripes("auto", stripes, batch_size)
+
+
+def _checked_stripes(block: object, stripes: int | None, batch_size: int | None) -> Stripes:
     if None in (block, stripes, batch_size):
         raise ValueError(
-            "block, stripes and batch_size go together, as in shuffle(block=1024, stripes=32, batch_size=256)"
+            "block, stripes and batch_size go together, as in shuffle(block=1024, stripes=32, batch_size=256). "
+            'To have the first two chosen, use shuffle(block="auto", batch_size=256)'
         )
     found = Stripes(whole_number("stripes", stripes, 1), whole_number("batch_size", batch_size, 1, 2**31))
     if found.batch_size % found.number:
@@ -138,5 +220,5 @@ def unshuffled(node: Node) -> Node:
 def before_shuffles(node: Node, narrow: Callable[[Node], Node]) -> Node:
     """The chain with `narrow` applied ahead of its shuffles, where a record's offset does not change by epoch."""
     if node.upstream and (node.traits.permutes or isinstance(node, Stage)) and varies(node):
-        return with_upstream(node, before_shuffles(node.upstream, narrow))
+        return cast(Shuffle | Stage, node).after(before_shuffles(node.upstream, narrow))
     return narrow(node)

@@ -33,8 +33,17 @@ class Subset(Indexed):
 
     def facts(self) -> Facts:
         facts = self.upstream.facts().at_rows(self.choose)
-        starts = facts.starts
+        starts, blocks = facts.starts, functools.partial(self._blocks_among, facts)
+        facts = facts.but(blocks=blocks)
         return facts if isinstance(starts, str) else facts.but(starts=lambda: self.starts_among(starts()))
+
+    def _blocks_among(self, facts: Facts) -> Indices | None:
+        bounds = facts.blocks_of(self.upstream.length() or 0)
+        return None if bounds is None else self.rows_before(bounds)
+
+    def rows_before(self, inner: Indices) -> Indices | None:
+        """How many of its rows come before each of these rows of its input, if it keeps their order."""
+        return None
 
     def starts_among(self, starts: Indices) -> Indices:
         """Its own sequences, given its input's. A gap ends one too."""
@@ -61,6 +70,9 @@ class Slice(Subset):
 
     def choose(self, offsets: Any) -> Any:
         return self.kept.start + offsets * self.kept.step
+
+    def rows_before(self, inner: Indices) -> Indices | None:
+        return None if self.kept.step < 0 else (-((self.kept.start - inner) // self.kept.step)).clip(0, self.length())
 
     def before_growth(self, saved: Saved) -> Node | None:
         if self.kept.step < 0 or (earlier := before_growth(self.upstream, saved)) is None:
@@ -98,6 +110,9 @@ class Listed(Subset):
 
     def choose(self, offsets: Any) -> Any:
         return (jax.numpy.asarray(self.offsets) if isinstance(offsets, jax.Array) else self.offsets)[offsets]
+
+    def rows_before(self, inner: Indices) -> Indices | None:
+        return self.offsets.searchsorted(inner) if (np.diff(self.offsets) >= 0).all() else None
 
     def before_growth(self, saved: Saved) -> Node | None:
         if (earlier := before_growth(self.upstream, saved)) is None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_loader._base.columns import Indices
+from jax_loader._plan.permutation import Stripes
 
 UnitKeys: TypeAlias = NDArray[np.uint64]
 # `record_keys(leaf, records)` gives a key for each of these records of a leaf: from its name, content or number.
@@ -35,6 +36,7 @@ class Traits:
     reads_to_plan: bool = False  # It reads records while it plans, so a bad one cannot be replaced.
     keeps_records: bool = False  # It holds records or downloads for later rows, so it runs in one process.
     batch_rows: int = 0  # It runs a model on so many rows at once, and another accelerator rounds it differently.
+    striped: bool = False  # Its inputs are copies of one chain, one for each stripe, and go by its own path.
     calls_user_code: bool = False  # A leaf whose records come from the user's code.
     tokenizes: tuple[str, int] | None = None  # The field whose text it turns into `tokens`, and how many ids it adds.
     traced_code: tuple[Any, ...] = ()  # Users' functions that its traced form calls.
@@ -81,6 +83,11 @@ class Facts:
         padding: Gives the value with which each padded field is padded. It reads a record, to learn the fields.
         packed_records: How many records were packed to make the rows, if they are packed.
         chunk_rows: So many neighbouring records are stored and decompressed together.
+        blocks: Gives the first row of each stored block, and the end of the last. Where a step has changed the number
+            of rows since, they are only in proportion.
+        reads_ahead: Its blocks are fetched whole, which is worth starting before they are needed.
+        stripes: How its rows are dealt to stripes that `mix` and `pack` keep.
+        whole: The source of which its rows are one stripe.
         cheap_rereads: Reading a row again costs less than remembering it.
     """
 
@@ -96,6 +103,10 @@ class Facts:
     padding: Callable[[], Mapping[str, Any]] = dict
     packed_records: int | None = None
     chunk_rows: int | None = None
+    blocks: Callable[[], Indices | None] = dataclasses.field(default=lambda: None)
+    reads_ahead: bool = False
+    stripes: Stripes | None = None
+    whole: Any = None
     cheap_rereads: bool = False
 
     def but(self, **changes: Any) -> Facts:
@@ -122,6 +133,14 @@ class Facts:
         """The facts of a step whose rows at some offsets come from its input's rows at `source(offsets)`."""
         units = self.units
         return self.but(units=units and (lambda offsets, record_keys: units(source(offsets), record_keys)))
+
+    def blocks_of(self, length: int) -> Indices | None:
+        """`blocks` among so many rows. Chunks serve where a reader states nothing else."""
+        if (bounds := self.blocks()) is None:
+            return None if self.chunk_rows is None else np.append(np.arange(0, length, self.chunk_rows), length)
+        if bounds[-1] in (0, length):
+            return bounds
+        return (bounds.astype(object) * length // int(bounds[-1])).astype(np.int64)
 
     def refuse_to_break_runs(self, action: str, fix: str) -> None:
         if self.run > 1:
@@ -156,6 +175,7 @@ def common_facts(children: Iterable[Facts]) -> Facts:
         fields=fields,
         padding=lambda: {name: value for child in children[::-1] for name, value in child.padding().items()},
         packed_records=sum(packed) if packed else None,
+        reads_ahead=any(child.reads_ahead for child in children),
         cheap_rereads=all(child.cheap_rereads for child in children),
     )
 

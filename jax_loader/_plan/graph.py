@@ -102,8 +102,11 @@ def steps(node: Node, path: str = "", depth: int = 0) -> Iterator[tuple[int, str
     """(depth, node id, node) for each step, in the order in which records pass through them."""
     if node.upstream:
         yield from steps(node.upstream, path, depth)
-    for name, child in node.children.items():
-        yield from steps(child, f"{path}{name}/", depth + 1)
+    if node.traits.striped:
+        yield from steps(inputs(node)[0], path, depth)
+    else:
+        for name, child in node.children.items():
+            yield from steps(child, f"{path}{name}/", depth + 1)
     yield depth, path + node_name(node), node
 
 

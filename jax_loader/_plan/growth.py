@@ -51,7 +51,7 @@ class Growth(NamedTuple):
             new = through > earlier
             records[rows] -= earlier
             if new.any():
-                added = shuffle.permuted(scope, epochs[rows[new]], earlier[new], length - before, turn)
+                added = shuffle.permuted(scope, epochs[rows[new]], earlier[new], length - before, turn, before)
                 records[rows[new]] = before + added
             rows, length = rows[~new], before
         if rows.size:
@@ -69,7 +69,9 @@ class Growth(NamedTuple):
             if (moved := (records < before) & (offsets >= start)).any():
                 offsets[moved] = start + _scaled(offsets[moved] - start, length - start, before - start)
             if (new := (records >= before) & (records < length)).any():
-                rank = shuffle.permuted(scope, epochs[new], records[new] - before, length - before, turn, inverse=True)
+                rank = shuffle.permuted(
+                    scope, epochs[new], records[new] - before, length - before, turn, before, inverse=True
+                )
                 offsets[new] = start - _scaled(-rank - 1, length - start, length - before) - 1
         return offsets
 

@@ -208,7 +208,8 @@ def _tree_difference(scope: Scope, own: Outline, row: Saved) -> tuple[Scope, str
 def _grown(node: Node, name: str, row: Saved, held: int) -> Resumed | None:
     """The place in a source whose stored form is its first records."""
     top = cast(Indexed, split_stages(node)[1])
-    if varies(top) and not (top.traits.permutes and top.upstream and not varies(top.upstream)):
+    whole = top.facts().whole or top
+    if varies(whole) and not (whole.traits.permutes and whole.upstream and not varies(whole.upstream)):
         return None
     if (earlier := before_growth(node, row)) is None or has_other_order(outline(earlier, name), row, renamed=True):
         return None

@@ -128,7 +128,7 @@ def permute_blocks(index: Any, size: int, block: int, keys: Keys, *, inverse: bo
     if size <= window:
         return move(index, size, keys)
     windows, within = np.divmod(_return_blocks(index, size, block, keys) if inverse else index, window)
-    within = _permute_windows(within, windows, np.minimum(window, size - windows * window), size, keys, move)
+    within = permute_windows(within, windows, np.minimum(window, size - windows * window), size, keys, move)
     return windows * window + within if inverse else _move_blocks(windows * window + within, size, block, keys)
 
 
@@ -137,6 +137,23 @@ class Stripes(NamedTuple):
 
     number: int
     batch_size: int
+
+    @property
+    def width(self) -> int:
+        return self.batch_size // self.number
+
+    def of_row(self, rows: Any) -> Any:
+        """The stripe of each of a stream's rows."""
+        return rows % self.batch_size // self.width
+
+    def rows_before(self, rows: Any, stripe: Any) -> Any:
+        """How many of a stream's first `rows` lie in a stripe."""
+        batches, rest = divmod(rows, self.batch_size)
+        return batches * self.width + np.clip(rest - stripe * self.width, 0, self.width)
+
+
+def blocks_in_a_window(stripes: Stripes | None) -> int:
+    return -(-_BLOCKS_IN_A_WINDOW // (stripes.number if stripes else 1))
 
 
 def permute_stripes(
@@ -148,7 +165,7 @@ def permute_stripes(
         return move(index, size, keys)
     # An epoch begins in the row of the batch after that in which the one before it ended.
     first_row, width = epochs % batch * (size % batch), batch // number
-    share, window = size // batch * width, block * -(-_BLOCKS_IN_A_WINDOW // number)
+    share, window = size // batch * width, block * blocks_in_a_window(stripes)
     if inverse:
         places = _return_blocks(index, size, block, keys)
     else:
@@ -161,14 +178,14 @@ def permute_stripes(
     # The records left over, fewer than a batch, are one more window.
     left_over = stripe >= number
     starts[left_over], stops[left_over] = share * number, size
-    places = starts + _permute_windows(places - starts, starts, stops - starts, size, keys, move)
+    places = starts + permute_windows(places - starts, starts, stops - starts, size, keys, move)
     if not inverse:
         return _move_blocks(places, size, block, keys)
     row, column = np.divmod(places - stripe * share, width)
     return np.where(left_over, places, row * batch + (stripe * width + column - first_row) % batch)
 
 
-def _permute_windows(within: Any, windows: Any, extents: Any, size: int, keys: Keys, move: Any) -> Any:
+def permute_windows(within: Any, windows: Any, extents: Any, size: int, keys: Keys, move: Any) -> Any:
     """Where `move` takes each row in its window, which has a number below `size` and `extents` rows."""
     key_of_row = np.zeros_like(within) if keys.of_row is None else keys.of_row
     mixed = np.empty_like(within)

@@ -38,6 +38,9 @@ class Rows(abc.ABC):
         """`len` of this field in each row, if that is known without reading."""
         return None
 
+    def read_ahead(self) -> None:  # noqa: B027
+        """Starts fetching the shards that hold these rows, where they must be fetched whole."""
+
     def by_path(self) -> list[tuple[str, Indices]]:
         """The rows, grouped by the `Scope.path` of the source that each comes from."""
         paths = np.array([flat_origins([own])[0].source + "/" for own in self.origins()])
@@ -115,6 +118,10 @@ class Interleaved(Rows):
             for row, origin in zip(own.tolist(), part.origins(), strict=True):
                 origins[row] = origin
         return origins
+
+    def read_ahead(self) -> None:
+        for _, part in self._parts:
+            part.read_ahead()
 
     def by_path(self) -> list[tuple[str, Indices]]:
         return [(path, own[rows]) for own, part in self._parts for path, rows in part.by_path()]

@@ -18,6 +18,8 @@ class Placed(NamedTuple):
 
 
 def source_paths(node: Node, path: str = "") -> list[str]:
+    if node.traits.striped:
+        return source_paths(next(iter(node.children.values())), path)
     inputs = {} if node.indexed else named_inputs(node)
     return [own for name, child in inputs.items() for own in source_paths(child, path + name + "/" * bool(name))] or [
         path

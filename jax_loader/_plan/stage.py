@@ -125,6 +125,9 @@ class Staged(Rows):
     def origins(self) -> list[Origins]:
         return self.inner.origins()
 
+    def read_ahead(self) -> None:
+        self.inner.read_ahead()
+
     def by_path(self) -> list[tuple[str, Indices]]:
         return self.inner.by_path()
 

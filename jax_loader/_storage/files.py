@@ -9,7 +9,7 @@ import io
 import os
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
@@ -32,6 +32,11 @@ _REMOTE_WASTE = 0.125  # Bytes fetched for nothing to spare a request, for each 
 _REMOTE_SPAN = 8 << 20
 
 
+class Folder(NamedTuple):
+    store: Store
+    path: bytes
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FileSet(Files):
     """Files as they were when listed, addressed by number. It pickles, holds nothing open, and is thread-safe.
@@ -47,6 +52,7 @@ class FileSet(Files):
     location: str  # What the user asked for, without credentials.
     whole_folder: bool = False  # The user named one folder, and so did not choose the files.
     partners: FileSet | None = None  # For each file, another whose change counts as its own.
+    index_folder: Folder | None = None  # Where its published indexes are, if not among the files.
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -125,6 +131,10 @@ class FileSet(Files):
 
     def sample(self) -> int:
         return self._sample
+
+    def keep_sample(self, sample: int) -> None:
+        """Takes it from an index of these very files, which spares fetching it."""
+        vars(self)["_sample"] = sample
 
     @functools.cached_property
     def _sample(self) -> int:

@@ -1,4 +1,4 @@
-"""Indexes: what a scan of a dataset found. They are kept in the cache folder, or published beside the data."""
+"""Indexes: what a scan of a dataset found. They are kept in the cache folder, or published for the data."""
 
 from __future__ import annotations
 
@@ -32,8 +32,10 @@ from jax_loader._storage.array_file import (
 from jax_loader._storage.cache_folder import cache_folder, file_lock
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.indexing.migrations import Address, restamped
+from jax_loader._storage.indexing.parts import Parts
+from jax_loader._storage.indexing.places import candidates
 from jax_loader._storage.indexing.shared_scan import SharedScan
-from jax_loader._storage.published import Parts, Published, look_for
+from jax_loader._storage.published import Published
 from jax_loader._storage.scanning import Job, Spans, peek_each, scan_each, workers
 
 __all__ = ["Found", "Index", "dataset_index", "fingerprint", "map_arrays", "shard_index", "write_arrays"]
@@ -97,6 +99,7 @@ def shard_index(
     spans: Spans | None = None,
     quick: bool = False,
     released: Sequence[Address] = (),
+    spot_check: bool = False,
 ) -> Index:
     """As `dataset_index`, from `scan(files, number)` of each file, in parallel and with progress, joined end to end.
 
@@ -108,8 +111,9 @@ def shard_index(
         spans: How to scan a large file in parts.
         quick: Whether `scan` only reads a header or a footer.
         released: Indexes of an earlier release that together serve instead, if the cache has them.
+        spot_check: Whether a few shards may vouch for a copy of the data, since another index checks every one.
     """
-    recipe = _Recipe(kind, version, files, scan, upgrade, by_record, spans, quick, released)
+    recipe = _Recipe(kind, version, files, scan, upgrade, by_record, spans, quick, released, spot_check)
     index = Index(recipe)
     if (opened := _publishing.get()) is not None:
         opened.append(index)
@@ -119,7 +123,7 @@ def shard_index(
 def expects_index(kind: str, version: int, files: FileSet) -> bool:
     """Whether an index of these files is in the cache, is published, or is about to be."""
     cached = any(_address(kind, known, files)[0].exists() for known in (version, version - 1))
-    return cached or _publishing.get() is not None or look_for(files, fingerprint(kind, version)) is not None
+    return cached or _publishing.get() is not None or any(candidates(files, fingerprint(kind, version)))
 
 
 @contextlib.contextmanager
@@ -151,6 +155,7 @@ class _Recipe:
     spans: Spans | None
     quick: bool
     released: Sequence[Address]
+    spot_check: bool
 
     def __call__(self) -> tuple[Arrays, Parts | None]:
         path, stamp = _address(self.kind, self.version, self.files)
@@ -167,7 +172,9 @@ class _Recipe:
 
     def published(self) -> Published:
         quiet = _publishing.get() is not None
-        return Published(self.files, fingerprint(self.kind, self.version), self.by_record, quiet=quiet)
+        return Published(
+            self.files, fingerprint(self.kind, self.version), self.by_record, quiet=quiet, spot_check=self.spot_check
+        )
 
     def _as_released(self) -> Arrays | None:
         stored = [_stored(*address) for address in self.released]

@@ -14,7 +14,7 @@ import numpy as np
 from jax_loader._base.columns import Indices
 from jax_loader._base.reporting import progress_bar
 from jax_loader._storage.arrays import Strings, decode, encode
-from jax_loader._storage.files import FileSet
+from jax_loader._storage.files import FileSet, Folder
 from jax_loader._storage.local import LocalStore
 from jax_loader._storage.remote import RemoteStore, redact
 from jax_loader._storage.store import ABSENT, FOLDER, File, Store, expand_braces
@@ -31,6 +31,31 @@ _EXTENSIONS_SAMPLED, _SAMPLED_OF_EACH = 32, 8
 
 class NothingFound(FileNotFoundError):
     """The paths exist, but hold no file that is wanted."""
+
+
+class _WithIndex(dict[str, Any]):
+    """Storage options, which go wherever a reader lists files, and the folder of those files' published indexes."""
+
+    folder: Folder
+
+
+def with_index(options: Options, index: Path | None, data: Paths) -> Options:
+    """The options with which a reader lists `data`, given its `index` argument."""
+    if index is None:
+        return options
+    if _is_several(index):
+        raise TypeError(f"index must be one folder or URL, not a {type(index).__name__}")
+    (text,), both = _texts(index), _WithIndex(options or {})
+    # Options for one kind of store mean nothing to another.
+    first = str(next(iter(data), "") if isinstance(data, Sequence) and _is_several(data) else data)
+    is_foreign = is_url(first) and first.partition("://")[0] != text.partition("://")[0]
+    store, to_path = _store_for([text], None if is_foreign else options)
+    both.folder = Folder(store, to_path(text))
+    return both
+
+
+def _index_folder(options: Options) -> Folder | None:
+    return options.folder if isinstance(options, _WithIndex) else None
 
 
 class Search(NamedTuple):
@@ -99,7 +124,8 @@ def list_files(
         if not (kept and named.issuperset(kept)):
             rows = np.array(sorted(map(row_of.__getitem__, kept)), int) if row_of else np.arange(len(names))
             searches.append(Search(shown, folder, glob, rows, left))
-    return FileSet(store, root, Strings.of(names), sizes, stamps, location, whole_folder), searches
+    index = _index_folder(storage_options)
+    return FileSet(store, root, Strings.of(names), sizes, stamps, location, whole_folder, index_folder=index), searches
 
 
 class _Filter:
@@ -140,7 +166,9 @@ def named_files(root: Path, names: Sequence[str], storage_options: Options = Non
     listed.update(zip(unknown, store.look([posixpath.join(base, name) for name in unknown]), strict=True))
     sizes = np.array([max(listed[name].size, ABSENT) for name in relative], np.int64)
     stamps = np.array([listed[name].stamp for name in relative], np.int64)
-    return FileSet(store, base, Strings.of(relative), sizes, stamps, redact(top))
+    return FileSet(
+        store, base, Strings.of(relative), sizes, stamps, redact(top), index_folder=_index_folder(storage_options)
+    )
 
 
 def is_url(text: str) -> bool:

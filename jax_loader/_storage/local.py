@@ -84,7 +84,7 @@ class LocalStore:
     def write(self, path: bytes, data: bytes) -> None:
         target = Path(os.fsdecode(path))
         try:
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(target) as file:
                 file.write(data)
         except OSError as error:

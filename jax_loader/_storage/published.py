@@ -1,32 +1,25 @@
-"""Indexes that lie beside their data, so that no host scans it, and each fetches only the parts that it uses.
+"""Indexes that are published for their data, so that no host scans it, and each fetches only the parts that it uses.
 
 The file is a magic with the version, the length of the head, the head, and a part for each shard. The head has each
-shard's name, size and stamp, and its small values. A part has the values with a row for each record, whose integers
-are stored as differences. Each is an array file under zlib, whose checksum guards it.
+shard's name, size, stamp and checksums, and its small values. A part has the values with a row for each record,
+whose integers are stored as differences. Each is an array file under zlib, whose checksum guards it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import io
-import mmap
-import os
 import posixpath
 import struct
-import tempfile
-import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from jax_loader._base.columns import Indices
-from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._base.reporting import warn
-from jax_loader._base.threads import Lock
+from jax_loader._state.cursor import digest
 from jax_loader._storage.array_file import (
     MALFORMED,
     Arrays,
@@ -40,62 +33,53 @@ from jax_loader._storage.array_file import (
     shards_of,
     values_of,
 )
-from jax_loader._storage.arrays import Strings, bounds_of
+from jax_loader._storage.arrays import Strings
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.store import Data, FileChanged, Store
+from jax_loader._storage.indexing import copies, places
+from jax_loader._storage.indexing.parts import Load, Parts, bytes_of
+from jax_loader._storage.store import Data, FileChanged
 
-FOLDER = ".jax_loader"  # Hidden, so that no listing takes its files for data.
-Load = Callable[[Indices], list[Found]]
 _MAGIC = b"JLPUBIX1"
 _START = struct.Struct("<8sQ")
 _NAME, _FACTS = "shard name", "shard facts"  # The facts are its size, its stamp, and its part's start and end.
 _SIZE = "size of "  # Before a name: the rows and the bytes that its value has in the part.
-_PARTS_AT_ONCE = 1024
+_CONTENT = "shard content"  # Its two checksums, and a digest of the folder that it was in.
+_SAMPLE = "shard sample"  # Of the first shard alone: `FileSet.sample`, and the number of shards that it is for.
+_SPOT_CHECKS = 4  # Remote copies of shards that are compared at the start. The others are when first used.
+_MANY = 8  # So many shards do not all change in place and keep their sizes.
 _RENAMING_NS = 20_000_000  # From the last write of a file until it takes its name.
-_absent: weakref.WeakKeyDictionary[Store, set[bytes]] = weakref.WeakKeyDictionary()  # A source has its own store.
-
-
-def look_for(files: FileSet, name: str) -> FileSet | None:
-    """The published index of this name, if there is one."""
-    file = _place(files, name)
-    absent, path = _absent.setdefault(files.store, set()), file.file(0).path
-    if path not in absent:
-        with contextlib.suppress(LoaderError, OSError):  # A store may refuse, rather than deny having, a file.
-            if (found := files.store.look([path])[0]).size >= 0:
-                return dataclasses.replace(file, sizes=np.array([found.size]), stamps=np.array([found.stamp]))
-    absent.add(path)
-    return None
-
-
-def _place(files: FileSet, name: str) -> FileSet:
-    nothing = np.zeros(1, np.int64)
-    names = Strings.of([f"{FOLDER}/{name}.index"])
-    return dataclasses.replace(files, names=names, sizes=nothing, stamps=nothing, partners=None)
 
 
 class Published:
-    """The index called `name` in the folder of `files`. It may be absent, or describe other files too.
+    """The index called `name` for `files`. It may be absent, or describe other files too.
 
-    With `quiet` it gives no warnings, since it is about to be written again.
+    With `quiet` it is about to be written again, so it gives no warnings and trusts no copy. With `spot_check`, a few
+    shards of a remote copy stand for all.
 
     Attributes:
         covered: For each of `files`, whether the index describes it as it is now.
     """
 
-    def __init__(self, files: FileSet, name: str, by_record: tuple[str, ...], *, quiet: bool) -> None:
+    def __init__(
+        self, files: FileSet, name: str, by_record: tuple[str, ...], *, quiet: bool, spot_check: bool = False
+    ) -> None:
         self._files, self._name, self._by_record, self._quiet = files, name, by_record, quiet
         self._rows = np.full(len(files), -1)  # Each file's place in the head.
         self._head: Arrays = {}
         self.covered, self.complaint = self._rows >= 0, ""
-        if (file := look_for(files, name)) is None:
-            return
-        self._file = file
-        try:
-            self._read_head()
-        except (zlib.error, FileChanged, *MALFORMED) as error:
-            self._head, self.complaint = {}, f"cannot be read ({error})"
+        self._spot_check, self._unchecked, self._content = spot_check, self.covered, np.zeros((0, 3), np.int64)
+        for file, is_own in places.candidates(files, name):
+            self._file = file
+            try:
+                self._read_head(is_own)
+            except (zlib.error, FileChanged, *MALFORMED) as error:
+                self._head, self.complaint = {}, f"cannot be read ({error})"
+            if self.covered.any():
+                return
+        if files.index_folder and places.is_empty(files.index_folder):
+            self.complaint = f"is not in {places.destination(files, name).location}"
 
-    def _read_head(self) -> None:
+    def _read_head(self, is_own: bool) -> None:
         magic, length = _START.unpack(self._file.read(0, 0, _START.size))
         if magic != _MAGIC:
             raise ValueError("it is from a later release" if magic[:-1] == _MAGIC[:-1] else "it is no index")
@@ -103,14 +87,44 @@ class Published:
         head = _unpacked(self._file.read(0, _START.size, self._first_part))
         values = values_of(head)
         self._names, self._facts = list(values[_NAME]), values[_FACTS].reshape(len(values[_NAME]), 4)
-        places = {name: row for row, name in enumerate(self._names)}
-        rows = np.array([places.get(name, -1) for name in self._files.names])
-        same = (self._facts[rows, 0] == self._files.sizes) & (self._facts[rows, 1] == self._files.stamps)
-        same &= ~self._replaced()
-        self._head, self._rows, self.covered = head, rows, same & (rows >= 0)
-        if (rows >= 0).any() and len(others := np.flatnonzero(~self.covered)):
-            first = self._files.names[int(others[0])]
+        known = {name: row for row, name in enumerate(self._names)}
+        rows = np.array([known.get(name, -1) for name in self._files.names])
+        sized = (rows >= 0) & (self._facts[rows, 0] == self._files.sizes)
+        same = sized & (self._facts[rows, 1] == self._files.stamps) & is_own
+        self._content = np.full((len(self._names), 3), copies.NONE)
+        if _CONTENT in values:
+            self._content[np.diff(head[f"bounds:{_CONTENT}"]) > 0] = values[_CONTENT]
+        self._rows, self._unchecked = rows, np.zeros_like(same)
+        copied = self._copied(sized & ~same, head) if 2 * same.sum() < sized.sum() and not self._quiet else False
+        self._head, self.covered = head, (same & ~self._replaced()) | copied
+        is_whole = len(values.get(_SAMPLE, ())) and np.array_equal(rows, np.arange(values[_SAMPLE][0, 1]))
+        if is_whole and same.all() and not self._files.local:
+            self._files.keep_sample(int(values[_SAMPLE][0, 0]))
+        if self.covered.all():
+            self.complaint = ""
+        elif (rows >= 0).any() and (is_own or self.covered.any()):
+            first = self._files.names[int((others := np.flatnonzero(~self.covered))[0])]
             self.complaint = f"is out of date for {len(others):,} of {len(rows):,} files, such as {first}"
+
+    def _copied(self, likely: np.ndarray, head: Arrays) -> np.ndarray:
+        """Which of these files, whose stamps differ, are copies of those that it describes."""
+        content = self._content[self._rows]
+        likely &= (content[:, 0] != copies.NONE) & (
+            (content[:, 2] != digest(self._files.place)) | (likely.sum() >= _MANY)
+        )
+        numbers = np.flatnonzero(likely)
+        can_wait = self._spot_check or any(key.partition(":")[2].startswith(_SIZE) for key in head)
+        is_cheap = self._files.local or copies.are_compared_whole(self._files, content[numbers])
+        spots = numbers[:: len(numbers) // _SPOT_CHECKS + 1]
+        if can_wait and not is_cheap and self._agree(spots).all():
+            self._unchecked = likely.copy()
+            self._unchecked[spots] = False
+            return likely
+        likely[numbers] = self._agree(numbers)
+        return likely
+
+    def _agree(self, numbers: Indices) -> np.ndarray:
+        return copies.agree(self._files, numbers, self._content[self._rows[numbers]])
 
     def _replaced(self) -> np.ndarray:
         """The local files that changed after the index was written here. In a copy, change times tell nothing."""
@@ -163,6 +177,8 @@ class Published:
     def _parts_of(self, numbers: Indices) -> dict[int, Found]:
         """For those of these files whose part can be read."""
         found: dict[int, Found] = {}
+        if len(copied := numbers[self._unchecked[numbers]]):
+            self.covered[copied], self._unchecked[copied] = self._agree(copied), False
         numbers = numbers[self.covered[numbers]]
         with contextlib.suppress(FileChanged):
             for number, data in zip(numbers.tolist(), self._stored(self._rows[numbers]), strict=True):
@@ -179,7 +195,7 @@ class Published:
     def _outline(self, found: Found) -> Found:
         """What the head keeps of a shard: its small values, and the type and size of the rest."""
         large = self._large(found)
-        sizes = {_SIZE + name: np.array([[len(value), _bytes_of(value).nbytes]]) for name, value in large.items()}
+        sizes = {_SIZE + name: np.array([[len(value), bytes_of(value).nbytes]]) for name, value in large.items()}
         return {**found, **{name: rows_of(value, 0, 0) for name, value in large.items()}, **sizes}
 
     def _large(self, found: Found) -> Found:
@@ -188,19 +204,24 @@ class Published:
     def write(self, shards: Sequence[Found]) -> FileSet:
         """Publishes what was found in each file. Other files keep their entries, for as long as they are unchanged."""
         files, entries = self._files, dict(self._others())
-        for name, size, stamp, found in zip(files.names, files.sizes, files.stamps, shards, strict=True):
+        content = np.full((len(files), 3), copies.NONE)
+        content[self.covered] = self._content[self._rows[self.covered]]
+        lacking = np.flatnonzero(content[:, 0] == copies.NONE)
+        content[lacking, :2], content[:, 2] = copies.checksums(files, lacking), digest(files.place)
+        for name, size, stamp, found, own in zip(files.names, files.sizes, files.stamps, shards, content, strict=True):
             part = {key: [_differences(array)] for key, array in concatenated(flatten([self._large(found)])).items()}
-            entries[name] = size, stamp, self._outline(found), _packed(part) if part else b""
+            entries[name] = size, stamp, {**self._outline(found), _CONTENT: own[None]}, _packed(part) if part else b""
         outlines, parts = [], bytearray()
         for name in [*files.names, *sorted(entries.keys() - set(files.names))]:
             size, stamp, outline, stored = entries[name]
             facts = np.array([[size, stamp, len(parts), len(parts) + len(stored)]], np.int64)
-            outlines.append({**outline, _NAME: Strings.of([name]), _FACTS: facts})
+            sample = np.zeros((0, 2), np.int64)
+            if not outlines and files.partners is None:
+                sample = np.array([[files.sample(), len(files)]], np.int64)
+            outlines.append({**outline, _NAME: Strings.of([name]), _FACTS: facts, _SAMPLE: sample})
             parts += stored
-        head, file = _packed(flatten(outlines)), _place(files, self._name)
-        files.store.write(file.file(0).path, data := _START.pack(_MAGIC, len(head)) + head + parts)
-        _absent.pop(files.store, None)
-        return dataclasses.replace(file, sizes=np.array([len(data)]))
+        head = _packed(flatten(outlines))
+        return places.write(places.destination(files, self._name), _START.pack(_MAGIC, len(head)) + head + parts)
 
     def _others(self) -> list[tuple[str, tuple[int, int, Found, Data]]]:
         if not self._head:
@@ -217,81 +238,8 @@ class Published:
         return [(self._names[row], entry) for row, entry in zip(rows, entries, strict=True)]
 
 
-class Parts:
-    """An index's large values at their full size, in a sparse temporary file that fills as shards are first used.
-
-    Args:
-        files: The shards.
-        types: Each value, with no rows.
-        sizes: For each value, the rows and the bytes that each shard has of it.
-        load: Gives what was found in some shards.
-    """
-
-    def __init__(self, files: FileSet, types: Found, sizes: dict[str, Indices], load: Load) -> None:
-        self._files, self._sizes, self._load = files, sizes, load
-        self._held, self._lock = np.zeros(len(files), bool), Lock()
-        self._bounds = {name: (bounds_of(own[:, 0]), bounds_of(own[:, 1])) for name, own in sizes.items()}
-        layouts: dict[str, tuple[np.ndarray, int]] = {}  # An array like each, and its rows.
-        for name, (rows, nbytes) in self._bounds.items():
-            if isinstance(like := types[name], Strings):
-                layouts |= {
-                    f"text:{name}": (like.data, int(nbytes[-1])),
-                    f"ends:{name}": (like.bounds, int(rows[-1]) + 1),
-                }
-            else:
-                layouts[f"array:{name}"] = like, int(rows[-1])
-        edges = bounds_of(-(-count * _row_bytes(like) // 64) * 64 for like, count in layouts.values()).tolist()
-        self._offsets = dict(zip(layouts, edges, strict=False))
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._file.truncate(edges[-1] + 1)
-        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.arrays = {f"bounds:{name}": rows for name, (rows, _) in self._bounds.items()}
-        for key, (like, count) in layouts.items():
-            self.arrays[key] = np.ndarray((count, *like.shape[1:]), like.dtype, mapped, self._offsets[key])
-
-    def fetch(self, numbers: Indices) -> None:
-        if self._held[numbers].all():
-            return
-        with self._lock:
-            lacking = np.unique(numbers[~self._held[numbers]])
-            for at in range(0, len(lacking), _PARTS_AT_ONCE):
-                some = lacking[at : at + _PARTS_AT_ONCE]
-                for number, found in zip(some.tolist(), self._load(some), strict=True):
-                    self._fill(number, found)
-                self._held[some] = True
-
-    def _fill(self, number: int, found: Found) -> None:
-        for name, (rows, nbytes) in self._bounds.items():
-            value = found.get(name, np.zeros(0))
-            if [len(value), _bytes_of(value).nbytes] != self._sizes[name][number].tolist():
-                raise LoaderError(
-                    f"{self._files.path(number)} is not as its published index says. Delete the folder {FOLDER} "
-                    "beside it, and run `jax-loader index` again"
-                )
-            if isinstance(value, Strings):
-                self._put(f"text:{name}", nbytes[number], value.data)
-                self._put(f"ends:{name}", rows[number], value.bounds + nbytes[number])
-            elif len(value):
-                self._put(f"array:{name}", rows[number], value)
-
-    def _put(self, key: str, row: int, array: np.ndarray) -> None:
-        """Not through the mapping, where a full disk would kill the process."""
-        data = np.ascontiguousarray(array, self.arrays[key].dtype).reshape(-1).view(np.uint8)
-        offset = self._offsets[key] + int(row) * _row_bytes(array)
-        try:
-            while len(data):
-                done = os.pwrite(self._file.fileno(), data.data, offset)
-                data, offset = data[done:], offset + done
-        except OSError as error:
-            raise LoaderError(
-                f"Cannot keep an index in {tempfile.gettempdir()}: {error.strerror}. "
-                "Free some space, or set TMPDIR to another folder"
-            ) from error
-
-
 def _is_value(name: str) -> bool:
-    return name not in (_NAME, _FACTS) and not name.startswith(_SIZE)
+    return name not in (_NAME, _FACTS, _CONTENT, _SAMPLE) and not name.startswith(_SIZE)
 
 
 def _by_shard(sizes: Indices, bounds: Indices) -> Indices:
@@ -299,14 +247,6 @@ def _by_shard(sizes: Indices, bounds: Indices) -> Indices:
     spread = np.zeros((len(bounds) - 1, 2), np.int64)
     spread[np.diff(bounds) > 0] = sizes
     return spread
-
-
-def _bytes_of(value: Any) -> np.ndarray:
-    return value.data if isinstance(value, Strings) else value  # type: ignore[no-any-return]
-
-
-def _row_bytes(array: np.ndarray) -> int:
-    return array.itemsize * int(np.prod(array.shape[1:]))
 
 
 def _differences(array: np.ndarray) -> np.ndarray:

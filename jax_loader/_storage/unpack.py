@@ -7,6 +7,8 @@ import io
 import lzma
 import os
 import re
+import shutil
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +36,9 @@ T = TypeVar("T")
 _UNKNOWN, _PLAIN, _GZIP, _ZLIB, _BZIP2, _XZ, _ZSTD = range(-1, 6)
 _ZSTD_FRAME = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd begins with a skippable one.
 _PIECE = 4 << 20
+_AT_ONCE, _MOST_AHEAD = 8, 64  # Shards that are fetched side by side, and that one batch may ask for ahead.
+_RATIO = 10  # Few shards unpack to more times their size.
+_SHARE_OF_DISK = 0.9  # Of the free space, the most that copies take.
 _SEAL = 10**18  # A finished copy gets this modification time, so any later write to it shows.
 
 
@@ -52,17 +57,61 @@ class Unpacked:
         self._codecs, kind = np.full(len(files), _UNKNOWN), f"compression {is_plain and is_plain.__name__}"
         if not lazily:
             released = earlier_compression(kind, files)
-            self._codecs[:] = shard_index(kind, 2, files, self._sniff, quick=True, released=released)["codecs"]
+            self._codecs[:] = shard_index(kind, 2, files, self._sniff, quick=True, released=released, spot_check=True)[
+                "codecs"
+            ]
         self._copies: dict[int, FileSet] = {}
-        self._unpacked_again = 0
+        self._coming: set[int] = set()  # Those that have been asked for ahead.
+        self._unpacked_again, self._stored_bytes = 0, files.nbytes
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_copies": {}}
+        return {**self.__dict__, "_copies": {}, "_coming": set()}
 
     def is_plain(self, number: int) -> bool:
         if self._codecs[number] == _UNKNOWN:
             self._codecs[number] = self._sniff(self.files, number)["codecs"][0]
         return bool(self._codecs[number] == _PLAIN)
+
+    @functools.cached_property
+    def is_compressed(self) -> bool:
+        """As the first file that has any bytes is."""
+        return not self.is_plain(int((self.files.sizes > 0).argmax()))
+
+    def head(self, number: int, count: int) -> bytes:
+        """A file's first bytes, for which no more of it is fetched than they need."""
+        if self.is_plain(number) or number in self._copies:
+            return self.read(number, 0, count)
+        head, file = b"", self.files.open(number)
+        for piece in _pieces(file, int(self._codecs[number]), self.files.path(number), count):
+            if len(head := head + piece) >= count:
+                break
+        return head[:count]
+
+    def read_ahead(self, numbers: Indices) -> None:
+        """Starts unpacking these files in the background. A failure is left for the read that needs the file."""
+
+        def unpack(number: int) -> None:
+            with contextlib.suppress(Exception):
+                self.size(number)
+
+        if len(wanted := np.unique(numbers)) > _MOST_AHEAD:  # They are not read by blocks.
+            return
+        for number in wanted[self._codecs[wanted] != _PLAIN].tolist():
+            if number in self._copies:
+                self._touch(number)
+            elif number not in self._coming:
+                self._coming.add(number)
+                with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                    threading.Thread(target=unpack, args=(number,), name="jax_loader read-ahead", daemon=True).start()
+
+    def _touch(self, number: int) -> None:
+        """Marks a copy as in use, so that those which are finished with are evicted first."""
+        if (copy := self._copies.get(number)) is not None and _sealed_size(Path(copy.path(0))) is None:
+            self._forget(number)
+
+    def _forget(self, number: int) -> None:
+        self._copies.pop(number, None)
+        self._coming.discard(number)
 
     def size(self, number: int) -> int:
         return self._use(number, lambda files, at: files.size(at))
@@ -84,11 +133,22 @@ class Unpacked:
         if not packed.any():
             return self.files.read_ranges(numbers, starts, stops)
         data: list[Any] = [None] * len(numbers)
-        for number, rows in groups(np.where(packed, numbers, -1)):
+
+        def read(group: tuple[int, Indices]) -> None:
+            number, rows = group
             if number < 0:
                 fill(data, rows, self.files.read_ranges(numbers[rows], starts[rows], stops[rows]))
             else:
                 fill(data, rows, self._use(number, functools.partial(self._ranges, starts[rows], stops[rows])))
+
+        each = groups(np.where(packed, numbers, -1))
+        lacking = [group for group in each if group[0] >= 0 and group[0] not in self._copies]
+        waiting = {number for number, _ in lacking}
+        for group in each:  # Before new copies can evict them.
+            if group[0] not in waiting:
+                read(group)
+        if lacking:
+            run_all(read, lacking, _AT_ONCE)
         return data
 
     def read_views(self, numbers: Indices, starts: Indices, stops: Indices) -> Sequence[Data]:
@@ -96,7 +156,9 @@ class Unpacked:
         return read(numbers, starts, stops)
 
     def _ranges(self, starts: Indices, stops: Indices, copy: FileSet, number: int) -> list[Data]:
-        read = copy.copy_ranges if len(self.files) > limits.open_files else copy.read_ranges
+        # A mapping would keep an evicted copy on the disk.
+        stays = len(self.files) <= limits.open_files and _RATIO * self._stored_bytes <= limits.unpacked_cache_bytes
+        read = copy.read_ranges if stays else copy.copy_ranges
         return read(np.full(len(starts), number), starts, stops)
 
     def _use(self, number: int, action: Callable[[FileSet, int], T]) -> T:
@@ -107,9 +169,11 @@ class Unpacked:
         for _ in range(4):
             copy = self._copies.get(number) or self._copies.setdefault(number, self._unpack(number))
             try:
-                return action(copy, 0)
+                found = action(copy, 0)
+                self._touch(number)
+                return found
             except FileChanged:  # Evicted, perhaps by another process.
-                self._copies.pop(number, None)
+                self._forget(number)
                 self._note_eviction()
         raise LoaderError(f"The unpacked copy of {self.files.path(number)} keeps vanishing. {_ADVICE}")
 
@@ -219,19 +283,25 @@ def first_bytes(file: FileSet, count: int = 4096) -> bytes:
     if (codec := _codec(head, None)) == _PLAIN:
         return head
     with contextlib.suppress(LoaderError):
-        # bzip2 gives nothing before the end of its first block.
-        return next(filter(None, _pieces(io.BytesIO(file.read(0, 0, 1 << 20)), codec, "")), b"")[:count]
+        return next(filter(None, _pieces(file.open(0), codec, "", count)), b"")[:count]
     return b""
 
 
-def _pieces(file: BinaryIO, codec: int, shown: str) -> Iterator[bytes]:
-    """The unpacked bytes, a bounded piece at a time. Streams that were joined end to end read as one."""
+def _pieces(file: BinaryIO, codec: int, shown: str, first: int = 0) -> Iterator[bytes]:
+    """The unpacked bytes, a bounded piece at a time. Streams that were joined end to end read as one.
+
+    With `first`, the file is read in steps that double from that size.
+    """
     data = b""
+
+    def more() -> bytes:
+        return file.read(min(_PIECE, first + file.tell()) if first else _PIECE)
+
     try:
         # `bz2.open` and `lzma.open` would take a later stream that is damaged for the end, and drop the rest.
-        while data := data or file.read(_PIECE):
+        while data := data or more():
             if data := data.lstrip(b"\0"):
-                yield from _one_stream(stream := _DECOMPRESSORS[codec](), data, file)
+                yield from _one_stream(stream := _DECOMPRESSORS[codec](), data, more)
                 data = stream.unused_data
     except EOFError:
         raise LoaderError(f"{shown} is truncated: its compressed data stops at offset {file.tell():,}") from None
@@ -239,13 +309,13 @@ def _pieces(file: BinaryIO, codec: int, shown: str) -> Iterator[bytes]:
         raise LoaderError(f"{shown} is damaged before offset {file.tell():,}: {error}. Copy it again") from None
 
 
-def _one_stream(stream: Any, data: bytes, file: BinaryIO) -> Iterator[bytes]:
+def _one_stream(stream: Any, data: bytes, more: Callable[[], bytes]) -> Iterator[bytes]:
     while True:
         yield (piece := stream.decompress(data, _PIECE))
         if stream.eof:
             return
         data = getattr(stream, "unconsumed_tail", b"")  # bz2 and lzma keep the input that they have not reached.
-        if not data and len(piece) < _PIECE and not (data := file.read(_PIECE)):
+        if not data and len(piece) < _PIECE and not (data := more()):
             raise EOFError
 
 
@@ -262,13 +332,14 @@ def _sealed_size(path: Path) -> int | None:
 
 
 def _evict(keep: Path) -> None:
-    """Removes the copies that were opened longest ago, until the rest fit."""
+    """Removes the copies that were used longest ago, until the rest fit."""
     copies = []
     for path in keep.parent.glob("*.unpacked"):
         with contextlib.suppress(OSError):
             found = path.stat()
             copies.append((found.st_atime_ns, found.st_size, path))
-    excess = sum(size for _, size, _ in copies) - limits.unpacked_cache_bytes
+    held = sum(size for _, size, _ in copies)
+    excess = held - min(limits.unpacked_cache_bytes, _SHARE_OF_DISK * (held + shutil.disk_usage(keep.parent).free))
     for _, size, path in sorted(copies):
         if excess > 0 and path != keep:
             path.unlink(missing_ok=True)

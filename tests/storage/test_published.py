@@ -9,8 +9,9 @@ import pytest
 
 import jax_loader as jl
 from jax_loader._cli.main import main
-from jax_loader._storage import index, published, scanning
+from jax_loader._storage import index, scanning
 from jax_loader._storage.index import publishing, shard_index
+from jax_loader._storage.indexing.places import FOLDER
 from jax_loader._storage.listing import find_files
 from tests.storage import test_index
 from tests.storage.test_index import folder, scan, scans  # noqa: F401
@@ -33,7 +34,7 @@ def stored(folder, cache):  # noqa: F811
         opened(folder)
     shutil.rmtree(cache)
     scans.clear()
-    (path,) = (folder / published.FOLDER).iterdir()
+    (path,) = (folder / FOLDER).iterdir()
     assert [file.path(0) for file in written] == [str(path)]
     return path
 
@@ -83,7 +84,7 @@ def test_the_command_publishes_from_processes(tmp_path, cache, capsys, monkeypat
     assert main(["index", str(tmp_path), "--skip-blank", "--workers", "1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["records"] == 4
-    assert sorted(report["written"]) == sorted(map(str, (tmp_path / published.FOLDER).iterdir()))
+    assert sorted(report["written"]) == sorted(map(str, (tmp_path / FOLDER).iterdir()))
     shutil.rmtree(cache)
     assert [record["text"] for record in jl.read_text(tmp_path, skip_blank=True)] == list("aabb")
 
@@ -100,7 +101,7 @@ def test_the_command_publishes_from_processes(tmp_path, cache, capsys, monkeypat
 )
 def test_the_command_says_what_it_cannot_do(name, flags, message, tmp_path, capsys):
     (tmp_path / name).write_text("{}")
-    (tmp_path / published.FOLDER).touch()
+    (tmp_path / FOLDER).touch()
     assert main(["index", str(tmp_path), *flags]) == 2
     assert message in capsys.readouterr().err
 

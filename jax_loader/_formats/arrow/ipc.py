@@ -24,7 +24,7 @@ from jax_loader._source import Source, source_of
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.index import Found
 from jax_loader._storage.json_values import parse_json
-from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 
 _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
 _LOOKALIKE = starting_with(rb"ARROW1|\xff\xff\xff\xff")
@@ -36,7 +36,12 @@ MESSAGE = np.dtype([("kind", "<i8"), ("start", "<i8"), ("stop", "<i8"), ("value"
 
 @escaping_errors()
 def read_arrow(
-    paths: Paths, *, python_values: bool = True, trust_paths: bool = False, storage_options: Options = None
+    paths: Paths,
+    *,
+    python_values: bool = True,
+    trust_paths: bool = False,
+    index: Path | None = None,
+    storage_options: Options = None,
 ) -> Source:
     """The rows of Arrow files or streams, Feather files, or a Hugging Face `save_to_disk` folder.
 
@@ -48,8 +53,10 @@ def read_arrow(
         python_values: Gives Hugging Face `Json` features, decimals of over 15 digits, and structs that flat names
             cannot describe as Python values. If false, they are text, float64 and flat fields.
         trust_paths: Follows media paths that lead outside the folder.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
     """
+    storage_options = with_index(storage_options, index, paths)
     return source_of(ArrowReader(paths, storage_options, TableSettings(python_values, trust_paths)))
 
 

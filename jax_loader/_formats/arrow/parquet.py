@@ -18,7 +18,7 @@ from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import FileSet, RangeFile
 from jax_loader._storage.index import Found
-from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 from jax_loader._storage.store import Data
 
 _NAME = re.compile(r".*\.(parquet|parq|pq)([-_]\d[^.]*)?|part-[^.]*|\d+_\d+", re.IGNORECASE)
@@ -32,7 +32,12 @@ _USUAL_FOOTER_BYTES = 4096
 
 @escaping_errors()
 def read_parquet(
-    paths: Paths, *, python_values: bool = True, trust_paths: bool = False, storage_options: Options = None
+    paths: Paths,
+    *,
+    python_values: bool = True,
+    trust_paths: bool = False,
+    index: Path | None = None,
+    storage_options: Options = None,
 ) -> Source:
     """The rows of Parquet files, with a field for each column.
 
@@ -44,8 +49,10 @@ def read_parquet(
         python_values: Gives Hugging Face `Json` features, decimals of over 15 digits, and structs that flat names
             cannot describe as Python values. If false, they are text, float64 and flat fields.
         trust_paths: Follows media paths that lead outside the folder.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
     """
+    storage_options = with_index(storage_options, index, paths)
     return source_of(ParquetReader(paths, storage_options, TableSettings(python_values, trust_paths)))
 
 

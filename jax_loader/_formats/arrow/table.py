@@ -112,6 +112,9 @@ class TableReader(FileReader):
     def _depends_on(self) -> tuple[Any, ...]:
         return self.files, self._settings.python_values, NamedMedia(self._named_media)
 
+    def _blocks(self) -> Indices:
+        return self._block_bounds[self._block_bounds <= len(self)]
+
     def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
         return self._schemas.classes_by_field
 

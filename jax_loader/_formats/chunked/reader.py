@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -89,6 +90,12 @@ class ChunkedReader(Reader):
         unread = {key: self._lazy and self._arrays[key].lazy_rows(indices) for key in keys}
         taken = {key: self._arrays[key].take(indices) for key in keys if not unread[key]}
         return {name: unread[key] or as_column(_within(taken[key], path)) for name, (key, path) in fields.items()}
+
+    def _blocks(self) -> Indices | None:
+        if self.chunk_rows is None:
+            return None
+        starts = [np.arange(start, stop, self.chunk_rows) for start, stop in itertools.pairwise(self._bounds)]
+        return np.append(np.concatenate(starts), len(self))
 
     def _with_lazy_rows(self) -> Reader:
         (reader := copy.copy(self))._lazy = True

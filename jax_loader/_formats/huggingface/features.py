@@ -21,6 +21,7 @@ from jax_loader._nodes.leaves.reader import FileReader, Reader
 from jax_loader._state.cursor import Identity
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.confinement import DatasetFolder
+from jax_loader._storage.files import FileSet
 
 _ROWS_COMPARED = 256
 
@@ -46,6 +47,7 @@ class TypedReader(ComparesWithRelease, FileReader):
         super().__init__(stored.files)
         self._stored, self._folder, self._as_before = stored, folder, as_before
         self.kind, self.bounds, self._traits = stored.kind, stored.bounds, stored._traits
+        self._unpacked = stored._unpacked
         self._classes = {**stored._classes_by_field(), **classes} if stored.classes else dict(classes)
         first = self._classes.get("label") or next(iter(self._classes.values()), None)
         self.classes = None if first is None else tuple(first)
@@ -75,6 +77,12 @@ class TypedReader(ComparesWithRelease, FileReader):
     def expect_blocks(self, block: int) -> Reader:
         return self._over(self._stored.expect_blocks(block))
 
+    def _blocks(self) -> Indices | None:
+        return self._stored._blocks()
+
+    def _for_own_blocks(self) -> Reader:
+        return self._over(self._stored._for_own_blocks())
+
     def _with_views(self) -> Reader:
         return self if self._features else self._over(self._stored._with_views())
 
@@ -90,6 +98,9 @@ class TypedReader(ComparesWithRelease, FileReader):
 
     def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
         return self._classes
+
+    def _shards(self) -> tuple[FileSet, Indices] | None:
+        return self._stored._shards()
 
     def _depends_on(self) -> tuple[Any, ...]:
         return *self._stored._depends_on(), self._features, NamedMedia(self._named_media)

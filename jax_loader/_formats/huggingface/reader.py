@@ -14,7 +14,7 @@ from jax_loader._source import Source, source_of
 from jax_loader._storage.confinement import DatasetFolder
 from jax_loader._storage.files import FileSet
 from jax_loader._storage.json_values import parse_json
-from jax_loader._storage.listing import Options, Path, is_url
+from jax_loader._storage.listing import Options, Path, is_url, with_index
 
 _DEFAULTS = Choices()
 
@@ -30,6 +30,7 @@ def read_huggingface(
     tidy_csv: bool = False,
     python_values: bool = True,
     trust_paths: bool = False,
+    index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
     """Reads a Hugging Face dataset in place, without `datasets` and without converting it. It runs no dataset script.
@@ -50,11 +51,13 @@ def read_huggingface(
             default they have the values that `datasets` gives.
         python_values: As in `read_parquet`. If false, long numbers in columns of floats are rounded too.
         trust_paths: Follows paths and symbolic links that lead outside the folder.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to fsspec, for tokens and endpoints.
 
     Raises:
         ValueError: If the split or config is unknown. The message lists those that exist.
     """
+    storage_options = with_index(storage_options, index, path)
     folder = DatasetFolder(path, storage_options, trust_paths)
     dataset = open_dataset(folder, config, Choices(apply_card, check_files, tidy_csv, python_values))
 

@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from jax_loader._base.columns import Columns, Indices, Kind, Wanted, to_records
 from jax_loader._base.errors import LoaderError, escaping_errors, isolate_bad_rows
@@ -24,7 +26,7 @@ from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.blocks import Pages
 from jax_loader._storage.files import FileSet
-from jax_loader._storage.listing import Options, Path, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 from jax_loader._storage.unpack import Unpacked
 
 
@@ -44,6 +46,7 @@ def read_manifest(
     encoding: str | None = None,
     quoting: bool | None = None,
     round_numbers: bool = False,
+    index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
     """The rows of CSV, TSV or JSON Lines files, or the items of JSON files, with a field for each column.
@@ -72,8 +75,10 @@ def read_manifest(
             they stand, and which it would merge. Such a CSV file is refused until you say.
         round_numbers: Whether to round numbers that have more digits than float64 holds, such as long ids in a column
             of floats. By default they are refused.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
     """
+    storage_options = with_index(storage_options, index, path)
     if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, such as ';' or '\\t', not {delimiter!r}")
     if quoting is not None and not isinstance(quoting, bool):
@@ -110,7 +115,8 @@ class ManifestReader(FileReader):
     def __init__(self, files: FileSet, dialect: Dialect, *, exact: bool = False) -> None:
         """With `exact`, a number that float64 would round is an error."""
         super().__init__(files)
-        self._table, self._dialect = _open(Unpacked(files), dialect, exact=exact), dialect
+        self._table, self._dialect = _open(data := Unpacked(files), dialect, exact=exact), dialect
+        self._unpacked = data if isinstance(self._table, JsonLines) else None  # A CSV file's cells are in its index.
         self.bounds = self._table.bounds
         self._linked: dict[str, LinkedColumn] = {}
         self._segments: dict[str, Segments] = {}
@@ -182,6 +188,13 @@ class ManifestReader(FileReader):
             records, names, digest(sizes, *(self._linked[name].files.sizes for name in sorted(self._linked)))
         )
 
+    def _first_records(self, count: int) -> Reader | None:
+        if reader := cast(ManifestReader | None, super()._first_records(count)):
+            reader._linked = {name: copy.copy(column) for name, column in self._linked.items()}
+            for column in reader._linked.values():
+                column.files = column.files.subset(np.arange(column.bounds[count]))
+        return reader
+
     def fields(self) -> Mapping[str, Kind]:
         linked: dict[str, Kind] = {name: "object" if it.has_lists else "bytes" for name, it in self._linked.items()}
         return {**self._table.kinds, **dict.fromkeys(self._labels, "number"), **linked}
@@ -196,7 +209,7 @@ class ManifestReader(FileReader):
 
     def expect_blocks(self, block: int) -> Reader:
         reader = copy.copy(self)
-        if isinstance(self._table, JsonLines):  # A CSV file's cells are in its index.
+        if isinstance(self._table, JsonLines):
             reader._table = self._table.paged(Pages.if_remote(self.files, self.bounds, block))
             reader._traits = dataclasses.replace(self._traits, caches_blocks=True)
         return reader

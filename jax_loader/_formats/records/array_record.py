@@ -29,7 +29,7 @@ from jax_loader._storage.arrays import Strings, bounds_of, groups, locate
 from jax_loader._storage.blocks import BlockCache
 from jax_loader._storage.files import FileSet, fill
 from jax_loader._storage.index import Found, shard_index
-from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 from jax_loader._storage.store import Data
 
 NO_CHECKSUM = -1
@@ -130,7 +130,9 @@ def _bytes_of(chunk: list[bytes] | str) -> int:
 
 
 @escaping_errors()
-def read_array_record(paths: Paths, *, raw: bool = False, storage_options: Options = None) -> Source:
+def read_array_record(
+    paths: Paths, *, raw: bool = False, index: Path | None = None, storage_options: Options = None
+) -> Source:
     """Reads ArrayRecord shards, local or remote.
 
     Fields are as in `read_tfrecord`, and the first use scans the shards in the same way. Shards written with
@@ -140,11 +142,13 @@ def read_array_record(paths: Paths, *, raw: bool = False, storage_options: Optio
         paths: A shard, a folder, a glob, a brace pattern or a list, local or an fsspec URL. Shards are read in the
             order of their names.
         raw: Give each record's bytes as `record`, unparsed.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to fsspec, for credentials and endpoints.
 
     Raises:
         LoaderError: If a shard is truncated, damaged or not an ArrayRecord file.
     """
+    storage_options = with_index(storage_options, index, paths)
     return source_of(ArrayRecordReader(paths, raw, storage_options))
 
 

@@ -17,7 +17,7 @@ from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import Strings, locate
 from jax_loader._storage.files import FileSet, Window, refuse_oversized
 from jax_loader._storage.index import Found, shard_index
-from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 from jax_loader._storage.store import Data
 from jax_loader._storage.unpack import Unpacked
 
@@ -31,7 +31,7 @@ class TFRecordReader(ExampleReader):
     def __init__(self, paths: Paths, raw: bool = False, storage_options: Options = None) -> None:
         crc32c()
         files = find_shards(paths, storage_options, "TFRecord shards", may_be_empty=True)
-        self._shards = Unpacked(files, is_tfrecord)
+        self._shards = self._unpacked = Unpacked(files, is_tfrecord)
         index = shard_index(index_kind("tfrecord", raw), 1, files, functools.partial(scan_tfrecord, self._shards, raw))
         super().__init__(files, index.bounds("starts"), index, raw)
 
@@ -52,7 +52,9 @@ class TFRecordReader(ExampleReader):
 
 
 @escaping_errors()
-def read_tfrecord(paths: Paths, *, raw: bool = False, storage_options: Options = None) -> Source:
+def read_tfrecord(
+    paths: Paths, *, raw: bool = False, index: Path | None = None, storage_options: Options = None
+) -> Source:
     """Reads TFRecord shards with random access, without TensorFlow.
 
     Each feature of a `tf.Example` or `tf.SequenceExample` is a field. One that holds a single value throughout the
@@ -63,11 +65,13 @@ def read_tfrecord(paths: Paths, *, raw: bool = False, storage_options: Options =
         paths: A shard, a folder, a glob, a brace pattern or a list, local or an fsspec URL. Shards are read in the
             order of their names.
         raw: Give each record's bytes as `record`, unparsed.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to fsspec, for credentials and endpoints.
 
     Raises:
         LoaderError: If a shard is truncated, damaged or not a TFRecord file.
     """
+    storage_options = with_index(storage_options, index, paths)
     return source_of(TFRecordReader(paths, raw, storage_options))
 
 

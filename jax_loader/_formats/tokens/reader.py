@@ -17,7 +17,7 @@ from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
 from jax_loader._storage.arrays import bounds_of, locate
 from jax_loader._storage.files import refuse_oversized
-from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 
 
 @escaping_errors()
@@ -29,6 +29,7 @@ def read_tokens(
     overlap: int = 0,
     tail: Literal["drop", "pad"] = "drop",
     pad_value: int = 0,
+    index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
     """Records with a `tokens` field, from flat token files, `.npy` files or Megatron `.bin` and `.idx` pairs.
@@ -45,8 +46,10 @@ def read_tokens(
             `loss_mask` field that is true once for every token: it is false on padding, and on tokens that the
             window before had too.
         pad_value: The token that pads a tail.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
     """
+    storage_options = with_index(storage_options, index, paths)
     padded = one_of("tail", tail, ("drop", "pad")) == "pad"
     if padded and length is None:
         raise ValueError("tail='pad' is for windows, and length=None gives whole documents. Use .pad or .pack on those")
@@ -107,8 +110,8 @@ class TokenReader(PagedReader):
         records, names, sizes = super().identity()
         return Identity(records, names, digest(sizes, self._length or 0, self._overlap, self._widths))
 
-    def _first(self, count: int) -> Reader | None:
-        if reader := cast(TokenReader | None, super()._first(count)):
+    def _first_records(self, count: int) -> Reader | None:
+        if reader := cast(TokenReader | None, super()._first_records(count)):
             files = len(reader.files)
             reader._widths, reader._dtypes = self._widths[:files], self._dtypes[:files]
             reader._indexes = self._indexes.subset(np.flatnonzero(self._paired < files))

@@ -16,7 +16,7 @@ from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._source import Source, source_of
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import refuse_oversized
-from jax_loader._storage.listing import Options, Paths
+from jax_loader._storage.listing import Options, Path, Paths, with_index
 
 
 class WebDatasetReader(ShardReader):
@@ -34,7 +34,7 @@ class WebDatasetReader(ShardReader):
     ) -> None:
         files = find_shards(paths, storage_options, "tar shards")
         self._members = members_of(files, size_files, skip_links)
-        self._skip_extra_fields = skip_extra_fields
+        self._skip_extra_fields, self._unpacked = skip_extra_fields, self._members.shards
         super().__init__(files, self._members.bounds)
         if not len(self):
             raise LoaderError(f"{self.location} holds no records. Members need names like 0001.jpg and 0001.cls")
@@ -112,6 +112,7 @@ def read_webdataset(
     size_files: bool = True,
     skip_links: bool = False,
     skip_extra_fields: bool = False,
+    index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
     """Reads WebDataset tar shards with random access.
@@ -128,11 +129,13 @@ def read_webdataset(
             `_info.json` beside them. Each is then scanned only when it is first read.
         skip_links: Whether to leave out links that lead outside their archive, rather than refuse the shard.
         skip_extra_fields: For shards that were only counted, whether to leave out fields that the first one lacks.
+        index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to fsspec, for credentials and endpoints.
 
     Raises:
         LoaderError: If a shard is truncated, damaged or not a tar file.
     """
+    storage_options = with_index(storage_options, index, paths)
     return source_of(
         WebDatasetReader(
             paths, storage_options, bool(size_files), skip_links=skip_links, skip_extra_fields=skip_extra_fields

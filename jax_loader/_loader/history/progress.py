@@ -48,6 +48,10 @@ def progress_of(at: Placed, waiting: Mapping[str, int] = {}, tokens: Mapping[str
         if owner.traits.reorders and owner.endless and owner.upstream:  # It draws, so its input's cursor stands still.
             drawn = at.cursor.offset - waiting.get(at.scope.path, 0)
             return {_name(at): Progress(drawn / (owner.upstream.length() or 1), drawn, tokens.get(at.scope.path))}
+    if owner.traits.striped:
+        first, *others = placed_inputs(at)
+        stripes = [progress_of(first, waiting, tokens), *map(progress_of, others)]
+        return {name: _total([own[name] for own in stripes]) for name in stripes[0]}
     if inner := placed_inputs(at):
         return {name: own for it in inner for name, own in progress_of(it, waiting, tokens).items()}
     (epoch, offset, *_), behind, given = at.cursor, waiting.get(at.scope.path, 0), tokens.get(at.scope.path)
@@ -57,7 +61,14 @@ def progress_of(at: Placed, waiting: Mapping[str, int] = {}, tokens: Mapping[str
         length, records = epoch_rows(at.node, at.cursor), rows_given(at.node, at.cursor)
     else:
         records = epoch * length + offset
+    if whole := at.node.facts().whole:
+        return {_name(at): Progress((records - behind) / whole.length(), records - behind, given)}
     return {_name(at): Progress(epoch + (offset - behind) / max(length, 1), records - behind, given)}
+
+
+def _total(stripes: list[Progress]) -> Progress:
+    totals = ([getattr(own, name) for own in stripes] for name in ("epochs", "records", "tokens"))
+    return Progress(*(None if None in values else sum(values) for values in totals))  # type: ignore[arg-type]
 
 
 def _name(at: Placed) -> str:

@@ -33,7 +33,7 @@ def steps_holding(batching: Batching, runtime: Runtime, place: Place, steps: ran
     def root(step: int) -> Placed:
         return Placed(batching.root, Scope(runtime, place.seed), place_at(step).cursors[0])
 
-    sources = placed_sources(root(steps.stop))
+    sources = list({it.scope.path: it for it in placed_sources(root(steps.stop))}.values())  # Stripes share paths.
     origin = record if isinstance(record, Origin) else _numbered(sources, operator.index(record))
     number = _source_of(sources, origin)
     lone = not sources[number].scope.path and not split_stages(sources[number].node)[1].children
@@ -59,7 +59,7 @@ def _numbered(sources: list[Placed], number: int) -> Origin:
         raise ValueError(
             f"This loader has the sources {names}, so a number is not enough. Pass jl.Origin(name, number)"
         )
-    records, scope = unshuffled(sources[0].node), sources[0].scope
+    records, scope = unshuffled(sources[0].node.facts().whole or sources[0].node), sources[0].scope
     while (top := split_stages(records)[1]).upstream and top.facts().copies > top.upstream.facts().copies:
         records = unshuffled(top.upstream)  # Copies go by their original's number.
     if not records.indexed:

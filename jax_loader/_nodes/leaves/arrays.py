@@ -56,7 +56,7 @@ class ArrayReader(Reader):
     def _depends_on(self) -> tuple[Any, ...]:
         return tuple(it if isinstance(it, Data) else InMemory(it) for _, it in sorted(self.arrays.items()))
 
-    def _first(self, count: int) -> Reader | None:
+    def _first_records(self, count: int) -> Reader | None:
         return None if self.is_lazy else ArrayReader({name: array[:count] for name, array in self.arrays.items()})
 
     def fields(self) -> Mapping[str, Kind]:

@@ -19,7 +19,7 @@ from jax_loader._base.retry import retrying
 from jax_loader._fingerprint.data import Classes
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._plan.facts import Facts, FieldFacts, RecordKeys, Traits, UnitKeys, mixed_keys
-from jax_loader._plan.graph import walk, with_leaves
+from jax_loader._plan.graph import steps, walk, with_leaves
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
@@ -58,6 +58,8 @@ class Leaf(Indexed):
             classes=None if reader.classes is None else tuple(reader.classes),
             fields={name: FieldFacts(tuple(names)) for name, names in reader._classes_by_field().items()},
             chunk_rows=traits.chunk_rows,
+            blocks=reader._blocks,
+            reads_ahead=reader._reads_ahead(),
             cheap_rereads=traits.cheap_rereads,
         )
 
@@ -80,7 +82,7 @@ class Leaf(Indexed):
         if saved.children or not 0 < count <= self.length():
             return None
         if count < self.length():
-            if (reader := leaf.reader._first(count)) is None:
+            if (reader := leaf.reader._first_records(count)) is None:
                 return None
             leaf.reader = reader
         return leaf
@@ -180,6 +182,9 @@ class _Located(Rows):
         known = self._leaf.fields()
         return self._leaf.reader.lengths(self.indices, field) if known is None or field in known else None
 
+    def read_ahead(self) -> None:
+        self._leaf.reader._read_ahead(self.indices)
+
     def read(self, wanted: Wanted) -> Columns:
         known = None if wanted is None else self._leaf.fields()
         if known is not None and wanted is not None and not all(map(known.__contains__, wanted)):
@@ -193,7 +198,9 @@ class _Located(Rows):
 
     def _fetch(self, indices: Indices, wanted: Wanted) -> Columns:
         with self._scope.runtime.meter.timing(self._scope.path + self._leaf.kind, len(indices)):
-            return self._leaf.fetch(self._scope, indices, wanted)
+            columns = self._leaf.fetch(self._scope, indices, wanted)
+        self._leaf.reader._read_on(indices)
+        return columns
 
     def _read_once(self, seen: dict[int, dict[str, Any]], wanted: Wanted) -> Columns:
         known, indices = self._leaf.fields(), self.indices.tolist()
@@ -212,7 +219,7 @@ class _Located(Rows):
 
 def used_twice(nodes: Iterable[Node]) -> list[int]:
     """The ids of the readers that these graphs reach more than once. Rereading an array costs less than sharing it."""
-    leaves = [leaf for node in nodes for leaf in leaves_of(node) if not leaf.traits.traceable]
+    leaves = [it for node in nodes for *_, it in steps(node) if isinstance(it, Leaf) and not it.traits.traceable]
     return [reader for reader, uses in Counter(id(leaf.data) for leaf in leaves).items() if uses > 1]
 
 

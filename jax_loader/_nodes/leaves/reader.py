@@ -16,6 +16,9 @@ from jax_loader._fingerprint.libraries import is_library_class
 from jax_loader._state.cursor import Identity
 from jax_loader._storage.arrays import locate
 from jax_loader._storage.files import FileSet
+from jax_loader._storage.unpack import Unpacked
+
+_BLOCK_BYTES, _FEWEST_BLOCKS = 8 << 20, 512
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,27 @@ class Reader(abc.ABC):
         """A reader of the same records, for `shuffle(block=...)`: neighbours of a record will be read soon after it."""
         return self
 
+    def _blocks(self) -> Indices | None:
+        """For `shuffle(block="auto")`: the first record of each run that is best read whole, and the end of the last.
+
+        They decide the order, so they never change, and are the same for a copy on any storage.
+        """
+        return None
+
+    def _for_own_blocks(self) -> Reader:
+        """As `expect_blocks`, for those of `_blocks`."""
+        return self
+
+    def _reads_ahead(self) -> bool:
+        """Whether `_read_ahead` does anything."""
+        return False
+
+    def _read_ahead(self, indices: Indices) -> None:  # noqa: B027
+        """These records will be read before long. It must not wait or raise."""
+
+    def _read_on(self, indices: Indices) -> None:  # noqa: B027
+        """These records have been read. If they follow each other, so will the next ones."""
+
     def _with_frames(self, names: tuple[str, ...]) -> Reader:
         """A reader of the same records for `explode`, which may give `Frames` in place of lists under these names."""
         return self
@@ -111,8 +135,12 @@ class Reader(abc.ABC):
         """The class names of each field that holds class numbers."""
         return {} if self.classes is None else {"label": self.classes}
 
-    def _first(self, count: int) -> Reader | None:
+    def _first_records(self, count: int) -> Reader | None:
         """What it was before the records after the first `count` were added. Only its fingerprint is asked for."""
+        return None
+
+    def _shards(self) -> tuple[FileSet, Indices] | None:
+        """Its files and the bounds of their records, if those lie end to end."""
         return None
 
     def _keeps_downloads(self) -> bool:
@@ -132,6 +160,7 @@ class FileReader(Reader):
     """The base of our formats, whose records lie end to end: file `i` has those from `bounds[i]` to `bounds[i + 1]`."""
 
     bounds: Indices
+    _unpacked: Unpacked | None = None  # If its files may be compressed.
 
     def __init__(self, files: FileSet) -> None:
         self.files, self.location = files, files.location
@@ -142,18 +171,45 @@ class FileReader(Reader):
     def identity(self) -> Identity:
         return self.files.identity(len(self))
 
+    def _shards(self) -> tuple[FileSet, Indices] | None:
+        return (self.files, self.bounds) if len(getattr(self, "bounds", ())) == len(self.files) + 1 else None
+
     def _keeps_downloads(self) -> bool:
         return self._traits.caches_blocks and not self.files.local
 
     def _depends_on(self) -> tuple[Any, ...]:
         return (self.files,)
 
-    def _first(self, count: int) -> Reader | None:
+    def _first_records(self, count: int) -> Reader | None:
         if count not in (bounds := getattr(self, "bounds", np.arange(0))):
             return None
         reader, files = copy.copy(self), int(bounds.searchsorted(count))
         reader.files, reader.bounds = self.files.subset(np.arange(files)), bounds[: files + 1]
         return reader
+
+    def _blocks(self) -> Indices | None:
+        return self.bounds if self._reads_ahead() else np.append(np.arange(0, len(self), self._block_rows()), len(self))
+
+    def _block_rows(self) -> int:
+        """A power of two, so that it mostly stays as files are added."""
+        rows = min(len(self) * _BLOCK_BYTES // max(1, self.files.nbytes), len(self) // _FEWEST_BLOCKS)
+        return 1 << max(1, rows).bit_length() - 1
+
+    def _for_own_blocks(self) -> Reader:
+        return self if self._reads_ahead() else self.expect_blocks(self._block_rows())
+
+    def _reads_ahead(self) -> bool:
+        return self._unpacked is not None and self._unpacked.is_compressed
+
+    def _read_ahead(self, indices: Indices) -> None:
+        if self._unpacked is not None:
+            self._unpacked.read_ahead(locate(self.bounds, indices))
+
+    def _read_on(self, indices: Indices) -> None:
+        if len(indices) > 3 and self._reads_ahead() and (np.diff(indices) == 1).all():
+            number, row = self.place(int(indices[-1]))
+            if 2 * row >= (end := self.bounds[number + 1]) - self.bounds[number] and end < len(self):
+                self._read_ahead(np.array([end]))
 
     def place(self, index: int) -> tuple[int, int]:
         """The record's file, and its number within that file."""

@@ -27,7 +27,7 @@ class _SequenceReader(Reader):
     def _depends_on(self) -> tuple[Any, ...]:
         return (InMemory(self.items) if type(self.items) in (list, tuple, np.ndarray) else self.items,)
 
-    def _first(self, count: int) -> Reader | None:
+    def _first_records(self, count: int) -> Reader | None:
         return _SequenceReader(self.items[:count]) if type(self.items) in (list, tuple, np.ndarray) else None
 
     def read(self, indices: Indices, wanted: Wanted) -> Columns:

@@ -1,5 +1,6 @@
 """HDF5 files, whose datasets are joined end to end."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from jax_loader._formats.chunked.hdf5.links import OpenFiles, naming_damage
 from jax_loader._formats.chunked.hdf5.netcdf import Variables
 from jax_loader._formats.chunked.reader import ChunkedReader, Part, chosen, part_of
 from jax_loader._nodes.leaves.hdf5_library import h5py
+from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.leaves.stored_arrays import Stored
 from jax_loader._source import Source, source_of
 from jax_loader._state.cursor import Identity, digest
@@ -78,6 +80,14 @@ class Hdf5Reader(ChunkedReader):
         return Identity(
             len(self), digest(arrays.names, files.names, self._contents.group), digest(arrays.sizes, files.sizes)
         )
+
+    def _first_records(self, count: int) -> Reader | None:
+        if count not in self._bounds:
+            return None
+        reader, files = copy.copy(self), int(self._bounds.searchsorted(count))
+        reader._contents, reader._length, reader._bounds = copy.copy(self._contents), count, self._bounds[: files + 1]
+        reader._contents.files = reader.files = self.files.subset(np.arange(files))
+        return reader
 
     def _depends_on(self) -> tuple[Any, ...]:
         return *self._contents.depends_on(), sorted(self._fields)

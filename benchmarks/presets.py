@@ -109,7 +109,8 @@ def in_torch(folder: Path, cameras: bool, *, pillow: bool) -> Iterator[int]:
 
 
 def _composed(at: Setting, cameras: bool) -> Result:
-    rates = at.race(
+    race = at.interleaved if cameras else at.race  # With two cameras, the ratios lie near their targets.
+    rates = race(
         {
             _OURS: partial(ours, at.photos, cameras, composed=True),
             _APART: partial(ours, at.photos, cameras, composed=False),

@@ -15,6 +15,7 @@ nav:
       - sources.md
       - records.md
       - buckets.md
+      - robots.md
       - loaders.md
       - state.md
       - changes.md
@@ -27,6 +28,7 @@ nav:
       - chat-images.md
       - trainers.md
       - cache.md
+      - map-batches.md
       - workers.md
       - hosts.md
       - gpu.md

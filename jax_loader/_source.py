@@ -597,7 +597,8 @@ class Source:
             workers: This many processes, or `jl.ray_workers(n)`, read, `map` and transform. Batches stay the same.
             prefetch: Batches made ahead of the newest state.
             hardware_decoding: Lets a GPU's JPEG hardware decode a share of each batch. It is faster, but a row's pixels
-                then depend on its place in the batch, by rounding.
+                then depend on its place in the batch, by rounding. `"exact"` gives it every file, once a check on this
+                machine has shown that to be exact.
             host: Fields that arrive unchanged, as NumPy arrays of this host's rows: text, bytes, 64-bit integers,
                 dates, ragged rows. `"origin"` adds each row's `Origin`.
             nested: Makes nested dicts of batches, `spec` and `jax_transform`'s input: `batch["obs"]["image"]`.

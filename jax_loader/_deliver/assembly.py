@@ -36,7 +36,10 @@ def deliver(pieces: Sequence[Piece], size: int, placement: Placement) -> dict[st
     for piece in pieces:
         if piece.arrays.keys() != first.arrays.keys():
             uneven = sorted(piece.arrays.keys() ^ first.arrays.keys())
-            raise FieldError(f"Only some records have the fields {uneven}. Use .select to keep those that all have")
+            raise FieldError(
+                f"Only some records have the fields {uneven}. Use .select to keep those that all have, "
+                'or mix(missing="zeros")'
+            )
     return {
         name: _field(name, [(piece.rows, piece.arrays[name]) for piece in pieces], size, placement)
         for name in first.arrays

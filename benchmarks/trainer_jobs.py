@@ -100,11 +100,12 @@ def _model() -> Any:
     return made
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def _settings(folder: Path, *, asynchronous: bool = True) -> dict[str, Any]:
     from orbax.checkpoint import v1 as ocp
     from tunix.sft.checkpoint_options import TunixCheckpointingOptions
 
-    saving = TunixCheckpointingOptions(save_decision_policy=ocp.training.save_decision_policies.FixedIntervalPolicy(3))
+    policy = ocp.training.save_decision_policies.FixedIntervalPolicy(3)
+    saving = TunixCheckpointingOptions(save_decision_policy=policy, enable_async_checkpointing=asynchronous)
     return {
         "eval_every_n_steps": 4,
         "max_steps": STEPS,
@@ -206,6 +207,8 @@ def grpo(folder: Path, log: Log, *, iterations: int = 1, agentic: bool = False, 
             for texts in zip(prompts, completions, answer, strict=True)
         ]
 
+    # With mini-batches, the run must resume from the one checkpoint that falls within a batch, just before the kill.
+    settings = _settings(folder, asynchronous=not batches)
     rollout = base_rollout.RolloutConfig(
         max_tokens_to_generate=4, max_prompt_length=40, kv_cache_size=64, temperature=1.0, return_logprobs=True
     )
@@ -213,7 +216,7 @@ def grpo(folder: Path, log: Log, *, iterations: int = 1, agentic: bool = False, 
         role_to_mesh=dict.fromkeys(
             [rl_cluster.Role.ACTOR, rl_cluster.Role.REFERENCE, rl_cluster.Role.ROLLOUT], _mesh()
         ),
-        training_config=rl_cluster.RLTrainingConfig(actor_optimizer=optax.adam(1e-2), **batches, **_settings(folder)),
+        training_config=rl_cluster.RLTrainingConfig(actor_optimizer=optax.adam(1e-2), **batches, **settings),
         rollout_config=rollout,
     )
     with _mesh():

@@ -23,6 +23,7 @@ class Case(NamedTuple):
     batches_per_step: float = 1
     devices: int = 1
     resumed_on: int = 1  # Processes, which share those devices.
+    evaluations: int = 2  # The fewest times that the trainer must read the whole evaluation set.
 
 
 TUNIX = (
@@ -32,7 +33,7 @@ TUNIX = (
     Case("`GRPOLearner`", "grpo", 9),
     Case("`GRPOLearner`, micro-batches, resumed within a batch", "grpo_mini_batches", 3, 1 / 2),
     Case("`GRPOLearner`, three iterations", "grpo_iterations", 4, 1 / 3),
-    Case("Agentic `GRPOLearner`", "grpo_agentic", 9),
+    Case("Agentic `GRPOLearner`", "grpo_agentic", 9, evaluations=1),  # It reads that set once, and keeps it.
 )
 MAXTEXT = (
     Case("Two devices", "maxtext", 9, devices=2),
@@ -77,7 +78,7 @@ def figures(case: Case, scratch: Path) -> list[Figure]:
         Figure(f"{case.name}: final parameters differ", int(resumed["last"] != [last]), at_most=0, unit=""),
         Figure(f"Batches unlike the unbroken run's, resuming at step {start}", other, at_most=0, unit=""),
         Figure("Batches made twice", twice, at_most=0, unit=""),
-        Figure("Whole evaluations", evaluations, at_least=2, unit=""),
+        Figure("Whole reads of the evaluation set", evaluations, at_least=case.evaluations, unit=""),
     ]
 
 

@@ -29,7 +29,8 @@ def test_a_killed_trainer_goes_on_from_its_checkpoint_and_reads_nothing_before_i
         killed = Trainer(tmp_path / "parts", 6, accumulate=accumulate, every=4, kill_at=5)
         train_tunix(killed, loader, state=loader.init(3))
     train_tunix(resumed := Trainer(tmp_path / "parts", 6, accumulate=accumulate), numbered(50, read))
-    assert numbers(resumed.seen) == numbers(whole.seen)[8 * accumulate :] == read
+    assert numbers(resumed.seen) == numbers(whole.seen)[8 * accumulate :]
+    assert sorted(read) == sorted(numbers(resumed.seen))  # Threads read a batch's rows in any order.
     assert len(read) == 4 * accumulate
 
 

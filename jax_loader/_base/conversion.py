@@ -36,7 +36,10 @@ def check_present(name: str, column: list[Any]) -> None:
         if value is None:
             raise BadRecord(f"the field {name!r} is null. Fill it in with .map, or drop such records with .filter")
         if value is MISSING:
-            raise BadRecord(f"it lacks the field {name!r}. Use .select to keep only fields that every record has")
+            raise BadRecord(
+                f"it lacks the field {name!r}. Use .select to keep only fields that every record has, "
+                'or mix(missing="zeros")'
+            )
 
 
 def ragged(name: str, first: tuple[int, ...], second: tuple[int, ...]) -> FieldError:

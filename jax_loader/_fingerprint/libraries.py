@@ -1,5 +1,6 @@
 """Tells the user's code from installed libraries, and knows which parts of those look at the outside world."""
 
+import _thread
 import functools
 import logging
 import os
@@ -36,7 +37,7 @@ _PURE = _words(
     "fractions functools hashlib heapq html io itertools json math numbers operator os pathlib posixpath re statistics "
     "string struct textwrap types typing unicodedata urllib zlib argparse jax jaxlib jax_loader numpy scipy tokenizers"
 )
-_LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Event, threading.Semaphore, threading.Barrier
+_LOCKS = _thread.LockType, _thread.RLock, threading.Event, threading.Semaphore, threading.Barrier
 
 
 def is_library_file(file: str) -> bool:

@@ -36,7 +36,7 @@ from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import outline, walk
 from jax_loader._plan.indexed import fixed_length
 from jax_loader._plan.layout import Placement, checked_sharding
-from jax_loader._plan.matching import restored
+from jax_loader._plan.restoring.matching import restored
 from jax_loader._plan.scope import Runtime, Scope
 from jax_loader._state import table
 from jax_loader._state.cursor import Pace, Place

@@ -18,8 +18,8 @@ from jax_loader._loader.settings import Settings
 from jax_loader._nodes.shuffle import unshuffled
 from jax_loader._plan.graph import walk
 from jax_loader._plan.indexed import fixed_length
-from jax_loader._plan.matching import changed_default
 from jax_loader._plan.node import Node, Stream, cursor_owner
+from jax_loader._plan.restoring.matching import changed_default
 from jax_loader._plan.scope import TracedCursor, TraceScope
 from jax_loader._state import table
 from jax_loader._state.keys import Words, add_words

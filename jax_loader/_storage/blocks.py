@@ -42,13 +42,18 @@ class _Pool:
         self.blocks[key] = value, size
         self.bytes += size
         while self.bytes > limits.block_cache_bytes and len(self.blocks) > 1:
-            self.bytes -= self.blocks.popitem(last=False)[1][1]
+            self._remove(next(iter(self.blocks)))
+
+    def _remove(self, key: tuple[int, Any]) -> None:
+        # The block is freed last, since that can run a finaliser which changes `bytes` too.
+        _block, size = self.blocks.pop(key, (None, 0))
+        self.bytes -= size
 
     def drop(self, owner: int) -> None:
         with self.lock:
             for key in list(self.blocks):
                 if key[0] == owner:
-                    self.bytes -= self.blocks.pop(key, (None, 0))[1]
+                    self._remove(key)
             for key in list(self.loading):
                 if key[0] == owner:
                     self.loading.pop(key, None)

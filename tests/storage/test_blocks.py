@@ -22,6 +22,22 @@ def test_caches_share_one_budget_and_drop_the_least_recent(limit):
     assert loads == [1, 2, 1, 3, 2]
 
 
+def test_a_block_that_holds_a_cache_gives_back_the_bytes_of_both(limit):
+    limit("block_cache_bytes", 200)
+    outer, loads = BlockCache("outer"), []
+
+    def holder():
+        get(inner := BlockCache("inner"), 0, loads)
+        return inner
+
+    held = outer.get("holder", holder, lambda _: 100)
+    get(held, 0, loads)
+    del held
+    for key in 1, 2, 1, 2:
+        get(outer, key, loads)
+    assert loads == [0, 1, 2]
+
+
 def test_blocks_go_with_their_cache_and_are_not_pickled():
     cache, loads = BlockCache("a"), []
     block = weakref.ref(get(cache, 1, loads))

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._plan.differences import difference, has_other_order
 from jax_loader._plan.graph import outline, varies, walk
 from jax_loader._plan.growth import Growth, epoch_rows, is_growth
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, afresh, cursor_owner, named_inputs
+from jax_loader._plan.restoring.differences import difference, has_other_order
 from jax_loader._plan.resuming import Change, PlaceLost, Resumed
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.stage import before_growth, split_stages

@@ -1,0 +1,1 @@
+"""Restoring a stored state into a graph, which may have changed."""

@@ -37,7 +37,7 @@ from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.stage import Stage, Staged
-from jax_loader._plan.user_code import as_arrays, common_dtype, is_sequence, origin_of, record_error
+from jax_loader._plan.user_code import NDIM, as_arrays, common_dtype, is_sequence, origin_of, record_error
 
 _WINDOWS_KEPT = 8
 _UNPADDED = ""  # Asks `Rows.lengths` for each row's longest field before padding.
@@ -182,6 +182,8 @@ class Pad(Stage):
 
 
 def _element_shape(arrays: list[np.ndarray]) -> tuple[int, ...]:
+    if set(map(NDIM, arrays)) == {1}:
+        return ()
     return max(arrays, key=lambda array: (array.size > 0, array.ndim)).shape[1:]
 
 

@@ -28,6 +28,7 @@ class Padding:
         fields = upstream.facts().fields
         self._class_numbers = {name for name, own in fields.items() if own.classes is not None}
         self._has_placeholders = any(own.images and own.images.role == "tokens" for own in fields.values())
+        self._checked: tuple[str, ...] = ()  # The fields of the last record that was found safe to truncate.
         self.ends = {name: own.ends for name, own in fields.items() if own.ends and keep_ends}
 
     @functools.cached_property
@@ -62,13 +63,17 @@ class Padding:
 
         A `bos` or `eos` at the end that is cut stays. An image goes whole, with its placeholders and all beyond them.
         """
-        refuse_unknown_images(self.images, record, self._has_placeholders)
+        if (names := tuple(record)) != self._checked:
+            refuse_unknown_images(self.images, record, self._has_placeholders)
+            self._checked = names
         sizes = {name: width for name, width in widths.items() if len(record[name]) > width}
         for images in self.images:
             if (kept := images.kept(record, widths, left=left)) and images.tokens:
                 beside = [it for it in record if parent_of(it) == parent_of(images.tokens) and is_sequence(record[it])]
                 along = [name for name in beside if len(record[name]) == len(record[images.tokens])]
                 sizes |= dict.fromkeys(along, kept[images.tokens]) | kept
+        if not self.ends:
+            return {name: _cut(meter, name, record[name], size, left, False) for name, size in sizes.items()}
         tokens = [(record[name], ids) for name, ids in self.ends.items() if name in record]
         ended = {len(own) for own, ids in tokens if np.ndim(own) == 1 and len(own) and own[left - 1] in ids}
         return {

@@ -17,8 +17,8 @@ from PIL import Image
 from benchmarks.harness import NotRun
 from benchmarks.recipes import LARGE_BATCH
 from benchmarks.work import BATCH, RATIO, SCALE, SIDE, THREADS, delivered, listing, random_window
-from jax_loader.vision._augment import RandAugment, TrivialAugment, host_suite
-from jax_loader.vision._canvas import Canvas, cv2
+from jax_loader.vision._augment.canvas import Canvas, cv2
+from jax_loader.vision._augment.steps import RandAugment, TrivialAugment, host_suite
 from jax_loader.vision._output import MEAN, STD, checked_output
 from jax_loader.vision._resample import levels
 

@@ -13,7 +13,7 @@ from PIL import Image
 import jax_loader as jl
 from benchmarks import dali
 from benchmarks.work import BATCH, RATIO, SCALE, SIDE, THREADS, listing, on_gpu, stepped
-from jax_loader.vision._augment import NAMED
+from jax_loader.vision._augment.steps import NAMED
 from jax_loader.vision._output import MEAN, STD, checked_output
 
 STEPS = {

@@ -29,8 +29,7 @@ class JaxTransform:
 
     def __init__(self, fn: Callable[[Batch, jax.Array], Batch], placement: Placement, settings: Settings) -> None:
         self._fn, self._placement, self._nested = fn, placement, settings.nested
-        facts = settings.root.facts()
-        self._runs = facts.run if facts.repeats else 1, settings.batch_size
+        self._runs = settings.root.facts().copies, settings.batch_size
         self._jitted = jax.jit(self.traced)
         mesh = getattr(placement.default, "mesh", None)
         self._explicit = mesh if mesh is not None and AxisType.Explicit in mesh.axis_types else None

@@ -1,6 +1,6 @@
 """Ready-made transforms for images and video."""
 
-from jax_loader.vision._augment import Blur, ColorJitter, Erase, Grayscale, RandAugment, Solarize, TrivialAugment
+from jax_loader.vision._augment.steps import Blur, ColorJitter, Erase, Grayscale, RandAugment, Solarize, TrivialAugment
 from jax_loader.vision._classification import eval, train, views
 from jax_loader.vision._compose import compose
 from jax_loader.vision._detection import detection

@@ -7,7 +7,7 @@ from typing import Any
 from jax_loader._base.checks import whole_number
 from jax_loader._transform.graph import Transform
 from jax_loader._transform.presets import field_of
-from jax_loader.vision._augment import Augment, Step, checked_augment
+from jax_loader.vision._augment.steps import Augment, Step, checked_augment
 from jax_loader.vision._input import RandomCrop, checked_crop
 from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output
 from jax_loader.vision._painting import Painter

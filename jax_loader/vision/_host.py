@@ -16,8 +16,8 @@ from jax_loader._transform.frames import Frame, by_frame
 from jax_loader._transform.graph import Feed, Graph, HostField, is_feed
 from jax_loader._transform.graph_executor import Pipelines
 from jax_loader._transform.recording import opened
-from jax_loader.vision._augment import Augmentation, Step
-from jax_loader.vision._canvas import cv2
+from jax_loader.vision._augment.canvas import cv2
+from jax_loader.vision._augment.steps import Augmentation, Step
 from jax_loader.vision._geometry import Window
 from jax_loader.vision._output import Output
 from jax_loader.vision._painting import Image, Painter

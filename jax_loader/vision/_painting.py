@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.recording import field_kind, unconverted
-from jax_loader.vision._augment import Augmentation, Step
+from jax_loader.vision._augment.steps import Augmentation, Step
 from jax_loader.vision._geometry import IN_DALI, Layout, Window, corners_in_fractions, corners_in_pixels
 from jax_loader.vision._input import RandomCrop, decoded
 from jax_loader.vision._output import Output

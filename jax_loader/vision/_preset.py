@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_loader._transform.graph import Transform
 from jax_loader._transform.presets import Preset, with_others
-from jax_loader.vision._augment import Step
+from jax_loader.vision._augment.steps import Step
 from jax_loader.vision._host import HostPainter, runs_on_host
 from jax_loader.vision._output import Output
 from jax_loader.vision._painting import GraphPainter, Painter

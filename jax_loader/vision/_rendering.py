@@ -13,8 +13,8 @@ import numpy as np
 from jax_loader._base.errors import among
 from jax_loader._base.threads import Workers
 from jax_loader._transform.dali import dali
-from jax_loader.vision._augment import Augmentation
-from jax_loader.vision._canvas import Canvas
+from jax_loader.vision._augment.canvas import Canvas
+from jax_loader.vision._augment.steps import Augmentation
 from jax_loader.vision._geometry import IN_NUMPY, Window, corners_in_pixels
 from jax_loader.vision._output import Output
 from jax_loader.vision._pictures import Pictures

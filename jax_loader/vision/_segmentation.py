@@ -18,7 +18,7 @@ from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.graph import Transform
 from jax_loader._transform.presets import field_of, on_device
 from jax_loader._transform.recording import padded_with, prepared, unconverted
-from jax_loader.vision._augment import Augment, Step, checked_augment
+from jax_loader.vision._augment.steps import Augment, Step, checked_augment
 from jax_loader.vision._geometry import IN_DALI, Window
 from jax_loader.vision._input import RandomCrop, checked_crop
 from jax_loader.vision._output import MEAN, STD, Channels, Output, Size, checked_output

@@ -4,7 +4,7 @@ from nvidia.dali import fn
 
 import jax_loader as jl
 from jax_loader.vision import _rendering
-from jax_loader.vision._augment import _OPERATIONS, NAMED
+from jax_loader.vision._augment.steps import _OPERATIONS, NAMED
 from tests.support import assert_same, encoded, first_batch
 from tests.vision.test_geometry import SCENES
 from tests.vision.test_host_path import RAW, errors, jpeg, textured

@@ -10,8 +10,8 @@ from nvidia.dali.auto_aug import trivial_augment
 from PIL import Image, ImageOps
 
 import jax_loader as jl
-from jax_loader.vision._augment import NAMED, host_suite
-from jax_loader.vision._canvas import Canvas
+from jax_loader.vision._augment.canvas import Canvas
+from jax_loader.vision._augment.steps import NAMED, host_suite
 from tests.support import assert_same, first_batch, run
 
 RAW = {"dtype": "uint8"}

@@ -16,7 +16,7 @@ from jax_loader._base.checks import LazyModule, one_of, whole_number
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import interval, number_in
 from jax_loader._transform.recording import watch
-from jax_loader.vision._canvas import Canvas
+from jax_loader.vision._augment.canvas import Canvas
 from jax_loader.vision._output import Output
 
 _core, _rand, _trivial = (

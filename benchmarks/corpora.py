@@ -27,6 +27,7 @@ from tests.formats.shard_files import write_tar
 from tests.formats.test_tokens import write_megatron
 
 _HOSTS, _BATCH, _BLOCK, _WIDTH = 8, 512, 50, 4000
+_MIX, _ROWS, _LENGTH = ("web", "code"), 64, 256
 _SUFFIXES = {"tar": "tar", "Parquet": "parquet", "JSON Lines": "jsonl", "tokens": "bin"}
 _running: tuple[jl.Loader, jl.LoaderState]  # In a host.
 
@@ -53,9 +54,9 @@ def _write(folder: Path, kind: str, shards: int, records: int, width: int) -> in
     return sum(file.stat().st_size for file in folder.iterdir())
 
 
-def _publish(url: str, options: dict[str, Any]) -> None:
+def _publish(url: str, options: dict[str, Any], *flags: str) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
-        if main(["index", url, "--storage-options", json.dumps(options)]):
+        if main(["index", url, "--storage-options", json.dumps(options), *flags]):
             raise RuntimeError(f"{url} was not indexed")
 
 
@@ -102,6 +103,72 @@ def host_shares(at: Setting) -> Result:
     return Result(figures)
 
 
+def _write_compressed(folder: Path, shards: int, rng: np.random.Generator) -> tuple[int, int]:
+    """Links to 25 shards of about 0.4 MB, whose documents differ in number and length. Gives the bytes and tokens."""
+    import zstandard
+
+    folder.mkdir(parents=True)
+    tokens = []
+    for shard in range(25):
+        lengths = rng.lognormal(4, 0.8, rng.integers(60, 100)).astype(int) + 1
+        records = ({"tokens": rng.integers(1, 50_000, it).tolist(), "html": rng.bytes(5000).hex()} for it in lengths)
+        lines = "".join(json.dumps(record) + "\n" for record in records)
+        (folder / f"{shard:05}.jsonl.zst").write_bytes(zstandard.compress(lines.encode()))
+        tokens.append(int(lengths.sum()))
+    for shard in range(25, shards):
+        os.link(folder / f"{shard % 25:05}.jsonl.zst", folder / f"{shard:05}.jsonl.zst")
+    return sum(file.stat().st_size for file in folder.iterdir()), sum(tokens) * shards // 25
+
+
+def _first_packed_batch(options: dict[str, Any]) -> None:
+    global _running
+    jl.limits.unpacked_cache_bytes = 32 << 20
+    sources = {
+        name: jl.read_manifest(f"s3://data/{name}", index="s3://indexes", storage_options=options) for name in _MIX
+    }
+    mixture = jl.mix({name: it.shuffle(block="auto", batch_size=_ROWS) for name, it in sources.items()})
+    loader = mixture.select("tokens").pack(_LENGTH, window=64).compiled(_ROWS, sharding=by_rows(), prefetch=0)
+    _running = loader, loader.step(loader.init())[1]
+
+
+def _further_steps(steps: int) -> float:
+    """Gives the epochs that the sources have come, on average."""
+    loader, state = _running
+    with loader:
+        for _ in range(steps):
+            state = loader.step(state)[1]
+        return statistics.mean(own.epochs for own in loader.progress(state).values())
+
+
+def compressed_shards(at: Setting) -> Result:
+    root, rng = at.scratch / "compressed", np.random.default_rng(0)
+    size, tokens = np.sum([_write_compressed(root / "data" / name, 500, rng) for name in _MIX], 0).tolist()
+    (root / "indexes").mkdir()
+    with s3.serve(root, live=False) as server:
+        for name in _MIX:
+            alone(partial(_publish, f"s3://data/{name}", server.options, "--index", "s3://indexes"))
+    with s3.serve(root, live=False) as server, s3.Proxy(server.port) as proxy:
+        alone(partial(_from_an_empty_cache, at.scratch, proxy.options))
+        one, proxy.sent = 100 * proxy.sent / size, 0
+        with job_of(_HOSTS, at.scratch) as everywhere:
+            everywhere(_first_packed_batch, proxy.options)
+            before = 100 * proxy.sent / size
+            epochs = everywhere(_further_steps, tokens // (_ROWS * _LENGTH))[0]
+    return Result(
+        [
+            Figure("Fetched before the first batch, by one host alone", one, at_most=2, unit="%"),
+            Figure("Fetched before the first batch, by each of 8 hosts", before / _HOSTS, at_most=2, unit="%"),
+            Figure("Fetched before the first batch, by all 8 together", before, at_most=2, unit="%"),
+            Figure("Fetched in an epoch by all 8 / the data", proxy.sent / size / epochs, at_most=1.3),
+        ]
+    )
+
+
+def _from_an_empty_cache(scratch: Path, options: dict[str, Any]) -> None:
+    os.environ["JAX_LOADER_CACHE"] = tempfile.mkdtemp(dir=scratch)
+    _first_packed_batch(options)
+
+
 def _starting(kind: str, url: str, options: dict[str, Any], scratch: Path) -> tuple[float, float]:
     """From a new cache folder to a first batch: the seconds, and the peak of resident megabytes gained."""
     os.environ["JAX_LOADER_CACHE"] = tempfile.mkdtemp(dir=scratch)
@@ -143,4 +210,4 @@ def many_shards(at: Setting) -> Result:
     return Result(figures)
 
 
-SUITES = {suite.__name__: suite for suite in (host_shares, many_shards)}
+SUITES = {suite.__name__: suite for suite in (host_shares, compressed_shards, many_shards)}

@@ -61,17 +61,18 @@ def read_stripe(source, stripe, stripes, batch, steps):
 
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_a_shard_is_fetched_when_it_is_needed_and_once(bucket, proxy, cache, limit, suffix):
-    size = write(bucket.folder, 32, suffix)
+    write(bucket.folder, 32, suffix)
     publish(bucket.url, "--storage-options", json.dumps(proxy.options))
     forget(cache)
     source = jl.read_manifest(bucket.url, storage_options=proxy.options)
     assert not unpacked(cache)
-    limit("unpacked_cache_bytes", budget := 1_000_000)  # For 20 shards: 8 in use, and 8 ahead.
+    limit("unpacked_cache_bytes", budget := 1_300_000)  # For three shards a stripe.
     with source.shuffle(block="auto", batch_size=32).pad(200).compiled(32, prefetch=0, last_batch="pad") as loader:
-        state, proxy.sent = loader.init(), 0
-        for _ in loader.epoch(state):
+        proxy.requests.clear()
+        for _ in loader.epoch(loader.init()):
             assert sum(path.stat().st_size for path in unpacked(cache)) <= budget
-    assert 0.85 * size < proxy.sent < 1.15 * size
+    fetched = [request.split()[1].rpartition("/")[2] for request in proxy.requests if suffix in request]
+    assert sorted(fetched) == [f"{shard:03}.{suffix}" for shard in range(32)]
 
 
 def test_hosts_divide_a_mixed_and_packed_corpus(bucket, proxy, cache):

@@ -137,7 +137,7 @@ def test_a_scan_downloads_once_and_then_only_what_is_new(corpus, kind):
     corpus.write(kind, [0, 2, 3], 40).open()
     assert corpus.proxy.sent < 1.1 * corpus.size
     source = corpus.write(kind, [1, 3], 7).reopen()
-    assert corpus.touched() - {0} == {1, 3}  # The start of the first tells the format.
+    assert corpus.touched() - {0} == ({1, 2, 3} if kind == "json" else {1, 3})  # The first few tell the format.
     assert corpus.proxy.sent < 0.25 * corpus.size
     assert rows(source) == corpus.expected()
 
@@ -152,7 +152,7 @@ def test_with_a_published_index_only_the_shards_in_use_are_read(corpus, kind):
     expected = READERS[kind](corpus.write(kind, range(17 if kind == "npy" else 4)).folder)
     corpus.publish()
     source = corpus.open()
-    assert corpus.touched() <= {0}
+    assert corpus.touched() <= set(range(4 if kind == "json" else 1))
     corpus.count()
     assert rows(source, [25, 21]) == rows(expected, [25, 21])
     assert corpus.touched() == {2}
@@ -172,7 +172,8 @@ def test_a_published_index_has_names_and_lengths(corpus):
 @pytest.mark.parametrize("kind", ["jsonl", "bin", "parquet"])
 def test_a_published_index_is_not_trusted_for_shards_that_changed(corpus, kind):
     corpus.write(kind, range(4)).publish()
-    (corpus.folder / f"000.{kind}").unlink()
+    for path in corpus.folder.glob("000.*"):
+        path.unlink()
     WRITERS[kind](path := corpus.folder / f"002.{kind}", range(209, 199, -1))
     os.utime(path, (1e9, 1e9))
     corpus.write(kind, [4])

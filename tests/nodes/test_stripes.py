@@ -70,9 +70,9 @@ def test_each_epoch_is_another_permutation_that_find_inverts(web, order):
 
 
 def test_the_order_is_frozen(web, code):
-    assert batches(striped(web.select("id")), "id", 1)[0].tolist() == [1315, 1309, 938, 937, 2422, 2416, 213, 1203]
+    assert batches(striped(web.select("id")), "id", 1)[0].tolist() == [1315, 1309, 2401, 2400, 2422, 2416, 310, 307]
     mixture = jl.mix({"web": striped(web), "code": striped(code)}).select("tokens").pack(16)
-    assert batches(mixture, "tokens", 3)[2, :4, 0].tolist() == [72803, 5003502, 42801, 5122301]
+    assert batches(mixture, "tokens", 3)[2, :4, 0].tolist() == [72803, 5003502, 10102, 10307]
 
 
 @pytest.mark.parametrize("part", ["whole", "slice", "split", "concat", "filter"])

@@ -73,7 +73,7 @@ class BlockOrder:
 def _records(offsets: Indices, epoch: _Epoch, stripes: Stripes, first_row: int, keys: Keys) -> Indices:
     stripe = stripes.of_row(rows := first_row + offsets)
     places = epoch.shares[stripe] + stripes.rows_before(rows, stripe) - stripes.rows_before(first_row, stripe)
-    places = _within_windows(places, epoch, keys, permute)
+    places = _within_windows(_turned(places, stripe, epoch), epoch, keys, permute)
     slots = epoch.starts.searchsorted(places, "right") - 1
     return epoch.bounds[epoch.blocks[slots]] + places - epoch.starts[slots]
 
@@ -82,8 +82,14 @@ def _offsets(records: Indices, epoch: _Epoch, stripes: Stripes, first_row: int, 
     blocks = epoch.bounds.searchsorted(records, "right") - 1
     places = _within_windows(epoch.starts[epoch.slots[blocks]] + records - epoch.bounds[blocks], epoch, keys, unpermute)
     stripe = epoch.shares.searchsorted(places, "right") - 1
+    places = _turned(places, stripe, epoch)
     batches, columns = np.divmod(places - epoch.shares[stripe] + stripes.rows_before(first_row, stripe), stripes.width)
     return batches * stripes.batch_size + stripe * stripes.width + columns - first_row
+
+
+def _turned(places: Indices, stripe: Indices, epoch: _Epoch) -> Indices:
+    """Odd stripes run backwards, so the two stripes that share a block read it at the same time."""
+    return np.where(stripe % 2, epoch.shares[stripe] + epoch.shares[stripe + 1] - 1 - places, places)
 
 
 def _within_windows(places: Indices, epoch: _Epoch, keys: Keys, move: object) -> Indices:

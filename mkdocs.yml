@@ -54,6 +54,7 @@ nav:
       - benchmarks.md
       - benchmarks-vision.md
       - benchmarks-records.md
+      - benchmarks-pretraining.md
       - benchmarks-chat.md
       - benchmarks-trainers.md
       - benchmarks-datasets.md

@@ -20,6 +20,7 @@ from benchmarks.hub_datasets import SUITES as HUB_DATASETS
 from benchmarks.media_datasets import SUITES as MEDIA_DATASETS
 from benchmarks.parts import SUITES as PARTS
 from benchmarks.presets import SUITES as PRESETS
+from benchmarks.pretraining import SUITES as PRETRAINING
 from benchmarks.records import SUITES as RECORDS
 from benchmarks.results import Figure, Result, ratio
 from benchmarks.trainers import SUITES as TRAINERS
@@ -295,6 +296,7 @@ def quality(at: Setting) -> Result:
 _RECIPES = rand_augment, trivial_augment, jitter, views, other_graphs, large_photos, caches
 _ALL = photos, *_RECIPES, small_photos, feeding, eight_lanes, formats, arrays, packing, overheads, indexes, quality
 SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in _ALL}
+SUITES |= PRETRAINING
 SUITES |= (
     PRESETS | GPU | RECORDS | CHAT | MEDIA_DATASETS | HUB_DATASETS | WORKERS | CORPORA | ADAPTERS | TRAINERS | PARTS
 )

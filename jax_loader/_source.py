@@ -484,8 +484,9 @@ class Source:
             keep_ends: As for `pad`.
             targets: Adds `targets`, the next token of the same document, even where that lies in the next row.
                 `loss_mask` then says which targets carry loss, and is added if the records have none.
-            version: Measures every document once and stores the lengths, so that planning reads none. Change it when
-                you change what your functions do.
+            version: In one process, measures every document once and stores the lengths, so that planning reads none.
+                On several hosts, lets them share lengths whatever your functions use. Change it when you change what
+                those do.
         """
         packing = Packing(
             self._node,

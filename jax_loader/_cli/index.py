@@ -1,21 +1,35 @@
 """Scan a dataset once and publish its index beside it, so that no host has to.
 
 The index goes into a folder called .jax_loader among the shards. Run this again after adding or changing shards: only
-those are scanned. Give it the settings that the data is read with.
+those are scanned. Give it the settings that the data is read with. With --index FOLDER it goes there instead, and
+readers take index=.
+
+With --tokenizer, each document's number of tokens is published too. pack then plans its rows from those, and each host
+tokenises only the documents of its own rows.
 """
 
 import argparse
 import functools
+from pathlib import Path
+from typing import Any
 
-from jax_loader._base.checks import whole_number
+import numpy as np
+
+from jax_loader._base.checks import require, whole_number
 from jax_loader._base.pool.local import Processes
 from jax_loader._base.pool.mapping import map_on
 from jax_loader._base.pool.ray import ray_workers, whole_cluster
 from jax_loader._base.processes import usable_cores
 from jax_loader._base.ray_cluster import import_ray
 from jax_loader._cli.printing import print_facts, print_json
+from jax_loader._cli.reading import Reading
 from jax_loader._cli.recognition import add_source_arguments, recognise
 from jax_loader._formats.manifest.table_files import is_sheet
+from jax_loader._nodes.leaves.leaf import leaves_of
+from jax_loader._nodes.pack.layout import BAD
+from jax_loader._nodes.pack.published import index_lengths
+from jax_loader._nodes.tokenize import Tokenize
+from jax_loader._source import Source
 from jax_loader._storage import scanning
 from jax_loader._storage.index import publishing
 from jax_loader._storage.listing import find_files
@@ -29,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", metavar="FIELD", help="as label= of read_manifest")
     parser.add_argument("--encoding", help="as encoding= of read_manifest and read_text")
     parser.add_argument("--skip-blank", action="store_true", help="as skip_blank= of read_text")
+    parser.add_argument("--tokenizer", metavar="FILE", help="a tokenizer.json, or its folder, to count tokens with")
+    parser.add_argument("--field", help="the text that --tokenizer is for (default: text)")
     parser.add_argument(
         "--workers",
         type=int,
@@ -48,13 +64,19 @@ def run(args: argparse.Namespace) -> int:
     if others := [name for name in settings if reading.format not in _SETTINGS[name]]:
         raise ValueError(f"--{others[0].replace('_', '-')} is not for {reading.format} data. Leave it out")
     reading = reading._replace(arguments=reading.arguments | settings)
-    with scanning.on_workers(_mapper(args)), publishing() as written:
-        parts = reading.each_split(lambda part: len(part.open()))
-    records = sum(count for _, count in parts.values())
-    sizes = {file.path(0): file.size(0) for file in written}
+    tokenizer = _tokenizer(args)
+    with scanning.on_workers(_mapper(args)):
+        with publishing() as written:
+            parts = reading.each_split(Reading.open)
+        # Only now, so that workers on other machines find the index and need not scan.
+        with publishing() as more:
+            sources = [source for _, source in parts.values()]
+            counted = _count_tokens(sources, tokenizer, args.field or "text") if tokenizer else {}
+    sizes = {file.path(0): file.size(0) for file in written + more}
     report = {
-        "records": records,
-        "code": max(parts.values(), key=lambda part: part[1])[0].code(),
+        "records": sum(map(len, sources)),
+        **counted,
+        "code": max(parts.values(), key=lambda part: len(part[1]))[0].code(),
         "bytes": sum(sizes.values()),
     }
     if args.json:
@@ -62,6 +84,28 @@ def run(args: argparse.Namespace) -> int:
     else:
         print_facts(report | {"written": ", ".join(sizes) or "nothing, as these files open without an index"})
     return 0
+
+
+def _tokenizer(args: argparse.Namespace) -> Any:
+    if not args.tokenizer:
+        if args.field:
+            raise ValueError("--field names the text for --tokenizer. Pass that too, or leave it out")
+        return None
+    path = Path(args.tokenizer).expanduser()
+    if not (path := path / "tokenizer.json" if path.is_dir() else path).is_file():
+        raise ValueError(f"There is no file {path}. Give --tokenizer a tokenizer.json on this machine, or its folder")
+    tokenizers = require("tokenizers", extra="chat", purpose="--tokenizer")
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:
+        raise ValueError(f"{path} is not a Hugging Face tokenizer.json: {error}") from None
+
+
+def _count_tokens(sources: list[Source], tokenizer: Any, field: str) -> dict[str, int]:
+    leaves = [leaf for source in sources for leaf in leaves_of(source._node)]
+    counts = [index_lengths(Tokenize(leaf, tokenizer, field, None, None)) for leaf in leaves]
+    bad = sum(int((own == BAD).sum()) for own in counts)
+    return {"tokens": sum(int(own.sum(dtype=np.int64)) for own in counts) - BAD * bad, "unreadable": bad}
 
 
 def _mapper(args: argparse.Namespace) -> scanning.Map | None:

@@ -34,6 +34,8 @@ class Prefetcher:
         self.delivery, self._depth = delivery, depth
         # Ctrl-C in the middle of a DALI call would lose its batch, so DALI never runs on the caller's thread.
         self._always_threaded = always_threaded
+        self._background = delivery.work.runtime.background
+        self._background.enabled = depth > 0
         self._workers = Workers(depth + 1, "jax_loader prefetch")
         self._lock = Lock()
         self._queue: deque[_Job] = deque()
@@ -64,7 +66,7 @@ class Prefetcher:
         with self._lock:
             job = self._prepared.pop(place, None) if place.chosen else None
             job = job or self._claim(place)
-            direct = job is None and not self._always_threaded and (self._cheap_streak > 2 or not self._depth)
+            direct = job is None and not self._always_threaded and (self._is_cheap() or not self._depth)
             if job is None and not direct:
                 # Speculation waits for this batch: they would only slow it down.
                 job = self._newest = _Job(place)
@@ -88,10 +90,14 @@ class Prefetcher:
             finally:
                 del outcome  # The traceback holds this frame.
         with self._lock:
-            quick = self._cheap_streak > 2 and not self._always_threaded
+            quick = self._is_cheap() and not self._always_threaded
             self._allowed = 0 if quick else min(self._depth, max(1, limits.prefetch_bytes // max(1, outcome.size)))
             self._speculate()
         return outcome
+
+    def _is_cheap(self) -> bool:
+        # A caller that is away between steps would find the GIL taken by the background, and wait for it many times.
+        return self._cheap_streak > 2 and not (self._background.is_busy and self._caller_time > _WORTH_A_THREAD)
 
     def _claim(self, place: Place) -> _Job | None:
         """Takes the job for `place` from the queue, and cancels those before it."""

@@ -1,6 +1,7 @@
 """`tokenize`: text to `tokens`."""
 
 import functools
+import itertools
 import json
 import pickle
 import re
@@ -15,7 +16,7 @@ from jax_loader._base.columns import MISSING, Columns, Kind, Wanted
 from jax_loader._base.errors import FieldError
 from jax_loader._nodes.chat.vocabulary import SAMPLE_TEXT, vocabulary_of, vocabulary_of_function
 from jax_loader._nodes.select import check_fields
-from jax_loader._plan.facts import Facts
+from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.node import Node
 from jax_loader._plan.purity import for_each_pure
 from jax_loader._plan.stage import Stage, Staged
@@ -54,6 +55,7 @@ class Tokenize(Stage):
         self._field = field
         self._bos = [] if bos is None else [whole_number("bos", bos, 0, 2**31 - 1)]
         self._eos = [] if eos is None else [whole_number("eos", eos, 0, 2**31 - 1)]
+        self.traits = Traits(tokenizes=(field, len(self._bos + self._eos)))
         self.fields()
 
     def _own_copy(self, stored_truncation: bool) -> None:
@@ -116,7 +118,7 @@ class Tokenize(Stage):
                 encodings = self._encode(texts)
                 if self._truncates and (cut := self._count_cut(texts, encodings)):
                     rows.scope.runtime.meter.count_truncated(rows.node_id, cut)
-                return self._replaced(columns, list(map(self._framed, encodings)))
+                return self._replaced(columns, self._all_framed(encodings))
             origin = functools.partial(origin_of, rows)
             encode, label = self._tokenizer, self.label()
             tokens = for_each_pure(
@@ -146,6 +148,16 @@ class Tokenize(Stage):
         return len(self._tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None)) > len(
             encoding
         )
+
+    def _all_framed(self, encodings: Sequence[Any]) -> list[NDArray[np.int32]]:
+        """Joined as bytes, since NumPy would let go of the GIL for each document."""
+        if not (encodings and hasattr(encodings[0], "ids_dlpack")):  # Before tokenizers 1.0.
+            return list(map(self._framed, encodings))
+        bos, eos = (np.array(ids, np.int64).tobytes() for ids in (self._bos, self._eos))
+        pieces = [piece for it in encodings for piece in (bos, np.from_dlpack(it.ids_dlpack), eos)]
+        ids = self._ids(np.frombuffer(b"".join(pieces), np.int64)).astype(np.int32)  # type: ignore[arg-type]
+        ends = itertools.accumulate((len(it) + len(self._bos + self._eos) for it in encodings), initial=0)
+        return [ids[start:stop] for start, stop in itertools.pairwise(ends)]
 
     def _framed(self, encoded: Any) -> NDArray[np.int32]:
         return np.concatenate([self._bos, self._ids(encoded), self._eos], dtype=np.int32, casting="unsafe")

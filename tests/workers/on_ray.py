@@ -18,6 +18,7 @@ from jax_loader._base.pool.ray import whole_cluster
 from jax_loader._base.ray_cluster import LOOPBACK, offline
 from jax_loader._cli.main import main
 from tests.formats.shard_files import write_tar
+from tests.hosts.measuring import tokenizer_of, write_corpus
 from tests.support import numbers, write_photos
 from tests.workers.support import assert_all_end, assert_same_batches, batches, pids_of, with_pid
 
@@ -51,8 +52,19 @@ def lose_a_node(folder):
     loader.close()
     assert_all_end(pids)
     index_on(cluster, folder / "shards")
+    count_tokens_on(cluster, write_corpus(folder, shards=2, documents=50))
     ray.shutdown()
     cluster.shutdown()
+
+
+def count_tokens_on(cluster, folder):
+    source = jl.read_manifest(folder / "a").shuffle().tokenize(tokenizer_of(folder))
+    expected = (loader := source.pack(16).compiled(2, prefetch=0)).seek(loader.init(), step=9)
+    with mock.patch("jax_loader._nodes.tokenize.Tokenize._text", side_effect=AssertionError("tokenised here")):
+        assert main(["index", str(folder / "a"), "--ray", cluster.address, "--tokenizer", str(folder)]) == 0
+        source = jl.read_manifest(folder / "a").shuffle().tokenize(tokenizer_of(folder))
+        loader = source.pack(16).compiled(2, prefetch=0)
+        assert loader.seek(loader.init(), step=9) == expected
 
 
 def index_on(cluster, folder):

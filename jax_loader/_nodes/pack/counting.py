@@ -3,6 +3,7 @@
 import numpy as np
 
 from jax_loader._base.reporting import progress_bar
+from jax_loader._nodes.pack.lengths import UNKNOWN
 from jax_loader._nodes.pack.window import source_numbers
 from jax_loader._nodes.pack.windows import Windows, added
 from jax_loader._plan.graph import node_name
@@ -55,7 +56,8 @@ def leapt(windows: Windows, cursor: Cursor, count: int) -> Cursor | None:
     with progress_bar(f"Seeking in {windows.pack.label()}", count, unit="row") as bar:
         while True:
             taken, after = upstream.take(scope, inner, leap * size)
-            if (lengths := windows.known_lengths(inner, documents := taken.whole(), np.arange(taken.size))) is None:
+            lengths = windows.known_lengths(inner, documents := taken.whole(), np.arange(taken.size))
+            if (lengths == UNKNOWN).any():
                 return None
             ends = np.add.reduceat(lengths := abs(lengths[:, 0]), np.arange(0, len(lengths), size)).cumsum()
             passed = int(ends.searchsorted(used, "right"))

@@ -12,13 +12,12 @@ from jax_loader._base.columns import Indices, Kind
 from jax_loader._base.limits import beyond_limit, limits
 from jax_loader._nodes.pack import changes, counting
 from jax_loader._nodes.pack.indexed import IndexedPack
+from jax_loader._nodes.pack.known import KnownLengths, stored_lengths
 from jax_loader._nodes.pack.layout import Segments
 from jax_loader._nodes.pack.lengths import (
-    in_lengths,
     indexed_lengths,
     indexed_tokens,
     lengths_pass,
-    worthwhile,
 )
 from jax_loader._nodes.pack.rows import PackedRows
 from jax_loader._nodes.pack.settings import EVERY_FIELD, Packing
@@ -63,7 +62,7 @@ class Pack(Stream):
         packing.check_names(upstream.fields() or {})
         self.sources = source_paths(upstream)
         self.fresh = PackPlace(0, nothing_given(packing), tuple((digest(path), 0) for path in self.sources))
-        self.measured: list[Node | None] = []  # `in_lengths` of the upstream, once it has been looked for.
+        self._known: KnownLengths | None = None
         self._index: IndexedPack | None = None
 
     def signature(self) -> str:
@@ -112,11 +111,17 @@ class Pack(Stream):
             if (
                 runs := lengths.result()
                 if build or self._has_indexed_lengths(records)
-                else worthwhile(lengths, packing)
+                else stored_lengths(lengths, packing)
             ):
                 self._index = IndexedPack(records, packing, runs.each())
-                self.measured = [in_lengths(records, lambda _: runs)]
+                self._known = KnownLengths(packing, records, runs)
         return self._index
+
+    @property
+    def known(self) -> KnownLengths:
+        if self._known is None or self._known.node is not self.upstream:  # A copy may have been given another input.
+            self._known = KnownLengths(self.packing, self.upstream)
+        return self._known
 
     def is_valid(self, cursor: Cursor) -> bool:
         return cursor.children[0].epoch == cursor.epoch
@@ -167,7 +172,7 @@ class Pack(Stream):
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         used, _, tokens, carried, edited = PackPlace.of(cursor.extra)
-        windows, inner, taken, empty = Windows(self, scope), cursor.children[0], 0, 0
+        windows, inner, taken, empty = Windows(self, scope, cursor), cursor.children[0], 0, 0
         spans, edges = [], np.zeros(1, np.int64)  # Row `i` holds the batch's units from `edges[i]` to `edges[i + 1]`.
         while inner.epoch == cursor.epoch:
             layout = (window := windows.at(inner, carried, used)).layout
@@ -187,14 +192,19 @@ class Pack(Stream):
             if edited:  # All that was left of the epoch is empty or dropped.
                 return self.take(scope, windows.epoch_start(inner), count)
             raise self.packing.nothing_to_pack()
-
-        def at(rows: Indices, attempt: int) -> Rows:
-            return PackedRows(scope, node_name(self), self.packing, rows, functools.partial(_segments, spans, edges))
+        windows.read_ahead(window)
 
         if inner.epoch != cursor.epoch:
-            return RowRange(len(edges) - 1, at), windows.epoch_start(inner)
-        place = PackPlace(used, window.given(used) if used else self.fresh.given, tokens, carried, edited)
-        return RowRange(len(edges) - 1, at), Cursor(inner.epoch, cursor.offset + count, place.pack(), (inner,))
+            after = windows.epoch_start(inner)
+        else:
+            place = PackPlace(used, window.given(used) if used else self.fresh.given, tokens, carried, edited)
+            after = Cursor(inner.epoch, cursor.offset + count, place.pack(), (inner,))
+
+        def at(rows: Indices, attempt: int) -> Rows:
+            windows.note_located(after, whole=len(rows) == len(edges) - 1)
+            return PackedRows(scope, node_name(self), self.packing, rows, functools.partial(_segments, spans, edges))
+
+        return RowRange(len(edges) - 1, at), after
 
 
 def _segments(spans: list[_Span], edges: Indices, rows: Indices) -> list[Segments]:

@@ -45,6 +45,7 @@ class Window:
             documents, lengths = _cut(documents, lengths, numbers, carried)
         self.documents, self.after, self._packing, self._numbers = documents, after, packing, numbers
         self.layout, self.dropped = Layout(packing, lengths, documents.pick), packing.dropped(lengths)
+        self.is_followed = False  # Whether the next window has been started on.
         self._size, self._sources = max(packing.window, carried.size), sources
         self._lengths = np.where(lengths[:, 0] == BAD, 1 if packing.concatenates else packing.widths[0], lengths[:, 0])
 

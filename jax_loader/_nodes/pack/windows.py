@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,8 +12,10 @@ import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._base.errors import StateMismatchError
-from jax_loader._nodes.pack.lengths import in_lengths, indexed_lengths, lengths_pass, read_lengths, worthwhile
+from jax_loader._nodes.pack.exchange import Exchange, exchange_for
+from jax_loader._nodes.pack.lengths import UNKNOWN, Read, indexed_lengths, read_at_once, read_unknown
 from jax_loader._nodes.pack.window import Window
+from jax_loader._nodes.pack.window_cache import WindowCache
 from jax_loader._plan.graph import node_name
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope
@@ -25,11 +29,18 @@ NOTHING_CARRIED = Carried()
 
 
 class Windows:
-    """One packer's windows under one scope. A window goes by its input's cursor at its start."""
+    """One packer's windows under one scope. A window goes by its input's cursor at its start.
 
-    def __init__(self, pack: Pack, scope: Scope) -> None:
+    `taking` is the cursor of the batch that is being planned, if any.
+    """
+
+    def __init__(self, pack: Pack, scope: Scope, taking: Cursor | None = None) -> None:
         self.pack, self.packing, self.upstream, self.scope = pack, pack.packing, pack.upstream, scope
         self.input_scope = scope._replace(window=pack.packing.window)
+        key, runtime = (scope.path, node_name(pack)), scope.runtime
+        self._cache = runtime.scratch(key, lambda: WindowCache(runtime.workers))
+        # A host that goes through every row reads whole windows, known lengths or not: few large reads cost less.
+        self._reads_all = taking is not None and taking == self._cache.whole_until
 
     @property
     def paths(self) -> list[str]:
@@ -37,10 +48,11 @@ class Windows:
         return [self.scope.path + path for path in self.pack.sources]
 
     def at(self, inner: Cursor, carried: Carried = NOTHING_CARRIED, used: int = 0) -> Window:
-        key = self.scope.path, node_name(self.pack)
-        window = self.scope.runtime.scratch(key, lambda: functools.lru_cache(2)(_opened))(
-            self.pack, self.scope, inner, carried
-        )
+        slot = self._cache.slot((self.scope[1:], inner, carried))
+        window = slot.get(lambda read: self.open(inner, carried, read), awaited=True)
+        if window.dropped:  # Not as it is opened: one that is read ahead may never be used.
+            dropped, window.dropped = window.dropped, 0
+            self.scope.runtime.meter.count_dropped(self.scope.path + node_name(self.pack), dropped)
         if used and used >= window.layout.units:
             raise StateMismatchError(
                 "This state lies past the end of its window of documents. It is damaged, or a map or tokenizer "
@@ -48,33 +60,83 @@ class Windows:
             )
         return window
 
-    def open(self, inner: Cursor, carried: Carried = NOTHING_CARRIED) -> Window:
+    def note_located(self, after: Cursor, *, whole: bool) -> None:
+        self._cache.whole_until = after if whole else None
+
+    def read_ahead(self, window: Window) -> None:
+        """Starts on the window after this one, and on the next that this host measures for the others."""
+        background, cache = self.scope.runtime.background, self._cache
+        has_begun, cache.has_begun = cache.has_begun, True
+        if not (background.enabled and cache.is_slow and has_begun) or window.is_followed:
+            return
+        window.is_followed, inner = True, self.renewed(window.after)
+        slot = cache.slot((self.scope[1:], inner, NOTHING_CARRIED))
+        background.submit(lambda: slot.get(lambda read: self.open(inner, NOTHING_CARRIED, read), awaited=False))
+        if cache.exchange:
+            background.submit(lambda: self._measure_own_share(inner, awaited=False))
+
+    def open(self, inner: Cursor, carried: Carried = NOTHING_CARRIED, read: Read = read_at_once) -> Window:
         numbers = carried.documents() if carried.size else None
-        documents, lengths, after = self.documents(inner, carried.size or self.packing.window, numbers)
+        documents, lengths, after = self.documents(inner, carried.size or self.packing.window, numbers, read)
         numbers = np.arange(len(documents)) if numbers is None else numbers
         return Window(self.packing, documents, lengths, numbers, carried, self.paths, after)
 
-    def documents(self, inner: Cursor, size: int, numbers: Indices | None) -> tuple[Rows, Indices, Cursor]:
+    def documents(
+        self, inner: Cursor, size: int, numbers: Indices | None, read: Read = read_at_once
+    ) -> tuple[Rows, Indices, Cursor]:
         """The next `size` documents or some of them, their lengths, and the cursor behind them all."""
         taken, after = self.upstream.take(self.input_scope, inner, size)
-        if numbers is None:
+        if is_whole := numbers is None:
             numbers = _every_row(size) if taken.size == size else np.arange(taken.size)
+        assert numbers is not None
         documents = taken.at(numbers, 0)
-        if (lengths := self.known_lengths(inner, documents, numbers)) is None:
-            documents, lengths = read_lengths(self.packing, documents)
+        if (lengths := indexed_lengths(self.packing, self.upstream, documents)) is not None:
+            self._cache.is_slow = len(self.packing.widths) > 1 or self.packing.max_segments is not None
+            return documents, lengths, after
+        self._cache.is_slow, known = True, self.pack.known.at(self._quiet_scope, inner, numbers)
+        lengths, is_known = known.lengths, not (known.lengths == UNKNOWN).any()
+        if self._reads_all:
+            lengths = np.full_like(lengths, UNKNOWN)
+        elif is_known:
+            return documents, lengths, after
+        self.scope.runtime.background.is_busy = True
+        exchange = self._exchange() if is_whole and not is_known else None
+        if exchange and not self._reads_all and (received := self._received(exchange, inner)) is not None:
+            lengths = received
+        else:
+            began = time.monotonic()
+            documents, lengths = read_unknown(self.packing, documents, lengths, read)
+            if exchange:
+                exchange.send(inner, lengths, time.monotonic() - began)
+        known.remember(lengths)
         return documents, lengths, after
 
-    def known_lengths(self, inner: Cursor, documents: Rows, numbers: Indices) -> Indices | None:
-        """From the format or a stored pass. `numbers` says which rows from the cursor the documents are."""
-        pack, packing = self.pack, self.packing
-        if (lengths := indexed_lengths(packing, self.upstream, documents)) is not None:
+    def known_lengths(self, inner: Cursor, documents: Rows, numbers: Indices) -> Indices:
+        """With no reading, so some may be `UNKNOWN`. `numbers` says which rows from the cursor the documents are."""
+        lengths = indexed_lengths(self.packing, self.upstream, documents)
+        return self.pack.known.at(self._quiet_scope, inner, numbers).lengths if lengths is None else lengths
+
+    @property
+    def _quiet_scope(self) -> Scope:
+        """For planning the input's rows a second time, which the statistics must not count."""
+        return self.input_scope._replace(runtime=self._cache.quiet)
+
+    def _exchange(self) -> Exchange | None:
+        return self._cache.exchange_for(
+            self.scope[1:], lambda: exchange_for(self.packing, self.upstream, self._quiet_scope)
+        )
+
+    def _received(self, exchange: Exchange, inner: Cursor) -> Indices | None:
+        if (lengths := exchange.receive(inner)) is not None or exchange.is_own(inner):
             return lengths
-        if not pack.measured:
-            pack.measured = [in_lengths(self.upstream, lambda node: worthwhile(lengths_pass(packing, node), packing))]
-        if (measured := pack.measured[0]) is None:
-            return None
-        span = measured.take(self.input_scope, inner, int(numbers[-1]) + 1)[0]
-        return span.at(numbers.copy(), 0).read(None)["lengths"]  # Read-only numbers would be located ahead.
+        self._measure_own_share(inner, awaited=True)  # First, so that no host waits for one that is waiting.
+        return exchange.wait_for(inner, lambda: self.scope.runtime.workers.closed)
+
+    def _measure_own_share(self, inner: Cursor, *, awaited: bool) -> None:
+        if (exchange := self._exchange()) and (own := exchange.next_own(inner)) is not None:
+            slot = self._cache.slot((self.scope[1:], own, NOTHING_CARRIED), far_ahead=True)
+            with contextlib.suppress(Exception):  # The step that needs this window raises it.
+                slot.get(lambda read: self.open(own, NOTHING_CARRIED, read), awaited=awaited)
 
     def renewed(self, inner: Cursor) -> Cursor:
         """The input's cursor at the start of a window, where new weights and other changes take effect."""
@@ -88,13 +150,6 @@ class Windows:
         used, _, *rest = place
         given = self.at(inner, place.carried, used).given(used) if used else self.pack.fresh.given
         return Cursor(inner.epoch, offset, PackPlace(used, given, *rest).pack(), (inner,))  # type: ignore[arg-type]
-
-
-def _opened(pack: Pack, scope: Scope, inner: Cursor, carried: Carried) -> Window:
-    window = Windows(pack, scope).open(inner, carried)
-    if window.dropped:
-        scope.runtime.meter.count_dropped(scope.path + node_name(pack), window.dropped)
-    return window
 
 
 @functools.lru_cache(maxsize=16)

@@ -31,7 +31,7 @@ def _write_volumes(folder: Path) -> None:
     root = zarr.open_group(folder / "cases.zarr", mode="w")
     with h5py.File(folder / "cases.h5", "w") as file:
         for case, (name, values) in itertools.product(
-            range(_CASES), zip(_NAMES, (image, np.uint8(image > 30)), strict=True)
+            range(_CASES), zip(_NAMES, (image, (image > 30).astype(np.uint8)), strict=True)
         ):
             root.create_array(f"{case}/{name}", data=values, chunks=(_PATCH,) * 3)
             file.create_dataset(

@@ -78,7 +78,10 @@ class Datasets:
             and (offset := dataset.id.get_offset())
         ):
             segments = [_Segment(member.file, offset, _bytes_in(stored))]
-            return stored._replace(read=functools.partial(_raw, segments, stored.shape[1:], stored.dtype))
+            raw = functools.partial(_raw, segments, stored.shape[1:], stored.dtype)
+            return stored._replace(
+                read=functools.partial(_rows_or_region, raw, stored.read) if member.file.files.local else raw
+            )
         return stored
 
     def _virtual(self, member: Member, stored: Stored, depth: int) -> Virtual:
@@ -155,6 +158,11 @@ def _read(file: StoredFile, place: bytes, filters: tuple[int, ...], rows: Rows, 
         return hdf5_values(opened[place], rows, region)
 
 
+def _rows_or_region(raw: Read, by_h5py: Read, rows: Rows, region: Region) -> np.ndarray:
+    """h5py skips what lies outside a region along every axis."""
+    return (by_h5py if region else raw)(rows, region)
+
+
 def _text(read: Read, encoding: str, what: str, rows: Rows, region: Region) -> np.ndarray:
     try:
         return np.frompyfunc(lambda value: value.decode(encoding), 1, 1)(read(rows, region))
@@ -197,10 +205,6 @@ def _raw(
 ) -> np.ndarray:
     """Without h5py, which holds a global lock and would make one request after another."""
     width = math.prod(shape) * dtype.itemsize
-    if region and len(segments) == 1 and segments[0].file.files.local:
-        file, offset, size = segments[0]
-        with file.files.mapped(file.number) as view:
-            return np.ndarray((size // width, *shape), dtype, view, offset)[rows, *region].copy()
     starts, pieces, first = row_numbers(rows) * width, [], 0
     if region:  # Only its first axis narrows the request.
         cut, step = region[0], width // shape[0]

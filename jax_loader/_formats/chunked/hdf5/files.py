@@ -1,6 +1,7 @@
 """HDF5 files, local or remote, and the other files that they name."""
 
 import dataclasses
+import itertools
 import os
 import posixpath
 from typing import Any
@@ -80,9 +81,22 @@ class StoredFile:
         return h5py.File(self.path, "r")
 
     def read_ranges(self, starts: np.ndarray, stops: np.ndarray) -> list[Any]:
-        if self.files.local and self.files is not self.folder.listed:  # The reader checks those for each batch.
+        """Pieces that join up to these rising ranges.
+
+        A local file is not mapped, since a map holds a lease on it. h5py keeps the GIL while it opens a file for
+        writing, so no thread could give the lease up, and it would wait for 45 seconds.
+        """
+        breaks = np.flatnonzero(starts[1:] != stops[:-1])
+        starts, stops = starts[np.append(0, breaks + 1)], stops[np.append(breaks, -1)]
+        if stops.max() > self.files.size(self.number):
+            raise LoaderError(f"{self.path} has no bytes up to {stops.max():,}. It is truncated or damaged")
+        if not self.files.local or (stops - starts).max() > _PAGE:
+            return self.files.copy_ranges(np.full(len(starts), self.number), starts, stops)
+        try:
+            with open(encode(self.path), "rb", buffering=0) as file:  # Once, where `copy_ranges` would for each range.
+                return list(map(os.pread, itertools.repeat(file.fileno()), (stops - starts).tolist(), starts.tolist()))
+        finally:
             self.files.check(self.number)
-        return self.files.read_ranges(np.full(len(starts), self.number), starts, stops)
 
     def _fetch(self, start: int, stop: int) -> bytes:
         """Small reads are mostly of metadata, which each opening reads again."""

@@ -175,8 +175,8 @@ def _added_tokens(settings: dict[str, Any], config: dict[str, Any], older: dict[
     special = [*special_tokens(config).values(), *(listed if isinstance(listed, list) else ())]
     special = [token["content"] if isinstance(token, Mapping) else token for token in special]
     if (by_id := config.get("added_tokens_decoder")) is None:
-        flags = {text: {"special": text in special, "normalized": text not in special} for text in older}
-        by_id = {at: {"content": text, **flags[text]} for text, at in older.items() if text not in tokens}
+        kinds = {text: {"special": text in special, "normalized": text not in special} for text in older}
+        by_id = {at: {"content": text, **kinds[text]} for text, at in older.items() if text not in tokens}
     wanted = {by_id[at]["content"]: by_id[at] for at in sorted(by_id, key=int)}
     wanted |= {text: {"special": True} for text in special if text and text not in tokens and text not in wanted}
 

@@ -69,7 +69,7 @@ def placeholder_of(tokenizer: ChatTokenizer, written: list[str], given: str | No
 
 def images_of(record: Record, fields: Sequence[str]) -> list[Any]:
     """Those in the first of these fields that the record has."""
-    value = next((record[name] for name in fields if record.get(name) is not None), [])
+    value: Any = next((record[name] for name in fields if record.get(name) is not None), [])
     several = isinstance(value, list | tuple) or (
         isinstance(value, np.ndarray) and (value.ndim == 4 or value.dtype.kind in "OUS" or not len(value))
     )

@@ -10,7 +10,7 @@ is therefore rendered with a tag in it, and two renderings are compared from the
 
 import bisect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jax_loader._base.errors import BadRecord
@@ -191,8 +191,8 @@ def _tag(at: int, kind: str) -> str:
 
 def _with_tags(at: int, message: Message, names: bool, markup: bool) -> Message:
     """Tags go where templates are least likely to look: they trim content, and test how it starts and ends."""
-    tagged, content = dict(message), message.get("content")
-    core = content.strip() if isinstance(content, str) else ""
+    tagged, content = dict(message), text if isinstance(text := message.get("content"), str) else ""
+    core = content.strip()
     if message["role"] != "assistant":
         if core and (at or message["role"] != "system") and (word := _FIRST_WORD.search(content)):
             tagged["content"] = content[: word.end()] + _tag(at, _GIVEN) + content[word.end() :]
@@ -221,7 +221,7 @@ def _tail(whole: _Tagged, part: _Tagged) -> tuple[int, str]:
     return (whole.tags[tag], part.text[part.tags[tag] :]) if tag else (0, part.text)
 
 
-def _filled(outline: _Tagged, contents: list[str], text: str) -> Mapping[tuple[int, str], int] | None:
+def _filled(outline: _Tagged, contents: list[str], text: str) -> dict[tuple[int, str], int] | None:
     """Where each message's content ends in `text`, if that is the outline with the contents, trimmed or not."""
     edges = [*outline.tags.values(), len(outline.text)]
     if not text.startswith(outline.text[: edges[0]]):

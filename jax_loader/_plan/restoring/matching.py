@@ -41,11 +41,20 @@ def restored(
     try:
         found = attempt(matcher := _Matcher(allow_changed))
     except _Mismatch as mismatch:
-        raise _refusal(mismatch, [it for own in attempt(_Matcher(True)) for it in own.repeats]) from None
+        try:
+            repeats = [it for own in attempt(_Matcher(True)) for it in own.repeats]
+        except StateMismatchError as obstacle:  # The change cannot be allowed either, but its cause comes first.
+            raise StateMismatchError(f"{_cause(mismatch)}. If the change is intended: {obstacle}") from None
+        raise _refusal(mismatch, repeats) from None
     if unknown := matcher.unused:
         raise ValueError(f"allow_changed names {sorted(unknown)}, which neither this loader nor the state has")
     parts = zip(nodes.values(), scopes, found, strict=True)
     return tuple(node.apply_tunables(inner, own.cursor) for node, inner, own in parts), any(own.change for own in found)
+
+
+def _cause(mismatch: _Mismatch) -> str:
+    advice = mismatch.advice or "Use the data and graph that it was saved with"
+    return f"This state does not fit {_called(mismatch.path)}: {mismatch.difference}. {advice}"
 
 
 def _refusal(mismatch: _Mismatch, repeats: Sequence[tuple[str, int]]) -> StateMismatchError:
@@ -57,8 +66,7 @@ def _refusal(mismatch: _Mismatch, repeats: Sequence[tuple[str, int]]) -> StateMi
         else "It repeats nothing that this epoch has given"
     )
     return StateMismatchError(
-        f"This state does not fit {_called(mismatch.path)}: {mismatch.difference}. "
-        f"{mismatch.advice or 'Use the data and graph that it was saved with'}. If the change is intended, use "
+        f"{_cause(mismatch)}. If the change is intended, use "
         f"loader.restore(state, allow_changed={argument}){', or True for every change' * bool(mismatch.path)}. {effect}"
     )
 

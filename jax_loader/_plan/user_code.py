@@ -102,7 +102,7 @@ def as_arrays(rows: Rows, name: str, column: Any) -> list[np.ndarray]:
     """Each row's value as an array of numbers. A `DeferredArray` stays as it is."""
     if set(map(type, column)) == {np.ndarray} and all(map(is_numeric, set(map(DTYPE, column)))):
         return list(column)
-    arrays = []
+    arrays: list[Any] = []
     for row, value in enumerate(column):
         if kind_of(value) == "bytes":
             raise FieldError(
@@ -110,7 +110,7 @@ def as_arrays(rows: Rows, name: str, column: Any) -> list[np.ndarray]:
                 "to a transform such as jl.audio.log_mel(frames)"
             )
         try:
-            arrays.append(value if type(value) is DeferredArray else np.asarray(value))  # type: ignore[arg-type]
+            arrays.append(value if type(value) is DeferredArray else np.asarray(value))
         except ValueError:
             arrays.append(np.asarray(None))
         if not is_numeric(arrays[-1].dtype):

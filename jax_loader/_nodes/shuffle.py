@@ -54,7 +54,7 @@ class Shuffle(Indexed):
             if block != "auto":
                 raise ValueError(f'block must be a number of records, "auto" or False, not {block!r}')
             self.block, self.stripes, self._order = None, _chosen_stripes(stripes, batch_size), _stored_order(upstream)
-            self.stripes = self._order and self.stripes
+            self.stripes = self.stripes if self._order else None
             self.upstream = with_readers(upstream, lambda reader: reader._for_own_blocks()) if self._order else upstream
         else:
             block = facts.chunk_rows if block is None else None if block is False else block
@@ -75,7 +75,7 @@ class Shuffle(Indexed):
         node = cast(Shuffle, with_upstream(self, upstream))
         if self._order:
             node._order = _stored_order(upstream)
-            node.stripes = node._order and self.stripes
+            node.stripes = self.stripes if node._order else None
         return node
 
     def in_turns(self) -> Node:
@@ -97,7 +97,7 @@ class Shuffle(Indexed):
 
     def facts(self) -> Facts:
         return self.upstream.facts().but(
-            units=None, starts="shuffle", blocks=lambda: None, stripes=self._order and self.stripes
+            units=None, starts="shuffle", blocks=lambda: None, stripes=self.stripes if self._order else None
         )
 
     def length(self) -> int:

@@ -211,7 +211,7 @@ class Published:
         for name, size, stamp, found, own in zip(files.names, files.sizes, files.stamps, shards, content, strict=True):
             part = {key: [_differences(array)] for key, array in concatenated(flatten([self._large(found)])).items()}
             entries[name] = size, stamp, {**self._outline(found), _CONTENT: own[None]}, _packed(part) if part else b""
-        outlines, parts = [], bytearray()
+        outlines, parts = list[Found](), bytearray()
         for name in [*files.names, *sorted(entries.keys() - set(files.names))]:
             size, stamp, outline, stored = entries[name]
             facts = np.array([[size, stamp, len(parts), len(parts) + len(stored)]], np.int64)

@@ -15,6 +15,7 @@ import zstandard
 
 import jax_loader as jl
 from jax_loader._cli.main import main
+from jax_loader._formats.finding import data_files
 from jax_loader._plan.scope import Runtime, Scope
 from tests.formats.shard_files import example, plain, write_tar, write_tfrecord
 from tests.formats.test_tokens import write_megatron
@@ -101,7 +102,8 @@ class Corpus:
 
 
 @pytest.fixture
-def corpus(bucket, proxy, cache):
+def corpus(bucket, proxy, cache, monkeypatch):
+    monkeypatch.setattr(data_files, "POINTER_BYTES", (24, 200))  # Our .idx files are as small as a Git LFS pointer.
     return Corpus(bucket, proxy, cache)
 
 

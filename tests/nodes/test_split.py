@@ -64,8 +64,10 @@ def test_each_stratum_is_divided_in_the_shares():
 def test_refusals():
     with pytest.raises(ValueError, match="cannot go with stable or by"):
         numbers(9).split(SHARES, stable=True, stratify="x")
-    with pytest.raises(ValueError, match=r"would be empty.*another seed"):
-        jl.from_arrays({"x": [0] * 9}).split(SHARES, by="x")
+    with pytest.raises(ValueError, match=r"would be empty.* of 2 values of 'x'.*another seed"):
+        jl.from_arrays({"x": [0, 1] * 9}).split(SHARES, by="x")
+    with pytest.raises(ValueError, match=r"would be empty.* of 2 episodes.*stable=False"):
+        jl.from_sequence([{"x": [1] * 50}, {"x": [2] * 50}]).explode("x").split(SHARES)
     with pytest.raises(jl.RecordError, match=r"record 1 .*'s' is null"):
         jl.from_sequence([{"s": 1}, {"s": None}]).split(SHARES, by="s")
     with pytest.raises(IndexError, match=r"indices\[2\] is -10"):

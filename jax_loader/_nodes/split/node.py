@@ -85,8 +85,12 @@ def split(node: Node, request: Request) -> dict[str, Node]:
 
     def part(name: str) -> Node:
         if not len(kept := sides.members[name]):
+            groups = (
+                f"values of {request.by!r}" if request.by is not None else "episodes or other groups that stay whole"
+            )
+            whole = f"{sides.groups} {groups}" if sides.keeps_sequences else f"{length} records"
             raise ValueError(
-                f"split's {name!r} would be empty: {request.shares[name]} of {length} records. Raise its share"
+                f"split's {name!r} would be empty: {request.shares[name]} of {whole}. Raise its share"
                 + ", or try another seed" * (not isinstance(kept, range))
                 + ". Equal records share a side; stable=False gives exact shares by position"
                 * (request.lasting and request.by is None)

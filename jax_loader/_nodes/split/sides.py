@@ -64,6 +64,7 @@ class Request:
 class Sides(NamedTuple):
     members: dict[str, range | Indices]  # A range is one of a permutation of the rows.
     keeps_sequences: bool  # Whole episodes or groups were divided, not single rows.
+    groups: int = 0  # How many of those there are.
 
 
 class _Units(NamedTuple):
@@ -79,10 +80,11 @@ def sides_of(node: Node, request: Request) -> Sides:
     if request.stable is False and request.by is None and request.stratify is None and units is None:
         edges = [0, *(min(round(cut * length), length) for cut in cuts), length]
         return Sides(dict(zip(names, itertools.starmap(range, itertools.pairwise(edges)), strict=True)), False)
-    side = np.searchsorted(list(map(float, cuts)), _fractions(node, request, units), "right")
+    side = np.searchsorted(list(map(float, cuts)), fractions := _fractions(node, request, units), "right")
     side = side if units is None else side[units.of_row]
     members: dict[str, range | Indices] = {name: np.flatnonzero(side == at) for at, name in enumerate(names)}
-    return Sides(members, units is not None or request.by is not None)
+    grouped = units is not None or request.by is not None
+    return Sides(members, grouped, len(np.unique(fractions)) if grouped else 0)
 
 
 def _shared_units(node: Node) -> _Units | None:

@@ -11,45 +11,58 @@ nav:
       - comparison.md
       - notebooks.md
       - faq.md
+      - CHANGELOG.md
   - Guides:
-      - sources.md
-      - records.md
-      - buckets.md
-      - robots.md
-      - loaders.md
-      - state.md
-      - changes.md
-      - vision.md
-      - audio-and-video.md
-      - transforms.md
-      - dynamic-mode.md
-      - language-models.md
-      - chat.md
-      - chat-images.md
-      - trainers.md
-      - cache.md
-      - map-batches.md
-      - workers.md
-      - hosts.md
-      - gpu.md
-      - jit.md
-  - Formats:
-      - folders.md
-      - datasets.md
-      - lerobot.md
-      - chunked-arrays.md
-      - shards.md
-      - tables.md
-      - arrays-and-text.md
-      - coco.md
-      - readers.md
-      - storage.md
+      - guide-classification.md
+      - guide-detection.md
+      - guide-diffusion.md
+      - guide-speech.md
+      - guide-pre-training.md
+      - guide-post-training.md
+      - guide-robots.md
+      - guide-weather-and-volumes.md
   - Reference:
-      - guarantees.md
-      - errors.md
-      - command-line.md
-      - api.md
-      - architecture.md
+      - Pipelines:
+          - sources.md
+          - records.md
+          - robots.md
+          - buckets.md
+          - cache.md
+          - map-batches.md
+      - Media and text:
+          - vision.md
+          - audio-and-video.md
+          - transforms.md
+          - dynamic-mode.md
+          - language-models.md
+          - chat.md
+          - chat-images.md
+      - Running:
+          - loaders.md
+          - state.md
+          - changes.md
+          - workers.md
+          - hosts.md
+          - gpu.md
+          - jit.md
+          - trainers.md
+      - Formats:
+          - folders.md
+          - datasets.md
+          - lerobot.md
+          - chunked-arrays.md
+          - shards.md
+          - tables.md
+          - arrays-and-text.md
+          - coco.md
+          - readers.md
+          - storage.md
+      - The library:
+          - guarantees.md
+          - errors.md
+          - command-line.md
+          - api.md
+          - architecture.md
   - Benchmarks:
       - benchmarks.md
       - benchmarks-vision.md

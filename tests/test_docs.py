@@ -1,9 +1,8 @@
-"""The manual's code runs, page by page, in a folder of a few photos and robot episodes. So does every notebook."""
+"""The manual's code runs, page by page, in a folder of small datasets. So does every notebook."""
 
 import dataclasses
 import re
 import shlex
-import shutil
 
 import nbformat
 import pytest
@@ -11,7 +10,7 @@ from nbclient import NotebookClient
 
 import jax_loader as jl
 from jax_loader._cli.main import main
-from tests import chats
+from tests import chats, manual_files
 from tests.processes import ROOT
 from tests.support import write_photos
 
@@ -30,7 +29,6 @@ def skip_without_downloads(page):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     write_photos(tmp_path / "data/train", 40), write_photos(tmp_path / "data/val", 9)
-    shutil.copytree(ROOT / "tests/formats/data/tfds/tfrecord/robot", tmp_path / "data/robot")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -40,6 +38,7 @@ def folder(tmp_path, monkeypatch):
 def test_python_blocks(name, folder):
     skip_without_downloads(PAGES[name])
     (script := folder / "page.py").write_text("\n".join(blocks(PAGES[name], "python")))  # DALI reads the source.
+    manual_files.write_named(folder, script.read_text())
     names = {"__name__": "page"}
     exec(compile(script.read_text(), script, "exec"), names)
     assert any(isinstance(value, jl.Source | jl.Loader) for value in names.values())
@@ -55,6 +54,7 @@ def test_shell_blocks(folder):
         for line in block.splitlines()
     ]
     assert lines
+    manual_files.write_named(folder, " ".join(lines))
     for line in lines:
         program, *arguments = shlex.split(line)
         assert (program, main(arguments)) == ("jax-loader", 0), line

@@ -19,12 +19,12 @@ import numpy as np
 
 import jax_loader as jl
 
-BATCH, SIDE, ROUNDS, SECONDS, TARGET = 16, 256, 5, 2.5, 0.9
+BATCH, SIDE, ROUNDS, SECONDS, TARGET = 16, 256, 3, 2.5, 0.9
 Encoder = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 @jax.jit
-def _convolutions(kernels: list[np.ndarray], batch: dict[str, Any]) -> dict[str, Any]:
+def _convolutions(kernels: list[jax.Array], batch: dict[str, Any]) -> dict[str, Any]:
     hidden = batch["image"]
     for kernel in kernels:
         hidden = jax.nn.silu(
@@ -73,21 +73,21 @@ def compare(folder: Path, scratch: Path, word: str = "") -> None:
     with photos.compiled(BATCH, transform=preset) as loader:
         batch = jax.device_get(loader.step(loader.init())[0])
     loading = min(_seconds(lambda: _load(repeated(32 * BATCH), preset)) for _ in range(2)) / 32
-    widths = itertools.pairwise([3, 128, 256, 4])
+    widths = itertools.pairwise([3, 96, 192, 4])
     kernels = [np.float32(rng.normal(0, 0.05, (3, 3, before, after))) for before, after in widths]
     encoders: dict[str, Encoder] = {
-        "Three convolutions, on the loader's cores": functools.partial(_convolutions, kernels),
         **{
             f"A wait of {factor:g} times the loader's time": functools.partial(_waiting, factor * loading)
             for factor in (0.25, 1, 3)
         },
+        "Three convolutions, on the loader's cores": functools.partial(_convolutions, kernels),
     }
     print("| Encoder | Photos | Encoder alone | Loader alone | Caching | Of the slower | Range | |")
     print("| --- | ---: | ---: | ---: | ---: | ---: | ---: | --- |")
     for name, encoder in (it for it in encoders.items() if word in it[0]):
         _cache(repeated(2 * BATCH), encoder, preset, scratch)
         slower = max(loading, _seconds(functools.partial(_encode, encoder, batch, 2 * BATCH)) / 2)
-        source = repeated(rows := BATCH * max(48, round(SECONDS / slower)))
+        source = repeated(rows := BATCH * max(40, round(SECONDS / slower)))
         works = [
             functools.partial(_encode, encoder, batch, 8 * BATCH),
             functools.partial(_load, source, preset),

@@ -36,7 +36,7 @@ def make_loader(args: argparse.Namespace, tokenizer: Any, sharding: NamedShardin
         steps = robots[name].select(*fields.values()).rename({old: new for new, old in fields.items()})
         bounds[f"action/{name}"] = steps.statistics("action", quantiles=[0.01, 0.99])["action"]["quantiles"]
         steps = steps.rename({"action": f"action/{name}"})
-        offsets = {camera: HISTORY for camera in ("top", "wrist") if camera in fields}
+        offsets: dict[str, Any] = {camera: HISTORY for camera in ("top", "wrist") if camera in fields}
         offsets |= {"action": np.add.outer(HISTORY, CHUNK), "goal": jl.future("top")}
         robots[name] = steps.window(offsets, edge="repeat").shuffle()
     rows = jl.mix(robots, {"rlds": 0.75, "lerobot": 0.25}, missing="zeros")
@@ -62,13 +62,13 @@ def loss_of(params: dict, batch: dict[str, jax.Array]) -> jax.Array:
     said = jnp.arange(batch["tokens"].shape[1]) < batch["tokens_length"][:, None]
     task = seen("goal") + (params["tokens"][batch["tokens"]] * said[..., None]).mean(1)
     hidden = jax.nn.gelu(seen("top") + seen("wrist") + task[:, None])  # At each step of history.
-    errors, counts = 0.0, 0.0
+    errors = counts = jnp.zeros(())
     for name in ACTIONS:
         # False for the other robot's rows, and for actions beyond the episode's ends.
         valid = batch[f"{name}_valid"] & batch["top_valid"][..., None]
         wrong = ((hidden @ params[name]).reshape(batch[name].shape) - batch[name]).reshape(*valid.shape, -1)
         errors, counts = errors + (jnp.square(wrong).mean(-1) * valid).sum(), counts + valid.sum()
-    return jnp.asarray(errors / counts)
+    return errors / counts
 
 
 @jax.jit
@@ -82,7 +82,8 @@ def main(args: argparse.Namespace) -> None:
     if args.coordinator:
         jax.distributed.initialize(args.coordinator, args.processes, args.process_id)
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
-    tokenizer, vocabulary = str.encode, 256
+    tokenizer: Any = str.encode
+    vocabulary = 256
     if args.tokenizer:
         from tokenizers import Tokenizer
 

@@ -94,5 +94,5 @@ def reading_names(names: frozenset[str]) -> frozenset[str]:
 
 
 def decides_nothing(value: Any) -> bool:
-    """Whether it is a lock or a logger, which no result depends on."""
-    return isinstance(value, (*_LOCKS, logging.Logger))
+    """Whether it is a lock, a logger or a Flax module's serial number, which no result depends on."""
+    return isinstance(value, (*_LOCKS, logging.Logger)) or type(value).__module__ == "flax.ids"

@@ -13,7 +13,7 @@ from jax_loader._nodes.passes import Pass, Version
 from jax_loader._nodes.shuffle import before_shuffles, unshuffled
 from jax_loader._nodes.subset import Listed
 from jax_loader._plan.facts import Facts, Traits
-from jax_loader._plan.graph import is_random, node_name, varies
+from jax_loader._plan.graph import node_name, varies, walk
 from jax_loader._plan.node import Node, Stream
 from jax_loader._plan.purity import Generators, for_each_pure
 from jax_loader._plan.rows import BufferedRows, RowRange, Rows, chain
@@ -27,8 +27,10 @@ Test = Callable[[Record], Any]
 
 def filtered(node: Node, fn: Test, version: Version) -> Node:
     function("filter's fn", fn)
-    if is_random(node):
-        raise ValueError("filter cannot follow random_map: the records kept would change with the seed. Filter first")
+    if random := next((step for step in walk(node) if step.traits.randomises), None):
+        raise ValueError(
+            f"filter cannot follow {random.label()}: the records kept would change with the seed. Filter first"
+        )
     node.facts().refuse_to_break_runs("filter", "Filter first")
     tested = unshuffled(node)
     if node.indexed and not varies(tested):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jax_loader as jl
 from jax_loader._cache.models import rounding
@@ -102,7 +102,12 @@ def in_a_module(nudge):
     return functools.partial(nnx.jit(Layers.__call__), model)
 
 
-@pytest.mark.parametrize("model", [in_a_partial, in_a_closure, in_a_module])
+def in_linen(nudge):
+    model, variables = linen.Dense(16, use_bias=False), {"params": {"kernel": WEIGHTS + nudge}}
+    return jax.jit(lambda batch: {"y": model.apply(variables, batch["x"])})
+
+
+@pytest.mark.parametrize("model", [in_a_partial, in_a_closure, in_a_module, in_linen])
 def test_new_weights_make_it_stale_however_small_the_change(model, tmp_path, monkeypatch):
     def cached(nudge, **options):
         source = jl.from_arrays({"x": np.random.default_rng(0).random((40, 3), np.float32)})
@@ -239,6 +244,11 @@ def test_a_random_transform_is_keyed_by_place_and_cannot_be_cached(photos, tmp_p
     assert len(np.unique(rows["image"], axis=0)) == 42
     with pytest.raises(ValueError, match=r"cannot follow map_batches.*random transform"):
         source(4).cache(tmp_path)
+
+
+def test_another_transform_may_call_it(photos):
+    colours = jl.read_images(photos).map_batches(lambda it: {"y": it["image"][:, 0, 0]}, 4, transform=jl.vision.eval(8))
+    np.testing.assert_array_equal(first_batch(numbers(21), lambda _: colours())["y"], first_batch(colours)["y"])
 
 
 def test_facts_pass_through_it_and_its_cache(tmp_path):

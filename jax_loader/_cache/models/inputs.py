@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Runtime
 from jax_loader._plan.user_code import origin_of, record_error
 from jax_loader._transform.compiling import compile_transform, executor_for
+from jax_loader._transform.dali import dali
 from jax_loader._transform.executor import Executor
 from jax_loader._transform.graph import Graph
 
@@ -58,8 +60,12 @@ class Inputs:
 
     def of(self, rows: Rows, seed: int, positions: NDArray[np.uint64], node_id: str) -> tuple[Columns, Columns]:
         """The model's arrays, and the columns that are kept beside its results."""
+        if self._preparation.transform is not None and dali.Pipeline.current():
+            # Another transform calls this source while it is traced, and DALI cannot trace two on one thread.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self.of, rows, seed, positions, node_id).result()
         executor, keep = self._executor(), self._preparation.keep
-        columns = rows.read(executor and tuple(dict.fromkeys([*(executor.wanted(0) or ()), *keep])))
+        columns = rows.read(tuple(dict.fromkeys([*(executor.wanted(0) or ()), *keep])) if executor else None)
         flat = flat_columns(columns if executor is None else {name: columns[name] for name in keep if name in columns})
         kept = {name: flat[name] for name in under_any(flat, keep)}
         for name in keep:

@@ -1,6 +1,5 @@
 """`map_batches` as a step: it cuts rows into the model's batches, whatever the loader's are."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -59,7 +58,8 @@ def mapped_batches(
     if buckets and buckets.upstream and not buckets.endless and not varies(buckets):
         buckets = cast(IndexedBuckets, buckets)
         upstream, bounds = Listed(buckets.upstream, buckets.records(), "bucket"), bounds_of(buckets.lengths())
-        upstream = functools.reduce(lambda inner, stage: stage.after(inner), split_stages(node)[0], upstream)
+        for stage in split_stages(node)[0]:
+            upstream = stage.after(upstream)
     parts = [
         _Part(whole_number("batch_size", size, 1, 2**24), Preparation(upstream, own, keep, deterministic))
         for size, own in zip(each("batch_size", sizes), each("transform", transform), strict=True)

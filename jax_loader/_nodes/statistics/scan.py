@@ -34,7 +34,7 @@ _RECHECKED = 16
 def statistics(
     node: Node, fields: Sequence[str], quantiles: Any, on_error: str, version: Version
 ) -> dict[str, dict[str, Any]]:
-    shares = list(quantiles) if isinstance(quantiles, Iterable) and getattr(quantiles, "ndim", 1) else [quantiles]
+    shares = list(quantiles) if isinstance(quantiles, Iterable) and getattr(quantiles, "ndim", 1) != 0 else [quantiles]
     if not all((isinstance(it, Real) or getattr(it, "shape", None) == ()) and 0 <= it <= 1 for it in shares):
         raise ValueError(f"quantiles must be numbers from 0 to 1, such as [0.01, 0.99], not {quantiles!r:.80}")
     if node.endless:

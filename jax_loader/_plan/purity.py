@@ -18,7 +18,7 @@ from jax_loader._plan.user_code import for_each
 
 T = TypeVar("T")
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
-_ROUNDS = 4
+_FEWEST_TRIALS, _MOST_TRIALS, _TRIAL_SECONDS = 8, 1000, 0.5
 
 
 class Generators:
@@ -62,32 +62,34 @@ def for_each_pure(
 ) -> list[T]:
     """`for_each`, which refuses `fn` if a row of its first batch gives two results.
 
-    One that `reads` its records is called again only if a generator has moved.
+    One that `reads` its records is called again only if a generator has moved. A function may draw without effect, as
+    for a random pause. It is then tried many times, and once more in each later batch.
     """
     tried = scope.runtime.tried
-    if tried is None or node_id in tried:
+    if tried is None or node_id in tried or not count:
         return for_each(scope, count, call, what, origin)
     before = (generators := Generators(fn)).states()
     results = for_each(scope, count, call, what, origin)
-    moved = generators.states() != before
+    draws, watched = generators.states() != before, node_id + " draws"
 
     def again(row: int) -> None:
         if not _same(for_each(scope, 1, lambda _: call(row), what, lambda _: origin(row))[0], results[row]):
-            raise impure(what, f"gave two results for {origin(row)}")
+            raise impure(
+                what, f"{'draws from a shared random generator, and ' * draws}gave two results for {origin(row)}"
+            )
 
-    def draws(row: int) -> bool:
-        """Whether a generator moves during the call, and not during a wait as long, as another thread's use would."""
-        first, began = generators.states(), time.perf_counter()
-        again(row)
-        second = generators.states()
-        time.sleep(time.perf_counter() - began)
-        return first != second == generators.states()
-
-    if moved and any(all(draws(row) for _ in range(_ROUNDS)) for row in range(min(count, _ROUNDS))):
-        raise impure(what, "draws from a random generator that its calls share")
-    for row in sorted({0, count - 1}) if count and not reads else ():
-        again(row)
-    tried.add(node_id)
+    if watched in tried:
+        again(0)
+    elif draws:
+        deadline = time.perf_counter() + _TRIAL_SECONDS
+        for turn in range(_MOST_TRIALS):
+            again(turn % count)
+            if turn >= _FEWEST_TRIALS and time.perf_counter() > deadline:
+                break
+    elif not reads:
+        for row in sorted({0, count - 1}):
+            again(row)
+    tried.add(watched if draws else node_id)
     return results
 
 

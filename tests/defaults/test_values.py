@@ -126,8 +126,8 @@ SHARED = np.random.default_rng()
     "draw",
     [
         lambda row: {"x": np.random.rand()},
-        lambda row: {"x": row["x"] + (random.random() < 1e-9)},
-        lambda row: {"x": row["x"] + (SHARED.random() < 1e-9)},
+        lambda row: {"x": row["x"] + (random.random() < 0.03)},
+        lambda row: {"x": row["x"] + (SHARED.random() < 0.03)},
         lambda row: {"x": np.random.default_rng().random()},
     ],
 )
@@ -135,6 +135,16 @@ def test_a_map_that_draws_from_a_generator_of_its_own_is_refused(draw):
     with pytest.raises(jl.LoaderError, match=r"random_map.*deterministic=False"):
         first_batch(numbers(4).map(draw))
     assert len(first_batch(numbers(4).map(draw), deterministic=False)["x"]) == 4
+
+
+def test_a_map_may_draw_as_long_as_that_changes_nothing():
+    late = False
+    loader = numbers(8).map(lambda row: {"x": row["x"] + random.random() * late}).compiled(4, prefetch=0)
+    batch, state = loader.step(loader.init())
+    assert batch["x"].tolist() == [0, 1, 2, 3]
+    late = True
+    with pytest.raises(jl.LoaderError, match="draws from a shared random generator"):
+        loader.step(state)
 
 
 def test_a_random_filter_is_refused():

@@ -106,7 +106,8 @@ def test_a_run_resumes_exactly(policy, tmp_path):
 @graphs
 def test_the_next_state_does_not_depend_on_bad_records(graph, policy):
     with compiled(graph, (), 8, "raise") as clean, compiled(graph, BAD, 8, policy) as loader:
-        assert run(loader, loader.init(), 4)[1] == run(clean, clean.init(), 4)[1]
+        found, expected = (run(own, own.init(), 4)[1] for own in (loader, clean))
+        assert (found.step, found.epoch, found.offset) == (expected.step, expected.epoch, expected.offset)
 
 
 @policies

@@ -33,7 +33,7 @@ class Watched:
 @pytest.mark.parametrize("transform", [None, lambda s: {"x": s["x"] + 0}], ids=["plain", "dali"])
 def test_it_works_ahead_while_the_caller_is_away_and_reads_nothing_twice(depth, transform):
     watched = Watched()
-    with labelled(99).map(watched).compiled(2, prefetch=depth, transform=transform) as loader:
+    with labelled(99).map(watched).compiled(2, prefetch=depth, transform=transform, deterministic=False) as loader:
         state = loader.init()
         watched.seen.clear()  # Tracing looks at one record.
         for step in range(1, 4):
@@ -46,7 +46,7 @@ def test_it_keeps_within_its_budget(monkeypatch, budget, ahead):
     monkeypatch.setattr(jl.limits, "prefetch_bytes", budget)
     watched = Watched()
     source = labelled(99).map(watched).map(lambda record: {"block": np.zeros(4096, np.uint8)})
-    with source.compiled(2, prefetch=8) as loader:
+    with source.compiled(2, prefetch=8, deterministic=False) as loader:
         run(loader, loader.init(), 2)
         assert watched.settled_at(2 * (2 + ahead))
 

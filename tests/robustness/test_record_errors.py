@@ -202,5 +202,5 @@ def test_a_failure_inside_dali_changes_no_later_batch():
     with signals().compiled(4, transform=cropped) as clean, signals({7}).compiled(4, transform=cropped) as loader:
         loader.step(loader.init())  # Its guesses now hold the bad batch, and the good one behind it.
         after = loader.seek(loader.init(), step=2)
-        assert_same(run(loader, after, 4)[0], run(clean, after, 4)[0])
+        assert_same(run(loader, after, 4)[0], run(clean, clean.seek(clean.init(), step=2), 4)[0])
         assert len(np.unique(run(loader, after, 4)[0]["signal"] % 1)) > 8

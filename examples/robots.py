@@ -83,18 +83,16 @@ def main(args: argparse.Namespace) -> None:
         jax.distributed.initialize(args.coordinator, args.processes, args.process_id)
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
     tokenizer: Any = str.encode
-    vocabulary = 256
     if args.tokenizer:
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_file(args.tokenizer)
-        vocabulary = tokenizer.get_vocab_size()
     loader = make_loader(args, tokenizer, NamedSharding(mesh, PartitionSpec("data")))
     state, rng = loader.init(seed=0), np.random.default_rng(0)
 
     shapes = dict.fromkeys(["top", "wrist", "goal"], (SIDE * SIDE * 3, WIDTH))
     shapes |= {name: (WIDTH, np.prod(loader.spec[name].shape[2:])) for name in ACTIONS}
-    shapes["tokens"] = vocabulary, WIDTH
+    shapes["tokens"] = args.vocabulary if args.tokenizer else 256, WIDTH
     params = {name: np.float32(rng.normal(0, 0.1, shape)) for name, shape in shapes.items()}
     everywhere = NamedSharding(mesh, PartitionSpec())
     train = jax.jit(lambda: {"params": params, "moments": OPTIMIZER.init(params)}, out_shardings=everywhere)()
@@ -128,8 +126,8 @@ for name, fields in ("rlds", BRIDGE), ("lerobot", DROID):
         help="the dataset's fields for top, action and text, and for wrist if it has that camera",
     )
 parser.add_argument("--checkpoints", type=Path, required=True)
-parser.add_argument("--tokenizer", help="a tokenizer.json. By default, each byte is a token")
-for name, default in {"steps": 100, "batch-size": 16}.items():
+parser.add_argument("--tokenizer", help="a tokenizer.json of --vocabulary ids. By default, each byte is a token")
+for name, default in {"steps": 100, "batch-size": 16, "vocabulary": 49152}.items():
     parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
 parser.add_argument("--coordinator", metavar="HOST:PORT", help="with --processes and --process-id")
 parser.add_argument("--processes", type=int)

@@ -1,4 +1,4 @@
-"""Runs jax_loader beside its peers, prints the tables, and writes them to the docs.
+"""Runs jax_loader beside its peers, prints every figure with its target, and writes the docs' tables.
 
 A peer that is not installed is listed as not run. The exit status is 1 if a target is missed.
 """
@@ -42,13 +42,11 @@ def main() -> int:
             try:
                 result = SUITES[name](setting)
             except NotRun as reason:
-                sections[name] = f"Not run: {reason}."
+                sections[name] = printed = f"Not run: {reason}."
             else:
-                sections[name] = report.tables(result)
+                sections[name], printed = report.manual(result), report.tables(result)
                 missed |= any(figure.verdict == "missed" for figure in result.figures)
-                if name == "photos" and not args.no_write:
-                    report.PAGE.with_suffix(".svg").write_text(report.chart(result.rates), encoding="utf-8")
-            print(sections[name], flush=True)
+            print(printed, flush=True)
     for name, text in () if args.no_write else sections.items():
         report.write(name, text, machine)
     return int(missed)

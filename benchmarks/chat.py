@@ -22,6 +22,7 @@ from benchmarks.work import THREADS
 from tests import chats
 
 _LENGTH, _BATCH, _COPIES = 2048, 8, 4
+_FIELDS = "tokens", "loss_mask"
 _BUDGETS = {"inputs": 512, "targets": 128}
 _ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _MODEL = chats.MODELS[1]  # It marks the assistant's turns, so `transformers` gives a mask too.
@@ -128,19 +129,53 @@ def _truncated(tokenizer: Any, line: str) -> dict[str, np.ndarray]:
 
 def in_grain(path: Path, threads: int, processes: int) -> Iterator[int]:
     import grain
-    from absl import flags
     from transformers import AutoTokenizer
 
-    flags.FLAGS.mark_as_parsed()
     tokenizer = AutoTokenizer.from_pretrained(chats.model_folder(_MODEL))
     records = (
         grain.MapDataset.source(path.read_text().splitlines()).shuffle(0).repeat().map(partial(_truncated, tokenizer))
     )
-    lengths = dict.fromkeys(["tokens", "loss_mask"], _LENGTH)
+    return _grain_batches(records, threads, processes)
+
+
+def _grain_batches(records: Any, threads: int, processes: int) -> Iterator[int]:
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    lengths = dict.fromkeys(_FIELDS, _LENGTH)
     read = records.to_iter_dataset(grain.ReadOptions(threads, 32 * threads))
     batches = grain.experimental.FirstFitPackIterDataset(read, length_struct=lengths, num_packing_bins=32).batch(_BATCH)
     batches = batches.mp_prefetch(grain.MultiprocessingOptions(processes, 4)) if processes else batches
     return _tokens(batches, "tokens_segment_ids")
+
+
+class _Tokenized:
+    """Conversations that were tokenised beforehand, as slices of one memory-mapped file for each field."""
+
+    def __init__(self, folder: Path) -> None:
+        self._fields = {name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in _FIELDS}
+        self._bounds = np.load(folder / "bounds.npy").tolist()
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        return {name: values[self._bounds[index] : self._bounds[index + 1]] for name, values in self._fields.items()}
+
+
+def _write_tokenized(path: Path) -> None:
+    """The tokens of our cache, already truncated, in files beside it."""
+    records = list(_chatted(path).cache(path.with_suffix(".cache")))
+    for name in _FIELDS:
+        np.save(path.with_name(name), np.concatenate([record[name][:_LENGTH] for record in records]))
+    np.save(path.with_name("bounds"), np.cumsum([0, *(len(record["tokens"][:_LENGTH]) for record in records)]))
+
+
+def cached_in_grain(folder: Path, processes: int) -> Iterator[int]:
+    import grain
+
+    return _grain_batches(grain.MapDataset.source(_Tokenized(folder)).shuffle(0).repeat(), 0, processes)
 
 
 def _pairs() -> list[dict[str, np.ndarray]]:
@@ -178,17 +213,22 @@ def _restores(path: Path, rounds: int) -> list[float]:
     return [seconds(late) / seconds(early) for _ in range(5 * rounds)]
 
 
-def chat(at: Setting) -> Result:
+def _write_conversations(at: Setting) -> Path:
     lines = [json.dumps({**it, "tools": json.dumps(it["tools"] or [])}) for it in conversations(_folder(at))]
-    (path := at.scratch / "chat.jsonl").write_text("\n".join(lines * _COPIES))
-    fresh, kept = "jax_loader, first use", "jax_loader, from `.cache`"
+    path = at.scratch / "chat.jsonl"
+    if not path.exists():  # Writing it again would make its cache stale.
+        path.write_text("\n".join(lines * _COPIES))
+    return path
+
+
+def chat(at: Setting) -> Result:
+    path, fresh = _write_conversations(at), "jax_loader, first use"
     settings = {"no threads": (0, 0), "threads": (THREADS, 0), "processes": (0, THREADS)}
     peers = {f"Grain, {name}": partial(in_grain, path, *counts) for name, counts in settings.items()}
-    rates = at.race({fresh: partial(first_use, path), kept: partial(cached, path), **peers})
+    rates = at.race({fresh: partial(first_use, path), **peers})
     ours, few, many = alone(_fills)
     figures = [
         ratio(rates, fresh, "Grain", 2),
-        ratio(rates, kept, "Grain", 10),
         Figure("Fill under two budgets, Grain's first fit with 32 bins", few, unit="%"),
         Figure("The same with 180 bins, which hold as many records as our window", many, unit="%"),
         Figure("Our fill", ours, at_least=round(max(few, many), 1), unit="%"),
@@ -201,4 +241,13 @@ def chat(at: Setting) -> Result:
     return Result(figures, rates, "tokens")
 
 
-SUITES = {suite.__name__: suite for suite in (chat, chat_reference, chat_images, chat_images_reference)}
+def cached_chat(at: Setting) -> Result:
+    path, ours = _write_conversations(at), "jax_loader, from `.cache`"
+    alone(partial(_write_tokenized, path))
+    settings = {"no threads": 0, "processes": THREADS}
+    peers = {f"Grain, {name}": partial(cached_in_grain, path.parent, count) for name, count in settings.items()}
+    rates = at.race({ours: partial(cached, path), **peers})
+    return Result([ratio(rates, ours, "Grain", 1)], rates, "tokens")
+
+
+SUITES = {suite.__name__: suite for suite in (chat, cached_chat, chat_reference, chat_images, chat_images_reference)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.harness import NotRun
 from benchmarks.work import BATCH, RATIO, SCALE, SIDE, THREADS, delivered, listing, random_window
 
 
@@ -38,7 +36,7 @@ def grain_loader(folder: Path, *, processes: bool) -> Iterator[int]:
     return delivered(batches.mp_prefetch(grain.MultiprocessingOptions(THREADS, 2)) if processes else batches, BATCH)
 
 
-class _TorchPhotos:
+class TorchPhotos:
     """torchvision's own decoder and its SIMD resize of uint8 tensors, which beat its Pillow path."""
 
     def __init__(self, folder: Path) -> None:
@@ -59,7 +57,7 @@ class _TorchPhotos:
 def torch_loader(folder: Path) -> Iterator[int]:
     from torch.utils.data import DataLoader, RandomSampler
 
-    photos = _TorchPhotos(folder)
+    photos = TorchPhotos(folder)
     endless = RandomSampler(photos, num_samples=10**9)
     loader = DataLoader(photos, BATCH, sampler=endless, num_workers=THREADS, multiprocessing_context="spawn")
     return delivered(([part.numpy() for part in batch] for batch in loader), BATCH)
@@ -88,31 +86,3 @@ def tf_data(folder: Path) -> Iterator[int]:
     records = tf.data.Dataset.from_tensor_slices((files, labels)).shuffle(len(files)).repeat()
     batches = records.map(load, tf.data.AUTOTUNE, deterministic=False).batch(BATCH).prefetch(2)
     return delivered(batches.as_numpy_iterator(), BATCH)
-
-
-def spdl_loader(folder: Path) -> Iterator[int]:
-    import spdl.io
-    from spdl.pipeline import PipelineBuilder
-
-    files, labels = listing(folder)
-    sizes = [Image.open(file).size for file in files]  # Its filters are text, so the crop is drawn beforehand.
-    try:
-        spdl.io.load_image(files[0])
-    except RuntimeError:
-        raise NotRun("FFmpeg's libraries are not installed") from None
-
-    def decode(index: int) -> tuple[Any, int]:
-        left, top, width, height = random_window(*sizes[index])
-        flip = "hflip," * (random.random() < 0.5)
-        filters = f"crop={width}:{height}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear,format=rgb24,{flip}null"
-        return spdl.io.decode_packets(spdl.io.demux_image(files[index]), filter_desc=filters), labels[index]
-
-    def collate(items: list[tuple[Any, int]]) -> tuple[Any, Any]:
-        frames, own = zip(*items, strict=True)
-        return spdl.io.to_numpy(spdl.io.convert_frames(list(frames))), np.array(own)
-
-    order = itertools.chain.from_iterable(random.sample(range(len(files)), len(files)) for _ in itertools.count())
-    builder = PipelineBuilder().add_source(order).pipe(decode, concurrency=THREADS).aggregate(BATCH).pipe(collate)
-    pipeline = builder.add_sink(2).build(num_threads=THREADS + 1)
-    with pipeline.auto_stop():
-        yield from delivered(pipeline, BATCH)

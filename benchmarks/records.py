@@ -87,7 +87,8 @@ def _race_windows(at: Setting, rows: int) -> Result:
             "Grain": partial(grain_windows, path, rows),
         }
     )
-    return Result([ratio(rates, "jax_loader", "NumPy", 0.7), ratio(rates, "jax_loader", "Grain", 5)], rates, "windows")
+    figures = [ratio(rates, "jax_loader", "Grain", 5), ratio(rates, "jax_loader", "NumPy", 0.7, ceiling=True)]
+    return Result(figures, rates, "windows")
 
 
 def windows(at: Setting) -> Result:
@@ -117,14 +118,23 @@ def mixed(checkout: Path) -> Iterator[int]:
         yield from (1024 for _ in process.stdout)
 
 
+def grain_mixed() -> Iterator[int]:
+    import grain
+
+    children = [grain.MapDataset.source(np.arange(1000 + at)).shuffle(at).repeat() for at in range(1000)]
+    return delivered(grain.MapDataset.mix(children).batch(1024).to_iter_dataset(grain.ReadOptions(0, 0)), 1024)
+
+
 def mixture(at: Setting) -> Result:
     archive = subprocess.run(["git", "archive", _FIRST_RELEASE], cwd=_ROOT, capture_output=True, check=False)
     if archive.returncode:
         raise NotRun("it needs the project's git history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(old := at.scratch / "release", filter="data")
-    rates = at.race({"jax_loader": partial(mixed, _ROOT), "The first release": partial(mixed, old)})
-    return Result([ratio(rates, "jax_loader", "The first release", 20)], rates, "rows")
+    first = "The first release"
+    rates = at.race({"jax_loader": partial(mixed, _ROOT), "Grain": grain_mixed, first: partial(mixed, old)})
+    figures = [ratio(rates, "jax_loader", "Grain", None), ratio(rates, "jax_loader", first, 20)]
+    return Result(figures, rates, "rows", unlisted=[first])
 
 
 SUITES = {suite.__name__: suite for suite in (windows, many_windows, sampling, mixture, buckets)}

@@ -19,6 +19,8 @@ class Figure:
     unit: str = "×"  # noqa: RUF001
 
     spread: tuple[float, float] | None = None  # The quartiles, where it was measured several times.
+    pair: tuple[str, str] | None = None  # The two contenders, if it is a ratio of their rates.
+    ceiling: bool = False  # The second of them is no loader, but shows what the machine can do at most.
 
     @classmethod
     def of(cls, what: str, values: Sequence[float], **target: Any) -> Figure:
@@ -42,15 +44,17 @@ class Result:
     figures: Sequence[Figure]
     rates: Rates = field(default_factory=dict)
     unit: str = ""
-    table: str = ""  # In Markdown, from a suite that measures nothing.
+    table: str = ""  # In Markdown, from a suite that lays out its own table for the manual.
+    unlisted: Sequence[str] = ()  # Contenders that the manual leaves out, such as our own earlier commits.
 
 
-def ratio(rates: Rates, ours: str, peers: str, at_least: float | None) -> Figure:
+def ratio(rates: Rates, ours: str, peers: str, at_least: float | None, *, ceiling: bool = False) -> Figure:
     """The median over rounds, against the fastest contender whose name starts with `peers`."""
     ran = {name: own for name, own in rates.items() if name.startswith(peers) and not isinstance(own, str)}
     if peers in ran:
         ran = {peers: ran[peers]}
     if not ran or isinstance(own := rates[ours], str):
-        return Figure(f"{ours} / {peers}", "not run", at_least)
+        return Figure(f"{ours} / {peers}", "not run", at_least, pair=(ours, peers))
     best = max(ran, key=lambda name: statistics.median(ran[name]))
-    return Figure.of(f"{ours} / {best}", [a / b for a, b in zip(own, ran[best], strict=True)], at_least=at_least)
+    ratios = [a / b for a, b in zip(own, ran[best], strict=True)]
+    return Figure.of(f"{ours} / {best}", ratios, at_least=at_least, pair=(ours, best), ceiling=ceiling)

@@ -23,11 +23,16 @@ from benchmarks.presets import SUITES as PRESETS
 from benchmarks.pretraining import SUITES as PRETRAINING
 from benchmarks.records import SUITES as RECORDS
 from benchmarks.results import Figure, Result, ratio
+from benchmarks.spdl_photos import spdl_photos
 from benchmarks.trainers import SUITES as TRAINERS
 from benchmarks.workers import SUITES as WORKERS
 from tests import s3
 
-PRESET, OWN_GRAPH, CACHED = "jax_loader, preset", "jax_loader, own DALI graph", "jax_loader, preset, cached at 256"
+PRESET, OWN_GRAPH, CACHED = (
+    "jax_loader, preset",
+    "jax_loader, own DALI graph",
+    "jax_loader, preset, cached with `max_side=256`",
+)
 FLOATS = "jax_loader, preset, normalised float32"
 BARE_SMALL = "DALI on the cache's small JPEGs"
 _CACHE_SIDES = ("min_side", 256), ("min_side", 160), ("max_side", 256)
@@ -50,7 +55,6 @@ def photos(at: Setting) -> Result:
             "Grain, processes": partial(image_peers.grain_loader, at.photos, processes=True),
             "PyTorch DataLoader": partial(image_peers.torch_loader, at.photos),
             "tf.data": partial(image_peers.tf_data, at.photos),
-            "SPDL": partial(image_peers.spdl_loader, at.photos),
         },
         close=True,
     )
@@ -59,12 +63,12 @@ def photos(at: Setting) -> Result:
         (OWN_GRAPH, "Grain", 1),
         (PRESET, BARE, 1.6),
         *((PRESET, peer, 2) for peer in ("Grain", "PyTorch", "tf.data")),
-        (PRESET, FLOOR, 0.85),
         (CACHED, BARE, 5),
         (CACHED, BARE_SMALL, None),
         (FLOATS, PRESET, None),
     ]
-    return Result([ratio(rates, *target) for target in targets], rates, "images")
+    figures = [*(ratio(rates, *target) for target in targets), ratio(rates, PRESET, FLOOR, 0.85, ceiling=True)]
+    return Result(figures, rates, "images")
 
 
 def _recipe(at: Setting, recipe: str, share_of_plain: float) -> Result:
@@ -173,7 +177,7 @@ def small_photos(at: Setting) -> Result:
 
 def feeding(at: Setting) -> Result:
     files, tar = "jax_loader, files", "jax_loader, tar"
-    reading, mapping = "DALI's reader, `dont_use_mmap`", "DALI's reader, mapping"
+    reading, mapping = "DALI's reader, `dont_use_mmap`", "DALI's default reader"
     of_tar, shard = "DALI's WebDataset reader", partial(shards.first_tar, at.photos, at.scratch)
     rates = at.race(
         {
@@ -185,7 +189,8 @@ def feeding(at: Setting) -> Result:
             f"{of_tar}, shuffling a buffer": partial(dali.bare, shard, dali.undecoded, 256, random_shuffle=True),
         }
     )
-    return Result([ratio(rates, files, reading, 0.9), ratio(rates, tar, of_tar, 1.5)], rates, "images")
+    targets = (files, reading, 0.9), (files, mapping, None), (tar, of_tar, 1.5)
+    return Result([ratio(rates, *target) for target in targets], rates, "images")
 
 
 def formats(at: Setting) -> Result:
@@ -208,8 +213,8 @@ def arrays(at: Setting) -> Result:
     rates = at.race(
         {"jax_loader": rows.ours, bare: rows.bare, "Grain": rows.grain_loader, "cyreal": rows.cyreal_loader}
     )
-    targets = ("Grain", 7), ("cyreal", 7), (bare, 0.7)
-    return Result([ratio(rates, "jax_loader", *target) for target in targets], rates, "rows")
+    figures = [ratio(rates, "jax_loader", peer, 7) for peer in ("Grain", "cyreal")]
+    return Result([*figures, ratio(rates, "jax_loader", bare, 0.7, ceiling=True)], rates, "rows")
 
 
 def packing(at: Setting) -> Result:
@@ -294,7 +299,20 @@ def quality(at: Setting) -> Result:
 
 
 _RECIPES = rand_augment, trivial_augment, jitter, views, other_graphs, large_photos, caches
-_ALL = photos, *_RECIPES, small_photos, feeding, eight_lanes, formats, arrays, packing, overheads, indexes, quality
+_ALL = (
+    photos,
+    spdl_photos,
+    *_RECIPES,
+    small_photos,
+    feeding,
+    eight_lanes,
+    formats,
+    arrays,
+    packing,
+    overheads,
+    indexes,
+    quality,
+)
 SUITES: dict[str, Callable[[Setting], Result]] = {suite.__name__: suite for suite in _ALL}
 SUITES |= PRETRAINING
 SUITES |= (

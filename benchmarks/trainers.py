@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import report
 from benchmarks.harness import NotRun, Setting
 from benchmarks.results import Figure, Result
 from tests import processes
@@ -26,6 +25,7 @@ class Case(NamedTuple):
     evaluations: int = 2  # The fewest times that the trainer must read the whole evaluation set.
 
 
+_CHECKS = "Final parameters differ", "Batches that differ", "Batches made twice", "Reads of the evaluation set"
 TUNIX = (
     Case("`PeftTrainer`, packed, two devices, two batches an update", "sft", 17, 2, devices=2),
     Case("The same, resumed on two processes", "sft", 17, 2, devices=2, resumed_on=2),
@@ -61,7 +61,8 @@ def _run(case: Case, folder: Path, name: str, *, kill_at: int | None = None, cou
     return notes
 
 
-def figures(case: Case, scratch: Path) -> list[Figure]:
+def figures(case: Case, scratch: Path) -> tuple[int, list[Figure]]:
+    """The step at which the run resumed, and a figure for each of `_CHECKS`."""
     unbroken = _run(case, scratch / case.kind, "unbroken")
     folder = scratch / f"{case.kind}-on-{case.resumed_on}"
     killed = _run(case, folder, "killed", kill_at=case.kill_at)
@@ -74,12 +75,10 @@ def figures(case: Case, scratch: Path) -> list[Figure]:
     joined, whole = saved + resumed["trained"], unbroken["trained"]
     other = sum(a != b for a, b in zip(joined, whole, strict=False)) + abs(len(joined) - len(whole))
     evaluations = min(Counter(unbroken["evaluated"]).values(), default=0)
-    return [
-        Figure(f"{case.name}: final parameters differ", int(resumed["last"] != [last]), at_most=0, unit=""),
-        Figure(f"Batches unlike the unbroken run's, resuming at step {start}", other, at_most=0, unit=""),
-        Figure("Batches made twice", twice, at_most=0, unit=""),
-        Figure("Whole reads of the evaluation set", evaluations, at_least=case.evaluations, unit=""),
-    ]
+    values = int(resumed["last"] != [last]), other, twice, evaluations
+    targets = [{"at_most": 0}] * 3 + [{"at_least": case.evaluations}]
+    checks = zip(_CHECKS, values, targets, strict=True)
+    return start, [Figure(f"{case.name}: {what.lower()}", value, unit="", **target) for what, value, target in checks]
 
 
 def _suite(package: str, cases: tuple[Case, ...], at: Setting) -> Result:
@@ -87,8 +86,11 @@ def _suite(package: str, cases: tuple[Case, ...], at: Setting) -> Result:
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in (package, "jax", "flax"))
     except importlib.metadata.PackageNotFoundError:
         raise NotRun(f"{package} is not installed") from None
-    found = Result([figure for case in cases for figure in figures(case, at.scratch)])
-    return Result(found.figures, table=f"With {versions}.\n\n{report.tables(found)}")
+    found = {case.name: figures(case, at.scratch) for case in cases}
+    rows = [["", "Resumed at step", *_CHECKS], ["---", *["---:"] * (1 + len(_CHECKS))]]
+    rows += [[name, str(start), *(str(figure.value) for figure in own)] for name, (start, own) in found.items()]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return Result([figure for _, own in found.values() for figure in own], table=f"With {versions}.\n\n{table}")
 
 
 def tunix(at: Setting) -> Result:

@@ -214,6 +214,10 @@ class Stream(Node):
         """Its place, in a run that so far had only the input of this name. Only if it `adopts`."""
         raise NotImplementedError
 
+    def earlier_index(self) -> Node | None:
+        """The indexed chain that this was before an `exclude` was put into it, if `adopt` can take over its place."""
+        return None
+
     def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
         parts = zip(scoped_inputs(self, scope), cursor.children, strict=False)
         return cursor._replace(children=tuple(node.apply_tunables(inner, own) for (node, inner), own in parts))

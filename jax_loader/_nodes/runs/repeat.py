@@ -1,6 +1,8 @@
 """`repeat_each`: each row several times running."""
 
+import functools
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 import numpy as np
@@ -12,8 +14,10 @@ from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.growth import Growth
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream
+from jax_loader._plan.resuming import PlaceLost, Resumed
 from jax_loader._plan.rows import Origins, RowRange, Rows, chain
 from jax_loader._plan.scope import Scope, TraceScope
+from jax_loader._plan.stage import split_stages
 from jax_loader._state.cursor import Cursor
 
 
@@ -76,12 +80,31 @@ class _StreamRepeat(_Repeat, Stream):
         return cursor == self._at(cursor.children[0], cursor.offset % self._copies)
 
     def realigned(self, scope: Scope, cursor: Cursor) -> Cursor:
-        if (inner := cursor.children[0]).offset and cursor.offset % self._copies:
+        if (inner := cursor.children[0]).offset:
+            self._refuse_within_run(cursor)
+        return self._at(inner, 0)
+
+    def _refuse_within_run(self, cursor: Cursor) -> None:
+        if cursor.offset % self._copies:
             raise StateMismatchError(
                 f"The steps before {self.label()} can change only between its runs, and this state stands at row "
                 f"{cursor.offset:,}. Restore a checkpoint from a multiple of {self._copies} rows"
             )
-        return self._at(inner, 0)
+
+    def earlier_index(self) -> Node | None:
+        stages, owner = split_stages(self.upstream)
+        if not owner.traits.adopts or owner.upstream is None or not owner.upstream.indexed:
+            return None
+        chain = functools.reduce(lambda inner, stage: stage.after(inner), stages, owner.upstream)
+        return _IndexedRepeat(chain, self._copies, self._keep_runs)
+
+    def adopt(self, scope: Scope, name: str, inner: Resumed, held: int) -> Resumed:
+        if held or inner.cursor.extra:
+            raise PlaceLost(f"{self.label()} cannot take a new exclude under pack, or in an epoch that has grown")
+        rows = inner.cursor._replace(offset=inner.cursor.offset // self._copies)
+        found = cast(Stream, split_stages(self.upstream)[1]).adopt(scope, name, inner._replace(cursor=rows), 0)
+        self._refuse_within_run(inner.cursor)
+        return found._replace(cursor=self._at(found.cursor, 0))
 
     def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
         tuned = super().apply_tunables(scope, cursor)

@@ -126,9 +126,10 @@ class _Matcher:
 
     def _adopted(self, scope: Scope, node: Node, row: Saved, held: int, allowed: bool) -> Resumed | None:
         stages, owner = split_stages(node)
-        if not owner.traits.adopts:
+        earlier = owner.earlier_index() if isinstance(owner, Stream) else None
+        if earlier is None and not owner.traits.adopts:
             return None
-        inputs = named_inputs(owner)
+        inputs = named_inputs(owner) if earlier is None else {"": earlier}
         named = [name for name in inputs if allowed or self._allows(scope, digest(name))]
         for name, child in inputs.items():
             if (name and not named) or not set(inputs) - {name} <= set(named):

@@ -26,7 +26,7 @@ class Run(NamedTuple):
 def opened(run: Run, rank: int = 0) -> Any:
     data = Dataset.from_path("data", str(run.folder / "data"))
     work = StaticMixtureWorkSource([data], MixtureSpec({"data": 1.0}), chunk_size=64, seed=1, shuffle_within_shard=True)
-    pipeline = Pipeline(work).map_transform(lambda record: {"input_ids": record["input_ids"]}, parallelism=run.threads)
+    pipeline = Pipeline(work).map_transform(lambda record: record, parallelism=run.threads)
     if run.packed:
         pipeline = pipeline.pack_flat(8, algorithm="wrap")
     hosts = {"world_size": run.ranks, "global_rank": rank, "aggregate_dir": tempfile.mkdtemp(dir=run.folder)}

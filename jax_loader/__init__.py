@@ -34,23 +34,30 @@ from jax_loader._formats.tokens.reader import read_tokens
 from jax_loader._formats.webdataset.reader import read_webdataset
 from jax_loader._loader.history.progress import Progress
 from jax_loader._loader.loader import Loader
+from jax_loader._loader.stateful import LoaderIterator
+from jax_loader._loader.stats import NodeStats, Stats
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.window.goals import future
 from jax_loader._source import Source
 from jax_loader._state.state import LoaderState
 from jax_loader._transform.dynamic import dynamic
 from jax_loader._transform.recording import decoder_device
+from jax_loader._views.picture import Picture
 
 __all__ = [
     "Loader",
     "LoaderError",
+    "LoaderIterator",
     "LoaderState",
+    "NodeStats",
     "Origin",
+    "Picture",
     "Progress",
     "Reader",
     "RecordError",
     "Source",
     "StateMismatchError",
+    "Stats",
     "audio",
     "concat",
     "decoder_device",

@@ -23,20 +23,32 @@ from jax_loader._storage.listing import Options, Path
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Source:
-    """Rows of NumPy, memory-mapped or JAX arrays. They are not copied, so leave them unchanged."""
+    """Makes a source from a dict of NumPy, memory-mapped or JAX arrays, with a record for each row.
+
+    The arrays are not copied, so leave them unchanged.
+
+    Example:
+        >>> source = jl.from_arrays({"x": np.zeros((100, 3)), "y": np.arange(100)})
+        >>> len(source), source[7]["x"].shape
+        (100, (3,))
+    """
     return Source(ArrayLeaf(ArrayReader(arrays)))
 
 
 def from_sequence(obj: Any) -> Source:
-    """Anything with `__len__` and `__getitem__`: a list, a Grain source, a torch or Hugging Face dataset.
+    """Makes a source from anything with `__len__` and `__getitem__`, such as a list or a PyTorch dataset.
 
     A tuple becomes the fields `"0"`, `"1"`, ..., and any other item that is not a dict becomes `"value"`.
+
+    Example:
+        >>> jl.from_sequence([{"text": "one"}, {"text": "two"}])[1]
+        {'text': 'two'}
     """
     return Source(SequenceLeaf(obj))
 
 
 def from_reader(reader: Reader) -> Source:
-    """The records of a format of your own, through the protocol that the built-in formats use."""
+    """Makes a source from a `jl.Reader`, to read a format of your own as the built-in formats are read."""
     return Source(UserLeaf(reader))
 
 
@@ -48,7 +60,7 @@ def from_step(
     chunk: int | None = None,
     jit: bool = False,
 ) -> Source:
-    """A stream from two pure functions, whose state rides in the loader's.
+    """Makes a stream from two pure functions. Their state is part of the loader's, so a restore replays nothing.
 
     Args:
         init: `init(key) -> s` starts each epoch, with a new key. `s` is a pytree of numbers, arrays and keys.
@@ -56,15 +68,27 @@ def from_step(
         length: Rows in an epoch. Without it and without `StopIteration`, the stream is endless.
         chunk: Each step gives this many stacked rows, whatever the batch size.
         jit: Compiles a whole batch of steps with `lax.scan`, and lets `loader.step` run under `jit`.
+
+    Example:
+        >>> source = jl.from_step(lambda key: 1, lambda n: ({"x": n}, 2 * n), length=4)
+        >>> [int(record["x"]) for record in source]
+        [1, 2, 4, 8]
     """
     return Source(StepSource(init, step, length, chunk, jit))
 
 
 def from_iterable(factory: Callable[[int], Iterable[Any]]) -> Source:
-    """A stream from an ordinary iterator. Its items are counted, and a restore fast-forwards through them.
+    """Makes a stream from an ordinary iterator, such as a generator.
+
+    The state counts the items. Restoring it runs the iterator again from the start of the epoch up to that count.
 
     Args:
         factory: `factory(seed)` makes one epoch's iterator, with the same items for the same 31-bit seed.
+
+    Example:
+        >>> source = jl.from_iterable(lambda seed: ({"x": x} for x in range(3)))
+        >>> [int(record["x"]) for record in source]
+        [0, 1, 2]
     """
     return Source(IterableSource(factory))
 
@@ -80,21 +104,32 @@ def read_cache(folder: Path, *, storage_options: Options = None) -> Source:
 
 
 def zip(sources: Mapping[str, Source], *, paired: bool = True) -> Source:
-    """Sources of equal length side by side, with fields named `name/field`.
+    """Joins sources of equal length row by row. Their fields are named `name/field`.
 
     Args:
-        sources: By name.
-        paired: Rows side by side belong together, so sources that were packed separately are refused.
+        sources: A dict of sources by name.
+        paired: Whether the rows that are joined belong together. If so, sources that were packed separately are
+            refused, since their rows would hold different examples.
+
+    Example:
+        >>> pairs = jl.zip({"en": jl.from_sequence([{"text": "yes"}]), "fr": jl.from_sequence([{"text": "oui"}])})
+        >>> pairs[0]
+        {'en/text': 'yes', 'fr/text': 'oui'}
     """
     return Source(zipped(_nodes(sources, "zip"), paired))
 
 
 def concat(sources: Sequence[Source], *, unify_classes: bool = True) -> Source:
-    """Sources end to end.
+    """Joins sources end to end.
 
     Args:
-        sources: In order.
+        sources: A list of sources that have the same fields.
         unify_classes: Where the sources have different `classes`, their labels are renumbered to one list of all.
+
+    Example:
+        >>> both = jl.concat([jl.from_arrays({"x": [1, 2]}), jl.from_arrays({"x": [3]})])
+        >>> [int(record["x"]) for record in both]
+        [1, 2, 3]
     """
     if not isinstance(sources, list | tuple):
         raise TypeError(f"concat takes a list of sources, not a {type(sources).__name__}")
@@ -108,15 +143,22 @@ def mix(
     unify_classes: bool = True,
     missing: Literal["error", "zeros"] = "error",
 ) -> Source:
-    """An endless blend, in which each source cycles through its own epochs.
+    """Interleaves sources by weight, without end. Each source starts its own next epoch when it runs out.
 
     Args:
-        sources: By name. A name keys its source's cursor in the state.
-        weights: Shares of the rows by name, equal by default. Or a schedule: such a dict for row 0, and for each
-            later row at which they change. They may differ from those that a state was saved with.
+        sources: A dict of sources by name. The state keeps each source's position under its name.
+        weights: Each source's share of the rows, by name. They are equal by default. For a schedule, pass a dict from
+            the row at which weights start to those weights, beginning at row 0. A state may be restored under other
+            weights.
         unify_classes: As for `concat`.
         missing: For a field that only some sources have. By default, a batch that needs it fails on a record that lacks
             it. `"zeros"` gives those records zeros, and adds `<field>_valid` to all.
+
+    Example:
+        >>> web, code = jl.from_arrays({"x": [0] * 50}), jl.from_arrays({"x": [1] * 50})
+        >>> mixed = jl.mix({"web": web, "code": code}, {"web": 0.75, "code": 0.25})
+        >>> sum(int(record["x"]) for record in mixed.take(40))
+        10
     """
     children = _nodes(sources, "mix")
     if one_of("missing", missing, ("error", "zeros")) == "zeros":

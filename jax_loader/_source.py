@@ -64,8 +64,11 @@ class Source:
 
     In a field's name, `/` separates the levels of nested dicts, and `"obs"` stands for every field under it.
 
-    Where it has an index, `len(source)`, `source[i]`, `source[a:b]` and `source[indices or mask]` work. Calling it
-    inside a `transform` gives a dict of that step's rows from it: a co-source, which cycles by itself.
+    An indexed source has random access: `len(source)`, `source[i]`, `source[a:b]` and `source[indices or mask]` work.
+    A stream, such as that of `from_iterable`, is read in order. A `for` loop over either gives records.
+
+    A `transform` may call a second source, as in `backgrounds()`, to get a dict with one of its rows for each row of
+    the batch. That co-source goes through its own epochs.
     """
 
     autograph_info__ = None  # Keeps DALI from rewriting `__call__`, and all the code that it reaches.
@@ -91,7 +94,7 @@ class Source:
         stripes: int | None = None,
         batch_size: int | None = None,
     ) -> Source:
-        """A new permutation of all records in each epoch, in O(1) memory.
+        """Shuffles all the records, in a new order for each epoch. It needs no buffer, and O(1) memory.
 
         Args:
             seed: Used instead of the loader's seed. Sources of one length with the same `seed` get the same order.
@@ -103,6 +106,11 @@ class Source:
                 With `"auto"` it is chosen from `batch_size`, and `mix` and `pack` keep the stripes.
             batch_size: The global batch size that `stripes` are laid out for. Any other gives the same stream, but
                 more is fetched.
+
+        Example:
+            >>> order = [int(record["x"]) for record in jl.from_arrays({"x": np.arange(8)}).shuffle()]
+            >>> order == sorted(order), sorted(order)
+            (False, [0, 1, 2, 3, 4, 5, 6, 7])
         """
         return Source(Shuffle(self._indexed, seed, block, stripes, batch_size))
 
@@ -117,49 +125,67 @@ class Source:
         allow_overlap: bool = False,
         version: Version = None,
     ) -> dict[str, Source]:
-        """Random parts by name, such as `{"train": 0.9, "val": 0.1}`, each in the order in which it is stored.
+        """Divides the records at random into a dict of sources, each in the order in which it is stored.
 
-        A record's side is a hash of its own name, such as its file's, or else of its content. So it never changes as
-        the data grows, equal records share a side, and the shares are approximate. Rows that come from one record,
-        episode or sequence share a side too.
+        A hash of each record's name, such as its file's, or else of its content, chooses its part. So a record stays in
+        its part as the data grows, equal records share a part, and the shares are approximate. Rows that come from one
+        record, episode or sequence share a part too.
 
         Args:
-            shares: They add up to 1.
+            shares: Each part's share of the records, by name. They add up to 1.
             seed: Chooses the members.
-            stable: `False` gives exact shares by position, without reading anything. One more or one fewer record then
-                changes every side. `"origin"` hashes each record's file name and row number, and reads no content.
-            by: A record's side is a hash of this field's value, so a group stays together too.
+            stable: `False` gives exact shares by position, without reading anything. Adding or removing one record then
+                draws all the parts anew. `"origin"` hashes each record's file name and row number, and reads no
+                content.
+            by: Records with the same value of this field, such as a patient or a speaker, go to the same part.
             stratify: The records with each value of this field are divided in exactly the given shares. A new record
                 can then move one other across each boundary.
             allow_overlap: Splits single rows even where they share data, as windows do. The parts then overlap.
-            version: As for `filter`.
+            version: A cache key for the stored pass, as in `filter`.
+
+        Example:
+            >>> parts = jl.from_arrays({"x": np.arange(1000)}).split({"train": 0.9, "val": 0.1})
+            >>> len(parts["train"]) + len(parts["val"]), round(len(parts["val"]), -2)
+            (1000, 100)
         """
         request = SplitRequest(shares, seed_number(seed), stable, by, stratify, allow_overlap, checked_version(version))
         parts = split(self._indexed, request)
         return {name: Source(node) for name, node in parts.items()}
 
     def exclude(self, indices: Any) -> Source:
-        """After `shuffle`: passes over these records. The set may change between runs, and the place is kept.
+        """Skips these records. It follows `shuffle`, and a state still resumes if the set changes between runs.
 
         Args:
             indices: The records' numbers before the shuffle, a boolean mask over those, or their `Origin`s.
+
+        Example:
+            >>> source = jl.from_arrays({"x": [10, 11, 12, 13]}).shuffle().exclude([1, 2])
+            >>> sorted(int(record["x"]) for record in source)
+            [10, 13]
         """
         return Source(Exclude(self._indexed, indices))
 
     def sample(self, weights: Any = None, *, balance: str | None = None, version: Version = None) -> Source:
-        """Endless draws with replacement. Each depends only on the seed and its place.
+        """Draws records with replacement, without end. A draw depends only on the seed and its place in the stream.
 
         Args:
             weights: One for each record. They need not add up to 1.
             balance: In place of weights: every value of this field is equally likely.
-            version: As for `filter`.
+            version: A cache key for the stored pass, as in `filter`.
         """
         return Source(sampled(self._indexed, weights, balance, checked_version(version)))
 
     def explode(self, *fields: str, version: Version = None) -> Source:
-        """One row for each element along these fields' first axis. Others repeat, and `parent` is the record's number.
+        """Turns each record into one row for each element along these fields' first axis.
+
+        The other fields are repeated, and the new field `parent` is the record's number.
 
         After a `map` that returns lists, this is one-to-many. `version` is as for `filter`.
+
+        Example:
+            >>> rows = jl.from_sequence([{"x": [1, 2]}, {"x": [3]}]).explode("x")
+            >>> [(int(row["parent"]), int(row["x"])) for row in rows]
+            [(0, 1), (0, 2), (1, 3)]
         """
         return Source(Explode(self._indexed, fields, checked_version(version)))
 
@@ -171,16 +197,23 @@ class Source:
         fields: Sequence[str] | None = None,
         version: Version = None,
     ) -> Source:
-        """A patch of each record's arrays, along their leading axes. `patch_start` says where it lies.
+        """Crops a patch from each record's arrays, along their leading axes. `patch_start` says where it lies.
 
         An image and its mask get the same patch. From Zarr, HDF5 and xarray, only the chunks that it touches are read.
+
+        To cut images into a vision transformer's patches, use `jl.vision.patches` instead.
 
         Args:
             shape: The patch's size along each leading axis. Further axes, such as channels, stay whole.
             stride: Gives all the patches of a grid with this spacing, the last ones moved back to end with the array.
                 Without it, each row has one patch, drawn by the seed and the row's place.
             fields: The arrays to cut. By default, all that have enough axes. Other fields stay whole.
-            version: As for `filter`. A grid counts its patches in a stored pass.
+            version: A cache key, as in `filter`, for the stored pass that counts the patches of a grid.
+
+        Example:
+            >>> tiles = jl.from_arrays({"scan": np.zeros((1, 8, 8))}).patches((4, 4), stride=4)
+            >>> len(tiles), tiles[3]["scan"].shape, tiles[3]["patch_start"].tolist()
+            (4, (4, 4), [4, 4])
         """
         return Source(patches(self._node, shape, stride, fields, checked_version(version)))
 
@@ -194,7 +227,7 @@ class Source:
         cross_boundaries: bool = False,
         version: Version = None,
     ) -> Source:
-        """Each row gathers its neighbours, along a new first axis.
+        """Makes sliding windows: each row holds neighbouring records, stacked along a new first axis.
 
         No window crosses the end of an episode, of an exploded record or of a source in a `concat`, nor a gap in a time
         coordinate or one that `filter` or `split` left.
@@ -207,8 +240,13 @@ class Source:
             by: No window crosses a change in this field either.
             edge: `"drop"` leaves out rows that lack a neighbour. `"repeat"` repeats the end record for them, and adds
                 `<field>_valid`.
-            cross_boundaries: Treats all the rows as one sequence, but for `by`.
-            version: As for `filter`.
+            cross_boundaries: Lets windows cross those ends and gaps. They still stop where `by` changes.
+            version: A cache key for the stored pass, as in `filter`.
+
+        Example:
+            >>> windows = jl.from_arrays({"x": np.arange(4)}).window(3)
+            >>> [row["x"].tolist() for row in windows]
+            [[0, 1, 2], [1, 2, 3]]
         """
         return Source(windows(self._indexed, offsets, stride, by, edge, cross_boundaries, checked_version(version)))
 
@@ -221,62 +259,87 @@ class Source:
         keep_runs: bool = True,
         version: Version = None,
     ) -> Source:
-        """After `shuffle`: each run of `size` rows shares its value of `field`.
+        """Orders shuffled records in runs of `size` consecutive rows that have the same value of `field`.
+
+        To have whole batches share a value, use `bucket`. To sort rows by length, use `pad(group=)`.
 
         Args:
             field: Such as an aspect bucket, a task or an identity.
             size: Rows in a run.
-            remainder: A value's records that do not fill a run, which are others in each epoch, are left out by
-                `"drop"`. `"repeat"` fills their run with some of the rest. The default drops them, but refuses if
-                some records would then never come.
-            keep_runs: `mix` keeps the runs whole, and steps that cannot are refused. `False` lets them break runs up.
-            version: As for `filter`.
+            remainder: What to do with the records of a value that are too few to fill a last run. `"drop"` leaves them
+                out, and they are different ones in each epoch. `"repeat"` fills their run with other records of that
+                value. The default drops them, but raises an error if some records would then never come.
+            keep_runs: Later steps must keep the runs whole: `mix` does, and steps that cannot are refused. `False` lets
+                them break runs up.
+            version: A cache key for the stored pass, as in `filter`.
+
+        Example:
+            >>> source = jl.from_arrays({"task": [0, 1, 0, 1, 0, 1, 0, 1]}).shuffle().group("task", 2)
+            >>> tasks = [int(record["task"]) for record in source]
+            >>> tasks[0::2] == tasks[1::2]
+            True
         """
         return Source(Group(self._indexed, field, size, remainder, keep_runs, checked_version(version)))
 
     def bucket(
         self, by: str | Callable[[Record], Any], edges: Iterable[float] | None = None, *, version: Version = None
     ) -> Source:
-        """After `shuffle` or `mix`: every batch comes from one bucket, which may have its own size and transform.
+        """Sorts records into buckets, so that every batch comes from one. It follows `shuffle` or `mix`.
+
+        Each bucket may have its own batch size and transform in `compiled`.
 
         Buckets come in proportion and in random order. One pass finds every record's value, and is stored.
 
-        ```python
-        clips = jl.from_arrays({"seconds": [1.5, 7.0, 3.2, 2.4, 6.1, 3.9]}).shuffle().bucket("seconds", [4, 8])
-        assert [spec["seconds"].shape for spec in clips.compiled({4: 4, 8: 2}).specs] == [(4,), (2,)]
-        ```
-
         Args:
             by: A field, or a pure function of the record. For a field, the pass reads no other.
-            edges: A record's bucket is the least edge that its value does not pass. Without edges it is the value
-                itself: a number, text or a tuple. There may be up to 1,024 buckets.
-            version: As for `filter`.
+            edges: The buckets' upper limits. A record goes to the smallest edge that is at least its value. Without
+                edges, each value is a bucket: a number, text or a tuple. There may be up to 1,024 buckets.
+            version: A cache key for the stored pass, as in `filter`.
+
+        Example:
+            >>> clips = jl.from_arrays({"seconds": [1.5, 7.0, 3.2, 2.4, 6.1, 3.9]}).shuffle().bucket("seconds", [4, 8])
+            >>> [spec["seconds"].shape for spec in clips.compiled({4: 4, 8: 2}).specs]
+            [(4,), (2,)]
         """
         return Source(bucketed(self._node, Rule(by, edges, checked_version(version))))
 
     def repeat_each(self, n: int, *, keep_runs: bool = True) -> Source:
-        """Each row `n` times running. Random steps after it, and the transform, draw anew for each copy.
-
-        ```python
-        prompts = jl.from_arrays({"prompt": [7, 8]}).repeat_each(3)
-        assert [record["prompt"] for record in prompts] == [7, 7, 7, 8, 8, 8]
-        ```
+        """Repeats each row `n` times in a row. Later random steps, and the transform, draw anew for each copy.
 
         Args:
             n: Copies of each row.
             keep_runs: As for `group`.
+
+        Example:
+            >>> [int(record["prompt"]) for record in jl.from_arrays({"prompt": [7, 8]}).repeat_each(3)]
+            [7, 7, 7, 8, 8, 8]
         """
         return Source(repeated(self._node, n, keep_runs))
 
     def map(self, fn: Callable[[Record], Mapping[str, Any]] | Patcher) -> Source:
-        """`fn(record)` in Python, on a thread pool, for this host's rows only. It must be pure.
+        """Replaces each record with `fn(record)`, a dict. `fn` must be pure; for randomness, use `random_map`.
+
+        It runs in Python, on a thread pool, and only for this host's rows.
 
         `fn` may also be `jl.vision.patches(...)`.
+
+        Example:
+            >>> source = jl.from_sequence([{"text": "Hello"}]).map(lambda record: {"text": record["text"].lower()})
+            >>> source[0]
+            {'text': 'hello'}
         """
         return Source(fn.as_step(self._node) if isinstance(fn, Patcher) else Map(self._node, fn))
 
     def random_map(self, fn: Callable[[Record, np.random.Generator], Mapping[str, Any]]) -> Source:
-        """`fn(record, rng)`, where `rng` depends only on the seed and the record's place in the stream."""
+        """Replaces each record with `fn(record, rng)`, where `rng` is a `numpy.random.Generator`.
+
+        Its draws depend only on the seed and the record's place in the stream, so a resumed run repeats them.
+
+        Example:
+            >>> noisy = jl.from_arrays({"x": [0.0]}).random_map(lambda record, rng: {"x": record["x"] + rng.normal()})
+            >>> float(noisy[0]["x"]) == float(noisy[0]["x"]) != 0
+            True
+        """
         return Source(RandomMap(self._node, fn))
 
     def map_batches(
@@ -290,11 +353,6 @@ class Source:
     ) -> Source:
         """Replaces each record with its row of `fn(batch)`. Follow it with `.cache`, so that a model runs only once.
 
-        ```python
-        squares = jl.from_arrays({"x": [1, 2, 3]}).map_batches(lambda batch: {"y": batch["x"] ** 2}, 2)
-        assert [record["y"] for record in squares] == [1, 4, 9]
-        ```
-
         Args:
             fn: From a dict of NumPy arrays to a dict of arrays, such as a jitted model. Each process calls it alone, so
                 it may use only this host's devices. A row's result must not depend on the other rows.
@@ -304,17 +362,30 @@ class Source:
             keep: Fields that bypass `fn`, and stay in the record unchanged: text, bytes, 64-bit ids, ragged rows.
             deterministic: `fn` is tried at first use, and refused if a record's result depends on its batch. `False`
                 allows that.
+
+        Example:
+            >>> squares = jl.from_arrays({"x": [1, 2, 3]}).map_batches(lambda batch: {"y": batch["x"] ** 2}, 2)
+            >>> [int(record["y"]) for record in squares]
+            [1, 4, 9]
         """
         kept = field_names("keep", keep)
         return Source(mapped_batches(self._node, fn, batch_size, transform, kept, bool(deterministic)))
 
     def filter(self, fn: Callable[[Record], Any], *, version: Version = None) -> Source:
-        """The records for which `fn` is true. On an indexed source, one pass at first use builds a new index.
+        """Keeps the records for which `fn(record)` is true.
+
+        On an indexed source, one pass over the records at first use builds a new index. That pass is stored in the
+        cache folder under a fingerprint of the data and of `fn`, so later runs skip it.
 
         Args:
             fn: It must be pure.
-            version: Stores the pass even if `fn` uses something that cannot be fingerprinted, such as a file. Change it
-                when that changes.
+            version: A cache key of your own for the stored pass. It is needed only if `fn` uses something that cannot
+                be fingerprinted, such as a file. Change it when that changes.
+
+        Example:
+            >>> even = jl.from_arrays({"x": np.arange(6)}).filter(lambda record: record["x"] % 2 == 0)
+            >>> [int(record["x"]) for record in even]
+            [0, 2, 4]
         """
         return Source(filtered(self._node, fn, checked_version(version)))
 
@@ -327,7 +398,11 @@ class Source:
         return Source(Rename(self._node, names))
 
     def take(self, n: int) -> Source:
-        """Epochs of `n` rows: the next `n` of a stream of unknown length, or else the first `n` of each epoch."""
+        """Makes each epoch `n` rows long.
+
+        A source of known length gives the first `n` rows of each of its epochs. A stream of unknown length or an
+        endless one, such as a `mix`, gives its next `n` rows.
+        """
         return Source(taken(self._node, n))
 
     def tokenize(
@@ -348,6 +423,11 @@ class Source:
             bos: An id to put before each document.
             eos: An id to put after each document.
             stored_truncation: Cuts each document to the length that the tokenizer stores. `stats` counts those cut.
+
+        Example:
+            >>> source = jl.from_sequence([{"text": "hi"}]).tokenize(lambda text: list(text.encode()), eos=0)
+            >>> source[0]["tokens"].tolist()
+            [104, 105, 0]
         """
         return Source(Tokenize(self._node, tokenizer, field, bos, eos, stored_truncation))
 
@@ -444,12 +524,19 @@ class Source:
             length: The length of every row, or a dict of lengths by field.
             value: The padding, or a dict of it by field. Integer `labels` get -100 unless the dict names them.
             fields: The fields to pad. By default, all that hold arrays or lists of numbers.
-            truncate: Cuts longer rows. Otherwise they are bad records.
-            buckets: Shorter lengths. Each global batch gets the shortest that holds it; `loader.specs` lists them.
-            group: Sorts every `group` rows by length first, so that more batches fit a short bucket.
+            truncate: `True` cuts longer rows. By default they are bad records. In `pack`, `overlong=` decides this.
+            buckets: Shorter lengths to pad to. Each global batch gets the shortest that holds its rows, and
+                `loader.specs` lists the shapes. The batch size stays the same; `Source.bucket` can vary it.
+            group: A number of rows. Each run of so many is sorted by length first, so that more batches fit a short
+                bucket. It is unrelated to `Source.group`.
             side: Where the padding goes, and where `truncate` cuts. `"left"` suits generation.
             keep_ends: A row that is cut keeps the `eos` or `bos` that `tokenize` added.
             targets: As for `pack`.
+
+        Example:
+            >>> row = jl.from_sequence([{"tokens": [5, 6]}]).pad(4)[0]
+            >>> row["tokens"].tolist(), int(row["tokens_length"])
+            ([5, 6, 0, 0], 2)
         """
         return Source(Pad(self._node, length, value, fields, truncate, buckets, group, side, keep_ends, targets))
 
@@ -467,26 +554,36 @@ class Source:
         targets: bool = False,
         version: Version = None,
     ) -> Source:
-        """Documents into rows of `length` tokens, with `segment_ids` (from 1; 0 is padding) and `positions`.
+        """Packs documents into rows of `length` tokens, and adds `segment_ids` and `positions`.
+
+        `segment_ids` numbers the documents of a row from 1, and is 0 on padding.
 
         Rows packed from an unshuffled indexed source have an index, so they can be counted and shuffled.
 
         Args:
-            length: Tokens in a row. Every field is laid out alike; a single number is repeated for each token. Or a
-                budget for each field, which then gets `<field>_segment_ids` and `<field>_positions`.
-            strategy: `"concat"` fills every row and carries a document over. `"best_fit"` keeps documents whole, and
-                is implied by budgets, by images and by `max_segments`.
-            overlong: What `"best_fit"` does with a document longer than a row.
+            length: Tokens in a row. All fields are packed in the same way, and a field with one number for each
+                document has it repeated for each token. A dict such as `{"inputs": 512, "targets": 128}` gives each
+                field its own budget, and its own `<field>_segment_ids` and `<field>_positions`.
+            strategy: `"concat"` fills every row, and continues a document in the next. `"best_fit"` keeps documents
+                whole, and is implied by budgets, by images and by `max_segments`.
+            overlong: What `"best_fit"` does with a document longer than a row: `"error"`, `"truncate"`, `"split"` or
+                `"drop"`. In `pad`, `truncate=` decides this.
             window: Documents planned at once. A resume rereads at most this many.
-            max_segments: The most records in a row. A record's single numbers then arrive with this shape.
+            max_segments: The most records in a row. A field with one number for each record then has this length, and
+                is not repeated for each token.
             value: As for `pad`.
             bos: An id to put before the rest of a document that an earlier row began.
             keep_ends: As for `pad`.
             targets: Adds `targets`, the next token of the same document, even where that lies in the next row.
                 `loss_mask` then says which targets carry loss, and is added if the records have none.
-            version: In one process, measures every document once and stores the lengths, so that planning reads none.
-                On several hosts, lets them share lengths whatever your functions use. Change it when you change what
-                those do.
+            version: A cache key for the documents' lengths. Change it when you change what your functions do. With it,
+                a single process measures every document once and stores the lengths, so that planning reads none.
+                Several hosts share the lengths that they measure, even if your functions cannot be fingerprinted.
+
+        Example:
+            >>> row = jl.from_sequence([{"tokens": [1, 2, 3]}, {"tokens": [4, 5, 6]}]).pack(5)[0]
+            >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
+            ([1, 2, 3, 4, 5], [1, 1, 1, 2, 2], [0, 1, 2, 0, 1])
         """
         packing = Packing(
             self._node,
@@ -510,20 +607,22 @@ class Source:
         on_error: Literal["raise", "skip"] = "raise",
         version: Version = None,
     ) -> dict[str, dict[str, Any]]:
-        """By field, the `count`, `mean`, `std`, `min`, `max` and `quantiles` of each place along its last axis.
+        """Computes each field's `count`, `mean`, `std`, `min`, `max` and `quantiles`, as for normalising it.
+
+        They are taken over all records, separately for each element of the field's last axis.
 
         One pass reads the first epoch under seed 0, and is stored. Every host gets the same numbers.
-
-        ```python
-        found = jl.from_arrays({"action": np.array([[0, 10], [2, 30]])}).statistics("action", quantiles=[0.5])
-        assert found["action"]["mean"].tolist() == found["action"]["quantiles"][0].tolist() == [1, 20]
-        ```
 
         Args:
             fields: By default, all that hold numbers.
             quantiles: From 0 to 1. They are NumPy's for up to 16,383 values, and within 0.1% in rank beyond that.
-            on_error: `"skip"` leaves out bad records, with a warning.
-            version: As for `filter`.
+            on_error: `"raise"` stops at a bad record, and `"skip"` leaves it out with a warning, as in `cache`.
+            version: A cache key for the stored pass, as in `filter`.
+
+        Example:
+            >>> found = jl.from_arrays({"action": np.array([[0, 10], [2, 30]])}).statistics("action")
+            >>> found["action"]["mean"].tolist()
+            [1.0, 20.0]
         """
         return statistics(self._node, fields, quantiles, on_error, checked_version(version))
 
@@ -541,20 +640,28 @@ class Source:
         shard: tuple[int, int] | None = None,
         shard_records: int | None = None,
     ) -> Source:
-        """Writes the records once as fast shards, and reads those. It is new data, with an identity of its own.
+        """Writes the records to a folder once, and returns a source that reads them from there.
+
+        The result counts as other data, so a state of the uncached source does not restore into it.
 
         Args:
             folder: New, empty, or the cache of an earlier call, which is checked against the source and finished.
             min_side: Shrinks encoded images until their shorter side is this long. It suits crops best.
             max_side: Shrinks them until their longer side is this long.
             images: The fields to shrink or decode, where a record has several images.
-            version: Stands for what a function reads from outside, such as a file. Without it, such a cache is compared
-                with its source on every call.
+            version: A cache key of your own, for whatever a function reads from outside, such as a file. Change it when
+                that changes. Without it, the cache of such a function is compared with its source on every call.
             memory: In place of a folder: keeps records in this many bytes of memory, with their images decoded.
-            on_error: `"skip"` leaves out records that cannot be read or mapped, with a warning.
+            on_error: `"raise"` stops at a record that cannot be read or mapped, and `"skip"` leaves it out with a
+                warning. `"mask"` and `"replace"` belong to `compiled`.
             rebuild: Replaces a stale cache, which is otherwise an error.
             shard: `(i, n)` writes only every `n`-th shard from number `i`, and returns this source unchanged.
             shard_records: Records in a shard. By default, as many as make up to 512 MiB.
+
+        Example:
+            >>> cached = jl.read_images("data/train").cache("cache/train", min_side=32)
+            >>> len(cached), len(jl.read_cache("cache/train"))
+            (12, 12)
         """
         sides = Sides.checked(min_side, max_side)
         request = Request(folder, sides, images, version, memory, on_error, rebuild, shard, shard_records)
@@ -580,32 +687,42 @@ class Source:
         deterministic: bool = True,
         round_floats: bool = False,
     ) -> Loader:
-        """A loader of this source.
+        """Makes a `Loader`, which gives batches of this source as JAX arrays.
 
         Args:
             batch_size: Rows in a batch, over all hosts. After `bucket`, it and `transform` may be dicts by bucket.
-            transform: Plain DALI code from a dict of nodes to a dict of nodes. Its random operators are keyed for you.
-            transform_on: `"host"` runs the transform on the CPU or in `workers`, though the batch goes to a GPU.
+            transform: A function in DALI's operators, from a dict of fields to a dict of fields, or a preset such as
+                `jl.vision.train(224)`. Its random operators are seeded by the state and each row's place.
+            transform_on: `"device"` runs the transform on the GPU if the batch goes to one, and otherwise on the CPU.
+                `"host"` always runs it on the CPU, or in `workers`.
             jax_transform: `(batch, key) -> batch` in JAX, jitted. It may mix rows, and so depend on the batch size.
             sharding: For every field, or a dict by field. By default the active mesh, or else JAX's default device.
             last_batch: At an epoch's end: `"fill"` runs on into the next; `"pad"` adds rows of padding, and `valid`
                 to every batch; `"drop"` skips the tail; `"partial"` gives a smaller batch. By default `step` and
                 `iterate` fill, and `epoch` and `iterator` end on a smaller batch.
             on_error: For a bad record: `"raise"` a `RecordError`; `"mask"` its row with padding, and add `valid` to
-                every batch; or `"replace"` it with a substitute chosen by its place.
+                every batch; or `"replace"` it with a substitute chosen by its place. There is no `"skip"` as in
+                `cache`, since that would shift every later row.
             max_bad_share: The run stops when more than this share of a host's last 1,000 rows were bad.
             threads: For decoding and for `map`. By default, the cores that this process may use, shared by `workers`.
             workers: This many processes, or `jl.ray_workers(n)`, read, `map` and transform. Batches stay the same.
             prefetch: Batches made ahead of the newest state.
-            hardware_decoding: Lets a GPU's JPEG hardware decode a share of each batch. It is faster, but a row's pixels
-                then depend on its place in the batch, by rounding. `"exact"` gives it every file, once a check on this
-                machine has shown that to be exact.
+            hardware_decoding: `True` lets a GPU's hardware JPEG decoder take a share of each batch. That is faster, but
+                a row's pixels then depend on its place in the batch, by rounding. `"exact"` checks the decoder at first
+                use. If its pixels do not depend on the place, it gets every file; if they do, it gets none, with a
+                warning.
             host: Fields that arrive unchanged, as NumPy arrays of this host's rows: text, bytes, 64-bit integers,
                 dates, ragged rows. `"origin"` adds each row's `Origin`.
             nested: Makes nested dicts of batches, `spec` and `jax_transform`'s input: `batch["obs"]["image"]`.
             deterministic: Your functions are tried at first use, and refused if one record gives two results. `False`
                 allows that, and a state then no longer always gives the same batch.
             round_floats: Rounds float64 to float32 even where a value moves by a whole unit, as timestamps do.
+
+        Example:
+            >>> loader = jl.from_arrays({"x": np.arange(10)}).compiled(4)
+            >>> batch, state = loader.step(loader.init(seed=0))
+            >>> batch["x"].tolist(), int(state.step)
+            ([0, 1, 2, 3], 1)
         """
         settings = Settings(
             self._node,

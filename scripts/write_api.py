@@ -11,18 +11,15 @@ from types import ModuleType
 from typing import Any
 
 import jax_loader as jl
-from jax_loader._loader.stats import NodeStats, Stats
-from jax_loader._views.picture import Picture
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-_RETURNED = (Stats, NodeStats, Picture)
 
 
 def public() -> Iterator[tuple[str, Any]]:
     """Every public name with its object: a module's members after it, and a class's after it."""
     top = [(f"jl.{name}", getattr(jl, name)) for name in jl.__all__]
     top.sort(key=lambda entry: (isinstance(entry[1], ModuleType), not inspect.isfunction(entry[1])))
-    for name, value in [*top, *((kind.__name__, kind) for kind in _RETURNED)]:
+    for name, value in top:
         yield name, value
         if isinstance(value, ModuleType):
             yield from ((f"{name}.{member}", getattr(value, member)) for member in value.__all__)
@@ -48,13 +45,18 @@ def _markdown(docstring: str) -> str:
         body = textwrap.dedent(found[2]).replace("\n    ", "\n  ")
         return f"{found[1]}:\n\n" + re.sub(r"(?m)^(\w+): ", r"- `\1`: ", body)
 
+    def example(found: re.Match[str]) -> str:
+        return f"```pycon\n{textwrap.dedent(found[1])}\n```"
+
+    docstring = re.sub(r"(?ms)^Example:\n(.*)", example, docstring)
     return re.sub(r"(?m)^(Args|Attributes|Raises|Returns):\n((?: {4}.*\n?)+)", section, docstring)
 
 
 def page() -> str:
     parts = [
         "# API reference",
-        "`import jax_loader as jl`. Every other name in the package is private. The docstrings make this page.",
+        "The examples assume `import jax_loader as jl` and `import numpy as np`. Names that are not on this page are "
+        "private.",
     ]
     for name, value in public():
         nested = name.count(".") > name.startswith("jl.")

@@ -24,10 +24,17 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**62) -> in
     return number
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: Any, choices: Collection[str], hint: str = "") -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        message = f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}"
+        raise ValueError(f"{message}. {hint}" if hint else message)
     return value
+
+
+def skips_bad_records(on_error: Any) -> bool:
+    """Checks the `on_error` of a pass over the records, whose choices are not those of `compiled`."""
+    hint = f'To leave bad records out, pass "skip". {on_error!r} belongs to compiled(on_error=)'
+    return one_of("on_error", on_error, ("raise", "skip"), hint if on_error in ("mask", "replace") else "") == "skip"
 
 
 def field_names(name: str, value: Any) -> tuple[str, ...]:

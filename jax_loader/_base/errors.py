@@ -59,7 +59,7 @@ class Origin:
 
 
 class LoaderError(Exception):
-    """The base of this package's errors. Raised itself for damaged or changed files and lasting I/O failures."""
+    """The base class of this package's errors. It is also raised for damaged or changed files, and for I/O errors."""
 
     def __str__(self) -> str:
         return escaped(super().__str__())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jax_loader._base.checks import one_of, whole_number
+from jax_loader._base.checks import skips_bad_records, whole_number
 from jax_loader._base.columns import Record, kind_of
 from jax_loader._base.errors import BadRecord, FieldError
 from jax_loader._base.processes import usable_cores
@@ -56,7 +56,7 @@ class Request:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
         if not isinstance(self.version, str | int | None):
             raise TypeError(f"version must be text or an integer, not {self.version!r}")
-        one_of("on_error", self.on_error, ("raise", "skip"))
+        skips_bad_records(self.on_error)
         if self.shard is not None:
             if not isinstance(self.shard, tuple | list) or len(self.shard) != 2:
                 raise TypeError(f"shard must be a pair, (this machine's number, machines), not {self.shard!r}")

@@ -45,7 +45,7 @@ def read_coco(
     trust_paths: bool = False,
     storage_options: Options = None,
 ) -> Source:
-    """A record for each image of a COCO annotation file, including those with no objects.
+    """Reads a COCO annotation file, with a record for each image, including those with no objects.
 
     The fields are `image` (encoded bytes), `boxes` (float32, a row of left, top, right and bottom for each object, as
     fractions of the image), `labels` (int32, indexing `.classes`) and `image_id`. Boxes are cut at the image's edge,

@@ -128,6 +128,11 @@ def read_images(root: Paths, *, classes: Iterable[str] | None = None, storage_op
         FileNotFoundError: If `root` is missing or holds no images.
         ValueError: If it holds splits such as `train/` and `val/`, images beside class folders, or a folder that
             `classes` does not list.
+
+    Example:
+        >>> photos = jl.read_images("data/train")
+        >>> len(photos), sorted(photos[0])
+        (12, ['image', 'label'])
     """
     return source_of(FolderReader(IMAGES, root, classes, storage_options))
 

@@ -29,7 +29,7 @@ _IS_NPY = starting_with(NPY_MAGIC)
 def read_numpy(
     path: Paths, *, keys: Sequence[str] | None = None, index: Path | None = None, storage_options: Options = None
 ) -> Source:
-    """The rows of NumPy files: `value` from a `.npy`, or a field for each array of a `.npz`.
+    """Reads the rows of NumPy files. A `.npy` gives the field `value`, and a `.npz` a field for each array.
 
     Several files are joined end to end. Local files are memory-mapped, except for `savez_compressed` ones, which are
     unpacked into memory. Object arrays are refused, since loading one can run code.
@@ -39,6 +39,11 @@ def read_numpy(
         keys: The arrays of a `.npz` to read, where not all have the same number of rows.
         index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
+
+    Example:
+        >>> np.savez("digits.npz", image=np.zeros((10, 8, 8)), label=np.arange(10))
+        >>> jl.read_numpy("digits.npz")[3]["image"].shape
+        (8, 8)
     """
     storage_options = with_index(storage_options, index, path)
     return source_of(NumpyReader(path, keys, storage_options))

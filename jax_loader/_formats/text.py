@@ -24,7 +24,7 @@ def read_text(
     index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
-    """A record with a `text` field for each line, without its line end.
+    """Reads text files, with a record for each line. Its field `text` has no line end.
 
     Args:
         paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. A folder's README and
@@ -34,6 +34,10 @@ def read_text(
         encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
         index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
+
+    Example:
+        >>> jl.read_text("data/lines.txt")[1]
+        {'text': 'second line'}
     """
     storage_options = with_index(storage_options, index, paths)
     encoding = checked_encoding(encoding)

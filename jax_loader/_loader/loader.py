@@ -50,7 +50,10 @@ class Loader:
 
     @may_transfer
     def init(self, seed: int | jax.Array = 0) -> LoaderState:
-        """The first state, from an integer or a JAX key. It chooses the device and traces the transform."""
+        """Returns the first state, for an integer seed or a JAX key.
+
+        The first call also chooses the device and traces the transform.
+        """
         register_with_flax()
         runtime = self._compiled.runtime
         with jax.ensure_compile_time_eval():
@@ -58,12 +61,22 @@ class Loader:
 
     @may_transfer
     def step(self, state: LoaderState, indices: Any = None) -> tuple[Batch, LoaderState]:
-        """The batch at `state`, as a dict of `jax.Array`, and the next state. Always the same for one state.
+        """Returns the batch at `state`, as a dict of `jax.Array`, and the next state.
+
+        The same state always gives the same batch.
 
         Args:
-            state: Which batch.
-            indices: Records of an indexed source, numbered as before any shuffle, to take the planned ones' places.
-                Every host passes those of the whole batch. Randomness is still keyed by the place.
+            state: From `init`, `restore` or an earlier step.
+            indices: Record numbers to load instead of the planned ones, as for prioritised replay. They count the
+                records of an indexed source before any shuffle, and every host passes those of the whole batch. Random
+                draws still depend on the state.
+
+        Example:
+            >>> loader = jl.from_arrays({"x": np.arange(5)}).compiled(2)
+            >>> first, state = loader.step(loader.init())
+            >>> second, state = loader.step(state)
+            >>> first["x"].tolist(), second["x"].tolist()
+            ([0, 1], [2, 3])
         """
         return self._step(state, indices, 0)
 
@@ -103,9 +116,14 @@ class Loader:
         compiled.opened().prepare(compiled.choosing(compiled.place_of(state)[0], indices))
 
     def epoch(self, state: LoaderState, *, progress: bool = False) -> Iterator[tuple[Batch, LoaderState]]:
-        """`(batch, state)` pairs, up to the batch that holds this epoch's last row.
+        """Iterates over `(batch, state)` pairs to the end of the current epoch. `progress` shows a progress bar.
 
-        Unless `last_batch` was named, that batch is short, so that each record comes once.
+        By default the last batch may be short, so that each record comes once. `compiled(last_batch=)` changes that.
+
+        Example:
+            >>> loader = jl.from_arrays({"x": np.arange(5)}).compiled(2)
+            >>> [batch["x"].tolist() for batch, state in loader.epoch(loader.init())]
+            [[0, 1], [2, 3], [4]]
         """
         cursor, batching = self._compiled.place_of(state)[0].cursors[0], self._compiled.batching
         self._refuse_endless()
@@ -116,18 +134,30 @@ class Loader:
     def iterate(
         self, state: LoaderState, steps: int | None = None, *, progress: bool = False
     ) -> Iterator[tuple[Batch, LoaderState]]:
-        """`(batch, state)` pairs across epochs: `steps` of them, or without end."""
+        """Iterates over `(batch, state)` pairs across epochs: `steps` of them, or without end.
+
+        Example:
+            >>> loader = jl.from_arrays({"x": np.arange(5)}).compiled(2)
+            >>> [batch["x"].tolist() for batch, state in loader.iterate(loader.init(), 3)]
+            [[0, 1], [2, 3], [4, 0]]
+        """
         self._compiled.place_of(state)
         return Steps(self.step, state, None if steps is None else whole_number("steps", steps), progress)
 
     def iterator(self, state: LoaderState, *, epochs: int | None = None, by_epoch: bool = False) -> LoaderIterator:
-        """A stateful iterator of batches from `state` on, for code that was written for Grain or for torchdata.
+        """Returns a stateful `LoaderIterator` of batches, for code that was written for Grain or for torchdata.
 
         Args:
             state: Where it starts.
             epochs: It ends once its state's `epoch` has reached this, like Grain's `repeat(epochs)`. By default, never.
-                Unless `last_batch` was named, its last batch is short, as is each epoch's under `by_epoch`.
+                Without `compiled(last_batch=)`, its last batch is short, as is each epoch's under `by_epoch`.
             by_epoch: Each `for` loop over it is one epoch, and it has a `len`, like a PyTorch `DataLoader`.
+
+        Example:
+            >>> loader = jl.from_arrays({"x": np.arange(5)}).compiled(2)
+            >>> batches = loader.iterator(loader.init())
+            >>> next(batches)["x"].tolist(), int(batches.state.step)
+            ([0, 1], 1)
         """
         if epochs is not None or by_epoch:
             self._refuse_endless()
@@ -154,6 +184,13 @@ class Loader:
 
         Returns:
             The last carry, the state after `steps` batches, and the outputs stacked along a new first axis.
+
+        Example:
+            >>> loader = jl.from_arrays({"x": np.arange(5)}).compiled(2)
+            >>> add = lambda total, batch: (total + batch["x"].sum(), None)
+            >>> total, state, _ = loader.scan(add, 0, loader.init(), 2)
+            >>> int(total), int(state.step)
+            (6, 2)
         """
         steps = whole_number("steps", steps)
         if self._compiled.settings.host:
@@ -174,12 +211,18 @@ class Loader:
 
     @may_transfer
     def seek(self, state: LoaderState, *, step: int | None = None, epoch: int | None = None) -> LoaderState:
-        """The state at another step, or at the start of an epoch. On indexed sources it reads nothing.
+        """Returns the state at another step, or at the start of an epoch. On indexed sources it reads nothing.
 
         Args:
             state: Where to move from.
             step: Moves `step - state.step` batches, either way, but not back past a `reset` or another batch size.
             epoch: Goes to that epoch's start. Where the length is known, `step` moves by the batches in between.
+
+        Example:
+            >>> loader = jl.from_arrays({"x": np.arange(5)}).compiled(2)
+            >>> batch, state = loader.step(loader.seek(loader.init(), step=1))
+            >>> batch["x"].tolist()
+            [2, 3]
         """
         if (step is None) == (epoch is None):
             raise TypeError("seek takes exactly one of step= and epoch=")
@@ -227,7 +270,10 @@ class Loader:
 
     @may_transfer
     def reset(self, state: LoaderState) -> LoaderState:
-        """The start of the next epoch. Unchanged if no whole batch of this one has been taken, as after `epoch()`."""
+        """Returns the state at the start of the next epoch.
+
+        If no whole batch of the current epoch has been taken, as after `epoch()`, the state is returned unchanged.
+        """
         place, step = self._compiled.place_of(state := self._compiled.checked(state))
         pace = pace_of(state)
         if (batching := self._compiled.batching).has_begun(cursor := place.cursors[0]):
@@ -237,16 +283,25 @@ class Loader:
 
     @may_transfer
     def restore(self, tree: Any, *, allow_changed: Collection[str] | bool = ()) -> LoaderState:
-        """A checked state from whatever Orbax or Flax gave back, with or without a target.
+        """Checks a saved state against this loader, and returns it as a `LoaderState`.
 
         Args:
-            tree: A `LoaderState`, or the dict that it becomes without a target.
+            tree: What Orbax or Flax restored: a `LoaderState`, or the dict that it becomes without a target.
             allow_changed: The sources of a `mix`, by name or path, that may be new, gone or different, or `True` for
-                the whole graph. Every place that can be kept is kept: under other `pack` settings, in a new mixture,
-                and with records added at the end. A source whose old records are gone begins a fresh epoch.
+                the whole pipeline. The position in the data is kept where it can be: under other `pack` settings, in a
+                new mixture, and with records added at the end. A source whose old records are gone begins a fresh
+                epoch.
 
         Raises:
             StateMismatchError: The state is damaged, or from other data or another graph.
+
+        Example:
+            >>> loader = jl.from_arrays({"x": np.arange(5)}).compiled(2)
+            >>> batch, saved = loader.step(loader.init())
+            >>> resumed = jl.from_arrays({"x": np.arange(5)}).compiled(2)
+            >>> batch, state = resumed.step(resumed.restore(saved))
+            >>> batch["x"].tolist()
+            [2, 3]
         """
         register_with_flax()
         allowed = [allow_changed] if isinstance(allow_changed, str) else allow_changed
@@ -254,9 +309,11 @@ class Loader:
 
     @may_transfer
     def progress(self, state: LoaderState) -> dict[str, Progress]:
-        """How far the run has come in each source, by its name. A small source wraps while `state.epoch` stays 0.
+        """Returns a dict with the `Progress` of each source, by its name.
 
-        A packed source that has wrapped is measured once, to count the tokens of its earlier epochs.
+        In a `mix`, each source goes through its own epochs while `state.epoch` stays 0.
+
+        A packed source that is past its first epoch is measured once, to count the tokens of its earlier epochs.
         """
         place, _ = self._compiled.place_of(state)
         scope = Scope(self._compiled.runtime, place.seed)
@@ -264,7 +321,7 @@ class Loader:
 
     @may_transfer
     def find(self, state: LoaderState, origin: Origin | int, *, since: int = 0) -> list[int]:
-        """The steps before `state` whose batches were planned to hold a record. `seek` gives the state of each.
+        """Returns the steps before `state` whose batches were planned to hold a record. `seek` gives their states.
 
         On indexed sources and their mixtures it inverts the shuffles, and reads nothing. After `pack`, `sample` or a
         stream's `filter` it goes through the steps.
@@ -286,7 +343,7 @@ class Loader:
 
     @may_transfer
     def origins(self, state: LoaderState) -> list[Origin | list[Origin] | None]:
-        """The record that was planned for each row of the global batch at `state`.
+        """Returns the `Origin` of the record that was planned for each row of the global batch at `state`.
 
         Where `on_error="replace"` delivered a substitute, this still names the bad record; `host="origin"` names
         the substitute. Indexed sources read nothing for it, unless `pad(group=...)` must measure its rows.
@@ -324,11 +381,15 @@ class Loader:
     @property
     @may_transfer
     def specs(self) -> list[Batch]:
-        """One `spec` for each bucket that holds records, or each of `pad(buckets=...)`, least first. Or just one."""
+        """The `spec` of every shape that a batch can have.
+
+        There is one for each bucket that holds records, or for each length in `pad(buckets=...)`, smallest first.
+        Without buckets there is only one.
+        """
         return list(map(self._compiled.settings.shaped, self._compiled.specs()))
 
     def stats(self) -> Stats:
-        """Records, time and waiting by node id on this host, and which stage is the bottleneck."""
+        """Returns this host's `Stats`: the records and time of each stage, and which stage is the bottleneck."""
         self._compiled.prepare()
         nodes = self._compiled.batching.nodes.items()
         order = [id_ for name, node in nodes for _, id_, _ in drawing.steps(node, name and name + "/")]
@@ -336,7 +397,7 @@ class Loader:
 
     @may_transfer
     def show(self, state: LoaderState, rows: int | Iterable[int] = 16) -> Picture:
-        """A picture of the batch at `state`: images with classes, boxes and masks, spectrograms, or packed rows.
+        """Draws the batch at `state` as a `Picture`: images with their labels, spectrograms, or packed rows.
 
         A notebook displays it. Elsewhere, call its `save("batch.png")` or `save("batch.html")`.
 

@@ -50,7 +50,8 @@ class Settings:
     def __post_init__(self) -> None:
         object.__setattr__(self, "sizes", _checked_sizes(self.sizes))
         one_of("last_batch", self.last_batch, POLICIES)
-        one_of("on_error", self.on_error, ("raise", "mask", "replace"))
+        hint = 'To carry on past a bad record, pass "mask" or "replace". "skip" belongs to cache(on_error=)'
+        one_of("on_error", self.on_error, ("raise", "mask", "replace"), hint if self.on_error == "skip" else "")
         one_of("transform_on", self.transform_on, ("device", "host"))
         if self.hardware_decoding not in (False, True, "exact"):
             raise ValueError(f'hardware_decoding must be False, True or "exact", not {self.hardware_decoding!r}')

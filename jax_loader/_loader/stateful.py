@@ -22,7 +22,10 @@ _LOOP_ENDING = "loop_ending"
 
 
 class LoaderIterator(Iterator[Batch]):
-    """What `Loader.iterator` gives. `next` gives a batch; if it raises, the next call tries the same state again."""
+    """A stateful iterator of batches. Make one with `Loader.iterator`.
+
+    If `next` raises an error, the next call tries the same batch again.
+    """
 
     def __init__(self, loader: Loader, state: LoaderState, epochs: int | None) -> None:
         self._loader, self._epochs = loader, epochs

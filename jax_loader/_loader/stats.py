@@ -72,22 +72,22 @@ class Stats(Mapping[str, NodeStats]):
 
     @property
     def fill(self) -> float | None:
-        """The share of the packed or padded rows' places that hold a token, or `None` without such rows."""
+        """The share of positions in packed or padded rows that hold a token, or `None` without such rows."""
         return self._share(TOKENS, SLOTS)
 
     @property
     def loss_share(self) -> float | None:
-        """The share of those tokens that carry loss, or `None` without a `loss_mask`."""
+        """The share of the tokens in packed or padded rows that carry loss, or `None` without a `loss_mask`."""
         return self._share(LOSS_TOKENS, MASKED_TOKENS)
 
     @property
     def lost_targets(self) -> int:
-        """Records whose `loss_mask` truncation has left with no token to learn from."""
+        """The number of records in which truncation removed every token that carries loss."""
         return self._counts.get(LOST_TARGETS, 0)
 
     @property
     def lost_workers(self) -> int:
-        """Workers that died and were replaced."""
+        """The number of workers that died or hung, and were replaced."""
         return self._counts.get(LOST_WORKERS, 0)
 
     @property

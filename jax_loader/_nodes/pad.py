@@ -59,6 +59,13 @@ class Pad(Stage):
         keep_ends: bool,
         targets: bool,
     ) -> None:
+        if isinstance(truncate, str):
+            raise TypeError(f"truncate must be True or False, not {truncate!r}. Named choices are for pack(overlong=)")
+        if isinstance(group, str):
+            raise TypeError(
+                f"pad's group is a number of rows to sort by length, not {group!r}. To keep rows with the same value "
+                "of a field together, use .group(field, size) or .bucket(field)"
+            )
         self._names = (fields,) if isinstance(fields, str) else None if fields is None else tuple(fields)
         self._known = check_fields(upstream, self._names or (), "pad")
         self._names = tuple(self._known) if self._known else self._names

@@ -103,9 +103,9 @@ current_call: contextvars.ContextVar[Any] = contextvars.ContextVar("call", defau
 
 @unconverted
 def decoder_device() -> str:
-    """The `device` for DALI's decoders inside a transform: `"mixed"` if it runs on a GPU, else `"cpu"`.
+    """Returns the `device` for DALI's decoders inside a transform: `"mixed"` on a GPU, and otherwise `"cpu"`.
 
-    Dynamic mode calls the first `"gpu"`, and so does this inside `jl.dynamic`.
+    Inside `jl.dynamic` it returns `"gpu"` in place of `"mixed"`, which is what DALI's dynamic mode expects.
     """
     if call := current_call.get():
         return call.decoder_device

@@ -49,6 +49,12 @@ def train(
         fit: What to do where the crop has another shape than the output: `"stretch"` it, `"crop"` its longer side
             about the centre, or `"pad"` its shorter side, as in a letterbox.
         fill: The colour of that padding, from 0 to 255: one number, or three. Augmentations leave it alone.
+
+    Example:
+        >>> loader = jl.read_images("data/train").shuffle().compiled(4, transform=jl.vision.train(32))
+        >>> batch, state = loader.step(loader.init())
+        >>> batch["image"].shape, batch["label"].shape
+        ((4, 32, 32, 3), (4,))
     """
     output = checked_output(size, dtype, mean, std, interpolation).fitted(fit, fill)
     return Train(field, output, checked_crop(scale, ratio, flip), checked_augment(augment))

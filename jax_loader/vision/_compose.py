@@ -16,15 +16,17 @@ from jax_loader.vision._preset import ImagePreset
 
 
 def compose(**presets: Transform) -> Transform:
-    """A transform in which each keyword is a field of the batch, made by its preset from the preset's own `field`.
+    """Joins several presets into one transform. Each keyword names the field of the batch that its preset makes.
 
     Each preset has its own draws, and a file that several read is decoded once. The fields that they read are left out
     of the batch, and other numeric fields pass through. Boxes, labels and masks keep their names, unless several
     presets make them: then each is named `<keyword>_<name>`.
 
-    ```python
-    jl.vision.compose(large=jl.vision.views(224, 2), small=jl.vision.views(98, 8, scale=(0.05, 0.32)))
-    ```
+    Example:
+        >>> crops = jl.vision.compose(large=jl.vision.views(32, 2), small=jl.vision.views(16, 4, scale=(0.05, 0.3)))
+        >>> spec = jl.read_images("data/train").compiled(4, transform=crops).spec
+        >>> spec["large"].shape, spec["small"].shape
+        ((4, 2, 32, 32, 3), (4, 4, 16, 16, 3))
     """
     if not presets:
         raise TypeError("compose needs at least one preset, such as compose(top=jl.vision.train(224, field='camera'))")

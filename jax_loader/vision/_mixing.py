@@ -33,8 +33,9 @@ def mixup(
         smoothing: The share of probability to spread over all classes.
         field: The field to blend.
         label: The field of class numbers, or of probabilities.
-        run: How far back that row is. In a `jax_transform` the default is 1, or `n` after `repeat_each(n)`, so that a
-            row never meets its own copy. Pass it where you call the function in your own training step.
+        run: Each row is blended with the one this many rows before it. In a `jax_transform` the default is 1, or `n`
+            after `repeat_each(n)`, so that a row never meets its own copy. Pass it where you call the function in your
+            own training step.
     """
     return _checked(False, num_classes, alpha, smoothing, field, label, run)
 

@@ -10,15 +10,14 @@ from jax_loader._images.orientation import orientation
 
 
 def size(data: Any) -> tuple[int, int]:
-    """The `(height, width)` of an image once its EXIF tag has turned it upright. Only the file's header is read.
-
-    ```python
-    photos = jl.read_images("data/train")
-    wide = photos.filter(lambda record: jl.vision.size(record["image"])[1] >= 32)
-    ```
+    """Returns the `(height, width)` of an image once its EXIF tag has turned it upright. It reads only the header.
 
     Args:
         data: An encoded file's bytes. An array of pixels or a Pillow image gives its own size.
+
+    Example:
+        >>> jl.vision.size(jl.read_images("data/train")[0]["image"])
+        (48, 64)
     """
     if is_pixels(data):
         return (data.height, data.width) if hasattr(data, "getbands") else (data.shape[0], data.shape[1])

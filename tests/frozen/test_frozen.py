@@ -73,6 +73,7 @@ def test_public_names_and_signatures_stay():
     now = dict(write_api.public())
     for line in released("public_names.txt"):
         name, parenthesis, rest = line.partition("(")
+        name = name if name in now else f"jl.{name}"  # A type that was only returned may be exported since.
         assert name in now
         if parenthesis:
             exec(compile(ast.parse(f"def released({rest}: pass"), name, "exec"), names := {})

@@ -43,7 +43,7 @@ def read_arrow(
     index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
-    """The rows of Arrow files or streams, Feather files, or a Hugging Face `save_to_disk` folder.
+    """Reads the rows of Arrow files or streams, Feather files, or a Hugging Face `save_to_disk` folder.
 
     Fields are as in `read_parquet`. Local files are memory-mapped, so a full shuffle is cheap unless they are
     compressed.

@@ -39,7 +39,7 @@ def read_parquet(
     index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
-    """The rows of Parquet files, with a field for each column.
+    """Reads the rows of Parquet files, with a field for each column.
 
     Structs become `a/b` fields, and Hugging Face images and audio arrive as encoded bytes. A null is `None`. Only the
     columns in use are read. For data larger than memory, shuffle with `shuffle(block=...)`.
@@ -51,6 +51,10 @@ def read_parquet(
         trust_paths: Follows media paths that lead outside the folder.
         index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
+
+    Example:
+        >>> jl.read_parquet("data/reviews.parquet").select("text")[0]
+        {'text': 'Loved it'}
     """
     storage_options = with_index(storage_options, index, paths)
     return source_of(ParquetReader(paths, storage_options, TableSettings(python_values, trust_paths)))

@@ -27,7 +27,7 @@ from jax_loader._storage.remote import redact
 
 
 def from_xarray(dataset: Any, dim: str, *, coords: Sequence[str] = ()) -> Source:
-    """Rows along one dimension of an xarray dataset, with a field for each data variable.
+    """Makes a source of the rows along one dimension of an xarray dataset, with a field for each data variable.
 
     Row `i` has the values of `dataset.isel({dim: i})`, so a variable without `dim` is the same in every row. Only the
     chunks that a batch needs are read, and a plain `shuffle()` keeps to a few chunks at a time.

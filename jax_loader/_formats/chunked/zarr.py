@@ -38,14 +38,15 @@ def read_zarr(
     decode: bool = True,
     storage_options: Options = None,
 ) -> Source:
-    """Rows along the first axis of the arrays in a Zarr group, with a field for each. A lone array is `value`.
+    """Reads the arrays of a Zarr group, with a field for each and a record for each row along the first axis.
 
     Only the chunks that a batch needs are read, and a plain `shuffle()` keeps to a few chunks at a time. Needs
     the `zarr` extra.
 
     Args:
         path: The store's folder, local or an fsspec URL.
-        group: The group or the array to read, by its path in the store. Arrays in subgroups become `a/b` fields.
+        group: The path of a Zarr group in the store. Arrays in subgroups become `a/b` fields. A lone array gives the
+            field `value`.
         keys: The arrays or subgroups to read, where not all have the same number of rows.
         records: With `"groups"`, each subgroup of `group` is one record. Its fields are its whole arrays, whose shapes
             may differ between records. `.patches` reads parts of them.

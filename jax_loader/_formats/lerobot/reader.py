@@ -39,7 +39,7 @@ def read_lerobot(
     trust_paths: bool = False,
     storage_options: Options = None,
 ) -> Source:
-    """The frames of a LeRobot dataset of version 2 or 3, with a field for each feature.
+    """Reads a LeRobot dataset of version 2 or 3, with a record for each frame and a field for each feature.
 
     A camera that is stored as video gives uint8 arrays of shape `(height, width, 3)`, or for depth float32 millimetres
     of shape `(height, width, 1)`. It is decoded only if it is in use. One that is stored as images gives encoded bytes.

@@ -49,7 +49,7 @@ def read_manifest(
     index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
-    """The rows of CSV, TSV or JSON Lines files, or the items of JSON files, with a field for each column.
+    """Reads the rows of CSV, TSV or JSON Lines files, or the items of JSON files, with a field for each column.
 
     The separator, header, decimal mark and encoding of a CSV file are detected, and its column names are put in lower
     case with `_` for spaces. An empty number, path or label is `None`.
@@ -71,12 +71,18 @@ def read_manifest(
         delimiter: The separator of a CSV file.
         decimal: The decimal mark of a CSV file, `"."` or `","`.
         encoding: Needed only for files that are not UTF-8, UTF-16 or UTF-32.
-        quoting: Whether `"` encloses cells. By default it does, except in a TSV file whose lines are whole rows as
-            they stand, and which it would merge. Such a CSV file is refused until you say.
+        quoting: Whether `"` encloses cells, or is an ordinary character. By default it encloses them. Where quotes
+            would merge lines that are each a whole row, a TSV file is read without quoting, and a CSV file is refused
+            until you pass `True` or `False`.
         round_numbers: Whether to round numbers that have more digits than float64 holds, such as long ids in a column
             of floats. By default they are refused.
         index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
+
+    Example:
+        >>> reviews = jl.read_manifest("data/reviews.csv", label="mood")
+        >>> list(reviews.classes), reviews[0]["text"], int(reviews[0]["mood"])
+        (['bad', 'good'], 'Loved it', 1)
     """
     storage_options = with_index(storage_options, index, path)
     if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):

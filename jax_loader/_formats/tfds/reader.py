@@ -35,7 +35,7 @@ def read_tfds(
         path: The dataset's folder, or that of one config or version, local or an fsspec URL.
         split: As TFDS writes it: `"train"`, `"train[:90%]"`, `"train[:500]+test"`, `"train[:4shard]"` or `"all"`.
         config: By default, the dataset's default or only one.
-        version: Such as `"1.0.0"` or `"1.*.*"`. By default, the newest.
+        version: The dataset's own version, such as `"1.0.0"` or `"1.*.*"`, and not a cache key. By default, the newest.
         storage_options: Passed to fsspec, for credentials and endpoints.
 
     Raises:

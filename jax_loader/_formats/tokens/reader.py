@@ -32,7 +32,7 @@ def read_tokens(
     index: Path | None = None,
     storage_options: Options = None,
 ) -> Source:
-    """Records with a `tokens` field, from flat token files, `.npy` files or Megatron `.bin` and `.idx` pairs.
+    """Reads flat token files, `.npy` files or Megatron `.bin` and `.idx` pairs, as records with a `tokens` field.
 
     Args:
         paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL. A Megatron pair may be
@@ -48,6 +48,11 @@ def read_tokens(
         pad_value: The token that pads a tail.
         index: The folder or URL that `jax-loader index --index` wrote to, if the index is not beside the data.
         storage_options: Passed to the fsspec file system.
+
+    Example:
+        >>> np.arange(7, dtype="uint16").tofile("tokens.bin")
+        >>> [row["tokens"].tolist() for row in jl.read_tokens("tokens.bin", 4, dtype="uint16", overlap=1)]
+        [[0, 1, 2, 3], [3, 4, 5, 6]]
     """
     storage_options = with_index(storage_options, index, paths)
     padded = one_of("tail", tail, ("drop", "pad")) == "pad"

@@ -34,7 +34,8 @@ class Packing:
     ) -> None:
         self.listed = {name for name, kind in (upstream.fields() or {}).items() if kind in ("text", "bytes")}
         self.padding = Padding(upstream, value, keep_ends and overlong == "truncate")
-        self.overlong = one_of("overlong", overlong, ("error", "truncate", "split", "drop"))
+        hint = 'What pad calls truncate=True is overlong="truncate" here' if isinstance(overlong, bool) else ""
+        self.overlong = one_of("overlong", overlong, ("error", "truncate", "split", "drop"), hint)
         self.window = whole_number("window", window, 1, 2**20)
         self.max_segments = None if max_segments is None else whole_number("max_segments", max_segments, 1, 2**31 - 1)
         self._budgets = Budgets("pack", length, self.padding.images, self.max_segments)

@@ -43,11 +43,7 @@ def patches(
     It gives `patches`, with one flat row for each patch, and `grid`, with each image's height and width in patches.
     `pack` and `pad` plan from the images' headers, and a host decodes only the images of its own rows.
 
-    ```python
-    photos = jl.read_images("data/train").map(jl.vision.patches(16, max_patches=64))
-    rows = photos.pack(256, max_segments=8)
-    assert rows[0]["patches"].shape == (256, 16 * 16 * 3) and rows[0]["grid"].shape == (8, 2)
-    ```
+    To crop one part out of a large array, use `Source.patches` instead.
 
     Args:
         size: The side of a patch, in pixels.
@@ -62,6 +58,12 @@ def patches(
         std: Likewise.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`; or `"uint8"`, which is not normalised.
         field: The image that `map` replaces. `chat` has `images=` instead.
+
+    Example:
+        >>> photos = jl.read_images("data/train").map(jl.vision.patches(16, max_patches=64))
+        >>> row = photos.pack(256, max_segments=8)[0]
+        >>> row["patches"].shape, row["grid"].shape
+        ((256, 768), (8, 2))
     """
     size, merge = whole_number("size", size, 1, 2**10), whole_number("merge", merge, 1, 2**5)
     most = whole_number("max_patches", max_patches, merge**2, 2**24)

@@ -35,18 +35,19 @@ def read_hdf5(
     trust_paths: bool = False,
     storage_options: Options = None,
 ) -> Source:
-    """Rows along the first axis of the datasets in an HDF5 group, with a field for each.
+    """Reads the datasets of an HDF5 group, with a field for each and a record for each row along the first axis.
 
     Several files are joined end to end. Only the chunks that a batch needs are read, and a plain `shuffle()` keeps to
     a few chunks at a time. Needs the `hdf5` extra.
 
     Args:
         paths: A file, folder, glob, brace pattern or list of them, local or an fsspec URL.
-        group: The group to read in each file, or one dataset, which is then `value`. Subgroups become `a/b` fields.
+        group: The path of an HDF5 group in each file, such as `"data/train"`. Subgroups become `a/b` fields. The path
+            of one dataset gives the field `value`.
         keys: The datasets or subgroups to read, where not all have the same number of rows.
         records: With `"groups"`, each subgroup of `group` is one record, and with `"files"` each file. Its fields are
             its whole datasets, whose shapes may differ between records. `.patches` reads parts of them.
-        encoding: That of variable-length strings. With `None` they stay bytes.
+        encoding: The encoding of variable-length strings. With `None` they stay bytes.
         decode: Gives the values of a NetCDF-4 file as xarray does: scaled, masked and with dates. `False` gives them as
             they are stored.
         trust_paths: Follows external links, external storage and virtual sources outside the files' folder.

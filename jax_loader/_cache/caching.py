@@ -46,7 +46,10 @@ class Request:
 
     def __post_init__(self) -> None:
         if (self.folder is None) == (self.memory is None):
-            raise TypeError("cache takes either a folder or memory=, a budget in bytes. For both, call it twice")
+            raise TypeError(
+                "cache takes either a folder or memory=, a budget in bytes. For both, write "
+                ".cache(folder).cache(memory=...)"
+            )
         if self.folder is not None and "://" in os.fspath(self.folder):
             raise ValueError("cache writes to a local or mounted folder. Upload it afterwards, and use jl.read_cache")
         if self.memory is not None and (self.shard or self.shard_records or self.rebuild or self.on_error != "raise"):
@@ -67,7 +70,8 @@ def cached(node: Node, request: Request) -> Node:
     """With `shard`, the other machines may not have finished, so the answer is the source as it was."""
     if random := next((step for step in walk(node) if step.traits.reorders or step.traits.randomises), None):
         raise ValueError(
-            f"cache cannot follow {random.label()}: one epoch's randomness would be repeated for ever. Cache first"
+            f"cache cannot follow {random.label()}: one epoch's randomness would be repeated in every epoch. Cache "
+            "first"
         )
     if node.endless:
         raise ValueError("cache cannot write an endless source. Give it an end with .take(n)")

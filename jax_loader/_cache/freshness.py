@@ -132,7 +132,7 @@ class Freshness:
         why = "once, since its code, data or libraries may have changed."
         if self._unknown:
             why = (
-                f"on every call, since it uses {self._unknown}, which cannot be fingerprinted. To spare that, write "
+                f"on every call, since it uses {self._unknown}, which cannot be fingerprinted. To avoid that, write "
                 "the cache with version=, and change the version whenever what it reads changes."
             )
         warn(

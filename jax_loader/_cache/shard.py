@@ -51,7 +51,7 @@ def checksums_of(values: Sequence[Any]) -> NDArray[np.uint32]:
 
 
 class _Spool:
-    """One field's values so far, in a file that has no name and so cannot outlive the process."""
+    """One field's values so far, in an unlinked temporary file, which cannot outlive the process."""
 
     def __init__(self, field: str, file: IO[bytes]) -> None:
         self.field, self.file, self.rows = field, file, 0

@@ -59,7 +59,10 @@ def run(args: argparse.Namespace) -> int:
     if reading.format not in _INDEXED:
         raise ValueError(f"{reading.format} data has no index to publish. These have: {', '.join(_INDEXED)}")
     if reading.format == "manifest" and any(map(is_sheet, find_files(args.path, args.storage_options).names)):
-        raise ValueError("The index of a CSV file holds every cell, so it would spare no download. Save it as Parquet")
+        raise ValueError(
+            "The index of a CSV file holds every cell, so publishing it would not reduce downloads. Save the table as "
+            "Parquet"
+        )
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name))}
     if others := [name for name in settings if reading.format not in _SETTINGS[name]]:
         raise ValueError(f"--{others[0].replace('_', '-')} is not for {reading.format} data. Leave it out")

@@ -155,7 +155,8 @@ def _coco_pair(names: Sequence[str]) -> tuple[str, str] | None:
 def _format_of(files: FileSet, args: argparse.Namespace) -> str:
     if not (found := main_format(list(files.names))):
         raise ValueError(
-            f"{files.location} is in no format known by name: it has {files.names[0]!r}. Name one with --format"
+            f"{files.location} is in no format that its file names reveal: it has {files.names[0]!r}. Name the format "
+            "with --format"
         )
     if found.reader is None:
         raise ValueError(unsupported(found.name, files.location))

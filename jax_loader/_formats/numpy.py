@@ -57,7 +57,7 @@ class NumpyReader(PagedReader):
         files = find_data(path, storage_options, keep=_NAME.search, what=".npy or .npz files", lookalike=_IS_NPY)
         super().__init__(files)
         found = run_io(functools.partial(arrays_in, files, headers_of(files)), range(len(files)))
-        # A file with no rows has no say in the fields.
+        # Files with no rows are ignored in choosing the fields.
         filled = [at for at, arrays in enumerate(found) if any(it.shape[:1] != (0,) for it in arrays.values())] or [0]
         self._arrays = {number: _chosen(found[number], keys, files.path(number)) for number in filled}
         self._first = first = self._arrays[filled[0]]

@@ -154,8 +154,8 @@ class Compiled:
         fewest = 1 if settings.last_batch in ("pad", "partial") else settings.batch_size
         if not fewest <= len(records) <= settings.batch_size:
             raise ValueError(
-                f"indices has {len(records):,} entries, and a global batch {settings.batch_size:,} rows. Every host "
-                'passes those of the whole batch. For fewer, use last_batch="pad"'
+                f"indices has {len(records):,} entries, and a global batch has {settings.batch_size:,} rows. Every "
+                'host passes those of the whole batch. For fewer, use last_batch="pad"'
             )
         return place._replace(chosen=records.tobytes())
 

@@ -78,7 +78,8 @@ class HostWork:
                 None, lambda: [it for _, it in pieces]
             ) > width:
                 raise FieldError(
-                    f"A row of the bucket {width} is longer than that. Bucket by the longest of the fields that you pad"
+                    f"A row of the bucket {width} is longer than that bucket's padded length. Bucket by the longest of "
+                    "the fields that you pad"
                 )
             # A substitute has a length of its own, which no index can tell.
             width = width or buckets.width(

@@ -67,7 +67,10 @@ def _co_sources(graphs: Graphs) -> tuple[Node, ...]:
     if any(outline(a, "") != outline(b, "") for own in others for a, b in zip(first, own, strict=False)):
         raise ValueError("The buckets' transforms call different sources. Call the same ones, in the same order")
     if any(isinstance(step, Bucketing) for node in first for step in walk(node)):
-        raise ValueError("A source that the transform calls gives a row for each row, so it cannot have buckets")
+        raise ValueError(
+            "A source that the transform calls cannot have buckets, since it must follow the main source's batches. "
+            "Remove its .bucket"
+        )
     return first
 
 

@@ -123,7 +123,7 @@ class EpochIterator(LoaderIterator):
 
     def __len__(self) -> int:
         if (steps := self._loader.steps_per_epoch) is None:
-            raise TypeError("This source is a stream of unknown length. Give it one with .take(n)")
+            raise TypeError("This source is a stream of unknown length. Give it a length with .take(n)")
         return steps
 
     def __bool__(self) -> bool:

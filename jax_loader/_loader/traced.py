@@ -79,8 +79,8 @@ def traced_step(
     header, nodes, payload = (jnp.asarray(leaf) for leaf in state._leaves)
     if [header.shape, nodes.shape, payload.shape] != [leaf.shape for leaf in like._leaves]:
         raise StateMismatchError(
-            "This state is from another graph, which loader.restore(state) outside jit would name. Or records have "
-            "been added during its run, and then it can only be stepped outside jit"
+            "This state is from another graph: call loader.restore(state) outside jit to see the difference. Or "
+            "records were added during its run, and then it can only be stepped outside jit"
         )
     seed, epoch, offset = _pair(header, table.SEED), _pair(nodes[0], table.EPOCH), _pair(nodes[0], table.OFFSET)
     key = batch_key(seed, epoch, offset)

@@ -146,6 +146,9 @@ class IndexedConcat(Indexed, Concat):
             if length := child.length():
                 part = child.trace(scope.child(name), jnp.clip(offsets - start, 0, length - 1), wanted)
                 if columns and part.keys() != columns.keys():
-                    raise FieldError(f"concat's sources have different fields: {list(columns)} and {list(part)}")
+                    raise FieldError(
+                        f"concat's sources have different fields: {list(columns)} and {list(part)}. Make them alike "
+                        "with .select or .rename"
+                    )
                 columns = {key: where_rows(offsets >= start, new, columns.get(key, new)) for key, new in part.items()}
         return columns

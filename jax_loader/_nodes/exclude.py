@@ -45,7 +45,8 @@ class Exclude(Stream):
         upstream.facts().refuse_to_break_runs("exclude", "Exclude first")
         if varies(records):
             raise ValueError(
-                "exclude cannot number records that a shuffle inside zip, concat or take has moved. Exclude earlier"
+                "exclude needs the records' original numbers, and a shuffle inside zip, concat or take hides them. "
+                "Exclude earlier, directly after that shuffle"
             )
         self.upstream, self.records = upstream, _numbers(records, indices, length)
         if len(self.records) == length > 0:

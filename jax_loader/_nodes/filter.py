@@ -36,7 +36,10 @@ def filtered(node: Node, fn: Test, version: Version) -> Node:
     if node.indexed and not varies(tested):
         return before_shuffles(node, lambda inner: IndexedFilter(inner, tested, fn, version))
     if version is not None:
-        raise ValueError("filter's version= stores a pass over an index, and this source is a stream. Filter earlier")
+        raise ValueError(
+            "filter's version= is a cache key for a pass over an index, and this source is a stream. Leave version= "
+            "out, or filter earlier in the chain"
+        )
     return StreamFilter(node, fn)
 
 

@@ -78,7 +78,9 @@ class Pad(Stage):
         self._left = one_of("side", side, ("right", "left")) == "left"
         if buckets:
             if isinstance(self._length, dict):
-                raise ValueError("buckets needs one length for all fields. Use a pad with fields= for each length")
+                raise ValueError(
+                    "buckets needs one length for all fields. For several lengths, call pad once for each, with fields="
+                )
             widths = {whole_number("A bucket", bucket, 1, self._length) for bucket in buckets}
             names = self._names and (*self._names, *self._made(self._names))
             self.buckets = _LengthBuckets(

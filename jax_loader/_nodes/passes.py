@@ -108,7 +108,10 @@ class PassStore:
         try:
             write_arrays(path, stamp, {part: [array] for part, array in arrays.items()})
         except OSError as error:
-            warn(f"Cannot keep the pass of {self._what} in {path.parent} ({error.strerror}). Set JAX_LOADER_CACHE")
+            warn(
+                f"Cannot keep the pass of {self._what} in {path.parent} ({error.strerror}). So the next run will make "
+                "it again. Set JAX_LOADER_CACHE to a folder that can be written"
+            )
         return arrays
 
     @functools.cached_property
@@ -139,7 +142,8 @@ class Pass:
         self._total = fixed_length(node, what)
         if random := next((step for step in walk(node) if step.traits.randomises), None):
             raise ValueError(
-                f"{what} cannot follow {random.label()}: its result would change with the seed. Do it first"
+                f"{what} cannot follow {random.label()}: its result would change with the seed. Move it before that "
+                "step"
             )
         self._store = PassStore(node, what, version, *code)
         self._fingerprint = self._store.fingerprint

@@ -86,7 +86,7 @@ class Facts:
         blocks: Gives the first row of each stored block, and the end of the last. Where a step has changed the number
             of rows since, they are only in proportion.
         reads_ahead: Its blocks are fetched whole, which is worth starting before they are needed.
-        stripes: How its rows are dealt to stripes that `mix` and `pack` keep.
+        stripes: How its rows are assigned to the stripes that `mix` and `pack` keep.
         whole: The source of which its rows are one stripe.
         cheap_rereads: Reading a row again costs less than remembering it.
     """

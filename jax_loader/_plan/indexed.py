@@ -126,7 +126,7 @@ def index_length(node: Node, action: str) -> int:
     if length is None:
         raise TypeError(
             f"{action} needs an index, and this source is a stream. Do it earlier in the chain, "
-            "or write the stream down with .cache(folder), after .take(n) if it is endless"
+            "or store the stream with .cache(folder), after .take(n) if it is endless"
         )
     return length
 

@@ -53,7 +53,7 @@ class Placement:
         return _for_rank(setting_for(self.by_field, field, self.default), rank)
 
     def everywhere(self, array: Any) -> jax.Array:
-        """A copy on each device that holds rows, made without a word to other hosts."""
+        """A copy on each device that holds rows, made without communication between hosts."""
         if not self.committed:
             return jax.numpy.asarray(array)
         if isinstance(array, jax.Array) and array.sharding.device_set == self.default.device_set:

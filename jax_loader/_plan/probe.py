@@ -25,7 +25,7 @@ def length_of(node: Node) -> int | None:
 def known_length(node: Node) -> int:
     if (length := length_of(node)) is None:
         raise TypeError(
-            "This source is a stream of unknown length. Give it one with .take(n), or index it with .cache(folder)"
+            "This source is a stream of unknown length. Give it a length with .take(n), or index it with .cache(folder)"
         )
     return length
 

@@ -105,7 +105,7 @@ def list_files(
             for name, size, stamp in _matches(store, base, target, wanted):
                 if size < 0:
                     path = store.shown(posixpath.join(base, name))
-                    raise FileNotFoundError(f"{path} is a broken link, or not a regular file. Mend or remove it")
+                    raise FileNotFoundError(f"{path} is a broken link, or not a regular file. Fix or remove it")
                 kept.append(prefix + name)
                 found[kept[-1]] = size, stamp
                 bar.update()

@@ -141,7 +141,7 @@ def _check_no_preset_is_lost(recording: Recording, outputs: Mapping[str, Any]) -
                 raise FieldError(
                     f"One preset makes the field {name!r}, and the result of another replaces it, as happens in "
                     "{**first(s), **second(s)}. To keep both, write transform=jl.vision.compose(a=first, b=second). "
-                    "To keep the field as it was delivered until now, leave the first preset out"
+                    "To keep only the field that the later preset gives, leave the first preset out"
                 )
 
 

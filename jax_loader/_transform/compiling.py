@@ -47,7 +47,7 @@ def compile_transform(
     if isinstance(transform, Dynamic):
         keying.check_keying_works()
         if on_gpu and hardware_decoding == "exact":
-            warn("jl.dynamic cannot use the hardware JPEG decoder exactly, so it decodes with CUDA alone")
+            warn("hardware_decoding='exact' is not available in jl.dynamic, so it decodes with CUDA alone")
         shared = hardware_decoding is True
         return transform.graph(source, on_gpu=on_gpu, hardware_decoding=shared, deterministic=deterministic)
     if hardware_decoding == "exact" and not (on_gpu and hardware_is_exact(jax.local_devices(backend="gpu"))):

@@ -49,7 +49,8 @@ def for_dali(name: str, column: Column) -> Any:
     arrays = [array.reshape(0, *widest.shape[1:]) if array.shape == (0,) else array for array in arrays]
     if odd := [array.shape for array in arrays if array.ndim != widest.ndim]:
         raise FieldError(
-            f"The field {name!r} has the shapes {widest.shape} and {odd[0]}. DALI needs one rank: use .map"
+            f"The field {name!r} has the shapes {widest.shape} and {odd[0]}. DALI needs one rank, which is the same "
+            "number of axes in every row. Reshape them with .map"
         )
     if not widest.ndim:
         return _cast(name, np.array(arrays), dtype)
@@ -129,7 +130,7 @@ def _from_host(tensor: Any) -> Any:
 
 def _from_gpu(name: str, tensor: Any) -> Any:
     if str(tensor.dtype).upper().endswith(("INT64", "FLOAT64")) and not jax.enable_x64.value:
-        return to_array(name, np.array(tensor.as_cpu()))  # JAX would wrap these without a word.
+        return to_array(name, np.array(tensor.as_cpu()))  # JAX would silently wrap these.
     # The run has finished, so the buffer is ready. DALI may reuse it once the copy is.
     view = types.SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__)
     return jax.numpy.array(view, copy=True).block_until_ready()

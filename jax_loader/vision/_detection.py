@@ -72,7 +72,7 @@ def detection(
     """
     steps = checked_augment(augment, beside="boxes")
     if steps and not train:
-        raise ValueError("augment is for training, and train=False was given")
+        raise ValueError("augment is for training, and train=False was given. Leave one of them out")
     return Detection(
         field,
         boxes,

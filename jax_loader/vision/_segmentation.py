@@ -62,7 +62,7 @@ def segmentation(
     """
     steps = checked_augment(augment, beside="mask")
     if steps and not train:
-        raise ValueError("augment is for training, and train=False was given")
+        raise ValueError("augment is for training, and train=False was given. Leave one of them out")
     crop = checked_crop(scale, ratio, flip) if train else None
     output = checked_output(size, dtype, mean, std, interpolation).fitted(fit, fill)
     ignore = whole_number("ignore", ignore, -_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32)

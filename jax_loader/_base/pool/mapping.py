@@ -37,7 +37,8 @@ def map_on(backend: Backend, fn: Callable[[T], R], items: Sequence[T]) -> Genera
                 except WorkerLost as loss:
                     if tries == TRIES:
                         raise LoaderError(
-                            f"One task killed {TRIES} workers in a row. Of the last, {loss}. Use fewer, or none"
+                            f"One task killed {TRIES} workers in a row. Of the last, {loss}. It may need too much "
+                            "memory: use fewer workers, or none"
                         ) from None
                     pool.submit(task := Task(task.request, task.rank, suspect=True))
             yield value

@@ -26,7 +26,7 @@ def series_in(names: Iterable[str]) -> dict[Series, dict[int, re.Match[str]]]:
 
 def missing_shards(found: dict[Series, dict[int, re.Match[str]]]) -> Iterator[str]:
     """The names that the series lack. Numbers start at 0, or at 1 where the last one equals the count."""
-    spread: dict[Series, list[int]] = defaultdict(list)  # A series may be dealt out over several folders.
+    spread: dict[Series, list[int]] = defaultdict(list)  # A series may be spread over several folders.
     for (before, count), shards in found.items():
         spread[Series(posixpath.basename(before), count)] += shards
     for (before, count), shards in found.items():

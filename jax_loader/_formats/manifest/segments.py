@@ -87,7 +87,7 @@ def _seconds(name: str, column: Sequence[Any] | None, row: int) -> float | None:
     if column is None or not is_present(value := column[row]):
         return None
     if np.ndim(value) or value < 0 or math.isinf(value):
-        raise BadRecord(f"its {name} is {value}, which is not a number of seconds. Mend it, or pass segments=False")
+        raise BadRecord(f"its {name} is {value}, which is not a number of seconds. Correct it, or pass segments=False")
     return None if math.isnan(value) else float(value)
 
 

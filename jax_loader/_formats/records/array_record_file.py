@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
 def footer_offset(read: Callable[[int, int], bytes], size: int, shown: str) -> int:
     if read(0, len(_SIGNATURE)) != _SIGNATURE:
         raise LoaderError(
-            f"{shown} is not an ArrayRecord file. If it is no shard, leave it out with a narrower pattern"
+            f"{shown} is not an ArrayRecord file. If it is not a shard, leave it out with a narrower pattern"
         )
     if size % _BLOCK == 0:
         start = size - _BLOCK + _BLOCK_HEADER + _HEADER.size

@@ -130,7 +130,9 @@ def find_records(window: Window, shown: str, visit: Callable[[int, Data], None] 
 
 def _damaged(shown: str, record: int, offset: int) -> LoaderError:
     if not offset:
-        return LoaderError(f"{shown} is not a TFRecord file. If it is no shard, leave it out with a narrower pattern")
+        return LoaderError(
+            f"{shown} is not a TFRecord file. If it is not a shard, leave it out with a narrower pattern"
+        )
     return LoaderError(f"{shown} is damaged: the length of record {record:,}, at offset {offset:,}, fails its checksum")
 
 

@@ -152,7 +152,7 @@ def _from_content(head: bytes, size: int, told: np.dtype[Any] | None, path: str)
         if stored.dtype.kind not in "iu" or len(stored.shape) not in (1, 2) or stored.fortran:
             raise LoaderError(
                 f"{path} holds {stored.dtype} of shape {stored.shape}{' in Fortran order' * stored.fortran}, but "
-                "tokens are integers on one or two axes, in C order. Save it so, or use jl.read_numpy"
+                "tokens are integers on one or two axes, in C order. Save it in that form, or use jl.read_numpy"
             )
         row = stored.shape[1] if len(stored.shape) == 2 else None
         return Layout(stored.dtype, stored.offset, math.prod(stored.shape), row)

@@ -82,7 +82,7 @@ class TokenReader(PagedReader):
         index = megatron_index(files.subset(paired), self._indexes) if paired else None
         indexed = dict(zip(paired, index["dtypes"], strict=True)) if index else {}
         found = layouts_of(files, indexed, told)
-        # A file with no tokens has no say in the dtype or the width of rows.
+        # Files with no tokens are ignored in choosing the dtype and the width of rows.
         usual = next((it for it in found if it and it.tokens), None) or found[0] or Layout(np.dtype(np.int32), 0, 0)
         layouts = [it or usual._replace(tokens=0) for it in found]
         self._dtypes = [(layout if layout.tokens else usual).dtype for layout in layouts]

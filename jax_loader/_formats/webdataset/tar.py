@@ -154,5 +154,7 @@ def _truncated(shown: str, size: int, inside: str) -> LoaderError:
 
 def _damaged(shown: str, offset: int) -> LoaderError:
     if offset == 0:
-        return LoaderError(f"{shown} is not a tar file. If it is no shard, leave it out with a pattern such as '*.tar'")
+        return LoaderError(
+            f"{shown} is not a tar file. If it is not a shard, leave it out with a pattern such as '*.tar'"
+        )
     return LoaderError(f"{shown} is damaged: there is no valid tar header at offset {offset:,}. Copy it again")

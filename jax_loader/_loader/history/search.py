@@ -73,7 +73,9 @@ def _source_of(sources: list[Placed], origin: Origin) -> int:
     for number, source in enumerate(sources):
         if f"{origin.source}/".startswith(source.scope.path):
             return number
-    raise ValueError(f"This loader has no source {origin.source!r}, but {[it.scope.path[:-1] for it in sources]}")
+    raise ValueError(
+        f"This loader has no source {origin.source!r}. Its sources are {[it.scope.path[:-1] for it in sources]}"
+    )
 
 
 def _moves_in_step(root: Placed) -> bool:

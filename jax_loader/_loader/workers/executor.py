@@ -166,6 +166,6 @@ def _lethal(rows: Rows, row: int, loss: WorkerLost) -> LoaderError:
     """Not a `RecordError`, which `on_error` would hide: the fault may be the machine's, and batches must not vary."""
     reason = (
         f"it killed {TRIES} workers in a row. Of the last, {loss}. Code that reads or maps it may crash, or use too "
-        "much memory. Mend the record, or leave it out"
+        "much memory. Fix the record, or leave it out"
     )
     return LoaderError(str(record_error(origin_of(rows, row), reason)))

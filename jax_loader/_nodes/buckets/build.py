@@ -78,5 +78,5 @@ def _sources(node: Node, after: _After, rule: Rule) -> Iterator[tuple[str, Node,
         raise TypeError(
             f"bucket cannot follow {node.label()} here. It needs records that keep their numbers, or a mix of such "
             "sources, with only shuffle, exclude, repeat_each and steps that change each row after them. Do that step "
-            "before the shuffle, or write the stream down with .cache(folder)"
+            "before the shuffle, or store the stream with .cache(folder)"
         )

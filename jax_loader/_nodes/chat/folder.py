@@ -49,7 +49,9 @@ def json_object(text: str | bytes, where: Any) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError) as error:
-        raise LoaderError(f"The tokenizer in {where} is damaged, with no JSON object: {error}. Get it again") from None
+        raise LoaderError(
+            f"The tokenizer in {where} is damaged, with no JSON object: {error}. Download it again"
+        ) from None
 
 
 def read_folder(path: Path) -> Folder:
@@ -79,7 +81,7 @@ def read_folder(path: Path) -> Folder:
         served = served | dict(named)
     settings = json_object(text, file)
     if not isinstance(settings.get("model"), dict):
-        raise LoaderError(f"The tokenizer in {file} is damaged, with no model. Get it again")
+        raise LoaderError(f"The tokenizer in {file} is damaged, with no model. Download it again")
     changes = _pipeline(folder, settings, served, stored("config.json"))
     changes |= _added_tokens(settings, served, stored("added_tokens.json"))
     revised = bool(changes) or special_tokens(served) != special_tokens(config)

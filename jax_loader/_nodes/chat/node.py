@@ -119,7 +119,7 @@ class Chat(TextStage[_Example]):
         formatted, count, token = self._formatted(conversation), count_images(conversation), self._images.placeholder
         if (found := formatted.text.count(token.text)) != count:
             cause = "its text holds that token too" if found > count else "the chat template leaves an image out"
-            raise BadRecord(f"it has {count} images and {found} of {token.text}: {cause}. Mend it with .map")
+            raise BadRecord(f"it has {count} images and {found} of {token.text}: {cause}. Correct it with .map")
         return _Example(formatted, self._images.patcher.planned(images[:count], flat_origins([origin()])[0]))
 
     def _kept(self, conversation: Conversation) -> Conversation:

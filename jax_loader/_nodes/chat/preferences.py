@@ -96,9 +96,11 @@ class Preferences(TextStage[_Pair]):
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
             shared += 1
         if not shared:
-            raise BadRecord("it has no 'prompt', and its two sides start with different messages")
+            raise BadRecord("it has no 'prompt', and its chosen and rejected sides start with different messages")
         if any(side[shared]["role"] != "assistant" for side in (chosen, rejected)):
-            raise BadRecord(f"its two sides differ in message {shared + 1}, which is not the assistant's")
+            raise BadRecord(
+                f"its chosen and rejected sides differ in message {shared + 1}, which is not the assistant's"
+            )
         prompt = formatter.text(sides[0]._replace(messages=chosen[:shared]), prompt=True)
         texts = [prompt, *map(formatter.text, sides)]
         return _Pair(tuple(it.text for it in texts), False, any(it.lost for it in texts))
@@ -108,7 +110,7 @@ class Preferences(TextStage[_Pair]):
             shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*sides, strict=False))
             prompt = "".join(character for character, _ in shared).removesuffix(" ")
         if not prompt:
-            raise BadRecord("it has no 'prompt', and its two sides start with different text")
+            raise BadRecord("it has no 'prompt', and its chosen and rejected sides start with different text")
         if (eos := self._tokenizer.special_tokens.get("eos_token")) is None:
             raise BadRecord("its completions need an end, and the tokenizer names no eos_token. Pass a model's folder")
         repeated = all(side.startswith(prompt) for side in sides)

@@ -137,8 +137,8 @@ def _take(array: Any, indices: Indices) -> Any:
     if not isinstance(array, np.ndarray):
         if not (array.is_fully_addressable or array.is_fully_replicated):
             raise FieldError(
-                "from_arrays was given a JAX array that is split over hosts, and hosts read without talking. Give "
-                "each the whole array, in NumPy or replicated"
+                "from_arrays was given a JAX array that is split over hosts, and a host cannot read the others' rows. "
+                "Give each host the whole array, in NumPy or replicated"
             )
         own = array if array.is_fully_addressable else array.addressable_data(0)
         with jax_settings(off_mesh=True):

@@ -74,8 +74,8 @@ def refuse_unknown_images(known: Collection[ImageFields], record: Mapping[str, A
         looks_like_them = beside != name and {beside + "grid", beside + "tokens"} <= record.keys()
         if looks_like_them or (suspected and not known and np.ndim(record[name]) > 1):
             raise FieldError(
-                f"Truncation could part the images in {name!r} from their placeholders, which are known only where "
-                'they come from chat. Rename its fields with .rename and not in a map, or pack with overlong="drop"'
+                f"Truncation could separate the images in {name!r} from their placeholders. pack can match them only "
+                'in the fields that chat made. Rename those with .rename and not in a map, or pack with overlong="drop"'
             )
 
 

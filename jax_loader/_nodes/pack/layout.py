@@ -109,7 +109,9 @@ class Layout:
         sizes = zip(self._packing.budgets.items(), self._lengths[document].tolist(), strict=True)
         (name, width), length = next(entry for entry in sizes if entry[1] > entry[0][1])
         fixes = '"truncate", "split" or "drop"' if len(self._packing.widths) == 1 else '"truncate" or "drop"'
-        reason = f"it has {length:,} tokens{f' in {name!r}' * bool(name)}, and a row {width:,}. Pass overlong={fixes}"
+        reason = (
+            f"it has {length:,} tokens{f' in {name!r}' * bool(name)}, and a row holds {width:,}. Pass overlong={fixes}"
+        )
         return record_error(documents(np.array([document])).origins()[0], reason)
 
 

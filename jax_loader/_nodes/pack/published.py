@@ -60,7 +60,7 @@ def index_lengths(tokenize: Stage) -> Indices:
     if (address := _address(tokenize.upstream, field, tokenize)) is None:
         raise ValueError(
             f"Lengths can be published only for text that lies in the shards themselves, and {field!r} of "
-            f"{tokenize.upstream.label()} does not. Name another field, or write the tokens down with .cache(folder)"
+            f"{tokenize.upstream.label()} does not. Name another field, or store the tokens with .cache(folder)"
         )
     if (tokenize.upstream.fields() or {}).get(field) == "number":
         raise ValueError(f"The field {field!r} holds numbers, not text. Name the text with --field")

@@ -56,7 +56,10 @@ class PackedRows(Rows):
             for kind in ("arrays", "listed"):
                 first, *others = (getattr(part, kind).keys() for part in parts)
                 if uneven := [name for own in others for name in own ^ first]:
-                    raise FieldError(f"pack needs the same fields in every document, and some lack {uneven[0]!r}")
+                    raise FieldError(
+                        f"pack needs the same fields in every document, and some lack {uneven[0]!r}. Add it with .map, "
+                        "or leave it out with .select"
+                    )
             rows, columns = _joined([part.row for part in parts]), dict[str, Any]()
             grids = [
                 _Grid(len(self), width, rows, _joined([part.sizes[budget] for part in parts]))

@@ -50,7 +50,10 @@ class Packing:
         if overlong == "split" and (len(budgets) > 1 or self.padding.images):
             raise ValueError('With images or several budgets a record stays whole. Use overlong="truncate" or "drop"')
         if bos is not None and (self.widths[0] < 2 or not (self.concatenates or overlong == "split")):
-            raise ValueError('bos needs rows of 2 tokens or more that can continue a document: "concat", or "split"')
+            raise ValueError(
+                'bos needs rows of 2 tokens or more, and strategy="concat" or overlong="split", since it marks a '
+                "document that continues from an earlier row. To start every document with it, use tokenize(bos=)"
+            )
         self.own_fields = [self.numbering(name) for name in budgets]
         self._made = {name for pair in self.own_fields for name in pair}
         self.fields(upstream)

@@ -84,7 +84,7 @@ def _value_key(name: str, value: Any) -> int:
     if isinstance(value, _KNOWN_BY_TEXT):
         return _bytes_key(str(value))
     raise FieldError(
-        f"split chooses a record's side from its content, and cannot read the {type(value).__name__} in {name!r}. "
+        f"split chooses a record's part from its content, and cannot read the {type(value).__name__} in {name!r}. "
         'Name a field that identifies the record, as in by="id", or pass stable=False to split by position'
     )
 

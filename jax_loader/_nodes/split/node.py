@@ -79,7 +79,10 @@ class ListedPart(Listed):
 def split(node: Node, request: Request) -> dict[str, Node]:
     length = index_length(node, "split")
     if varies(records := unshuffled(node)):
-        raise ValueError("split cannot fix its members after a shuffle inside zip, concat or take. Split first")
+        raise ValueError(
+            "split cannot follow a shuffle inside zip, concat or take, since its parts would change with each epoch. "
+            "Split first"
+        )
     records.facts().refuse_to_break_runs("split", "Split first")
     sides = sides_of(records, request)
 
@@ -92,7 +95,7 @@ def split(node: Node, request: Request) -> dict[str, Node]:
             raise ValueError(
                 f"split's {name!r} would be empty: {request.shares[name]} of {whole}. Raise its share"
                 + ", or try another seed" * (not isinstance(kept, range))
-                + ". Equal records share a side; stable=False gives exact shares by position"
+                + ". Equal records go to the same part; stable=False gives exact shares by position"
                 * (request.lasting and request.by is None)
             )
         if isinstance(kept, range):

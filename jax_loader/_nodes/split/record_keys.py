@@ -71,7 +71,7 @@ def _refuse_if_random(node: Node, measure: Any) -> None:
         rows = locate_records(node, scope := Scope(runtime), np.arange(min(node.length() or 0, _READ_TWICE)))
         if not np.array_equal(measure(scope, rows), measure(scope, rows)):
             raise ValueError(
-                "split chooses a record's side from its content, and this source gives other values each time that "
+                "split chooses a record's part from its content, and this source gives other values each time that "
                 'a record is read. Move its randomness into random_map, name a field with by="id", or pass stable=False'
             )
 

@@ -39,7 +39,7 @@ def statistics(
         raise ValueError(f"quantiles must be numbers from 0 to 1, such as [0.01, 0.99], not {quantiles!r:.80}")
     if node.endless:
         raise ValueError(
-            "statistics cannot cover an endless source. Take them of each source before mix or sample, "
+            "statistics cannot cover an endless source. Compute them for each source before mix or sample, "
             "or give it an end with .take(n)"
         )
     if node.length() == 0:

@@ -69,7 +69,7 @@ class Parts:
             value = found.get(name, np.zeros(0))
             if [len(value), bytes_of(value).nbytes] != self._sizes[name][number].tolist():
                 raise LoaderError(
-                    f"{self._files.path(number)} is not as its published index says. Delete the index, "
+                    f"{self._files.path(number)} does not match its published index. Delete the index, "
                     "and run `jax-loader index` again"
                 )
             if isinstance(value, Strings):

@@ -91,4 +91,6 @@ def _checked_encoding(encoding: Any) -> str | None:
     try:
         return None if encoding is None else codecs.lookup(encoding).name
     except (LookupError, TypeError):
-        raise ValueError(f"encoding must be the name of one, such as 'latin-1', or None, not {encoding!r}") from None
+        raise ValueError(
+            f"encoding must be the name of a text encoding, such as 'latin-1', or None, not {encoding!r}"
+        ) from None

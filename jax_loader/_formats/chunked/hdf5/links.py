@@ -61,7 +61,7 @@ class OpenFiles(contextlib.ExitStack):
         if next(allowance, None) is None or (found := self._find(start, target, allowance)) is None:
             raise LoaderError(
                 f"{link} in {group.file.path} leads to {text_of(target)!r} in {start.file.path}, which does not "
-                "exist. Mend it, or leave it out with keys="
+                "exist. Fix the link, or leave it out with keys="
             )
         return found
 

@@ -70,8 +70,7 @@ def cached(node: Node, request: Request) -> Node:
     """With `shard`, the other machines may not have finished, so the answer is the source as it was."""
     if random := next((step for step in walk(node) if step.traits.reorders or step.traits.randomises), None):
         raise ValueError(
-            f"cache cannot follow {random.label()}: one epoch's randomness would be repeated in every epoch. Cache "
-            "first"
+            f"cache cannot follow {random.label()}: one epoch's randomness would repeat in every epoch. Cache first"
         )
     if node.endless:
         raise ValueError("cache cannot write an endless source. Give it an end with .take(n)")

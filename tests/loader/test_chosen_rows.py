@@ -60,7 +60,7 @@ def test_under_jit_and_with_padding():
     [
         (numbers(5), [0, 5], IndexError, r"indices\[1\] is 5"),
         (numbers(5), [-1, 0], IndexError, r"indices\[0\] is -1"),
-        (numbers(5), [0], ValueError, "1 entries, and a global batch 2"),
+        (numbers(5), [0], ValueError, "1 entries, and a global batch has 2"),
         (numbers(5), [0.0, 1.0], TypeError, "integers"),
         (jl.mix({"a": numbers(5)}), [0, 1], TypeError, "needs an index"),
         (jl.concat([numbers(5).shuffle()]), [0, 1], ValueError, "keep their numbers"),

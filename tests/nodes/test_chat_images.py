@@ -264,7 +264,7 @@ def test_truncation_is_refused_where_the_placeholders_are_not_known(model):
         jl.from_sequence(list(source)).pack(budgets, overlong="truncate"),
         renamed.pack({"tokens": 6, "pixels": 8}, overlong="truncate"),
     ):
-        with pytest.raises(ValueError, match="could part the images"):
+        with pytest.raises(ValueError, match="could separate the images"):
             rows[0]
     with pytest.raises(jl.RecordError, match="can be cut only beside the tokens and the grid"):
         source.select("tokens", "patches").pack(6, overlong="truncate")[0]

@@ -56,7 +56,7 @@ def test_a_field_with_no_budget_is_not_guessed_at():
 
 def test_overlong_records_under_budgets():
     source = jl.from_sequence([{"a": [1] * 3, "b": [2] * 5}, {"a": [3], "b": [4]}])
-    with pytest.raises(jl.RecordError, match=r"record 0 .*5 tokens in 'b', and a row 4"):
+    with pytest.raises(jl.RecordError, match=r"record 0 .*5 tokens in 'b', and a row holds 4"):
         len(source.pack({"a": 4, "b": 4}))
     assert first_batch(source.pack({"a": 2, "b": 4}, overlong="drop"))["a"].tolist() == [[3, 0]]
     assert first_batch(source.pack({"a": 4, "b": 4}, overlong="truncate"))["b"].tolist() == [[2] * 4, [4, 0, 0, 0]]

@@ -79,7 +79,7 @@ def test_an_image_is_never_cut():
     for rows in source.pack(8, overlong="truncate"), source.pad(8, truncate=True):
         with pytest.raises(jl.RecordError, match="lower max_patches"):
             rows[0]
-    with pytest.raises(jl.RecordError, match="it has 16 tokens, and a row 8"):
+    with pytest.raises(jl.RecordError, match="it has 16 tokens, and a row holds 8"):
         source.pack(8)[0]
 
 

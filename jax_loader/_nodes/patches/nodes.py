@@ -188,7 +188,7 @@ class _Patches(Rows):
         records, rows = np.unique(self.records, return_inverse=True)
         arrays = self.node.cutter.read(locate_records(self.node.upstream, self.scope, records), wanted)
         for row in np.flatnonzero((arrays.extents[rows] != self.extents).any(1)).tolist():
-            reason = f"its arrays were {self.extents[row].tolist()} in size when the patches were counted, and have changed since"
+            reason = f"its arrays were {self.extents[row].tolist()} in size when patches were counted, and differ now"
             raise record_error(origin_of(self, row), f"{reason}. Pass another version= to count them again")
         with self.scope.runtime.meter.timing(self.scope.path + node_name(self.node), len(self)):
             return arrays.cut(self.scope, rows, self.starts.copy(), wanted)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_loader._base.checks import one_of
+from jax_loader._base.checks import skips_bad_records
 from jax_loader._base.columns import Column, flat_columns, is_numeric
 from jax_loader._base.errors import FieldError, RecordError, isolate_bad_rows
 from jax_loader._base.nesting import under_any
@@ -45,7 +45,7 @@ def statistics(
     if node.length() == 0:
         raise ValueError("This source is empty, so it has no statistics")
     names = _numeric_fields(node := unshuffled(node), fields)
-    scan = _Scan(node, names, list(map(float, shares)), one_of("on_error", on_error, ("raise", "skip")) == "skip")
+    scan = _Scan(node, names, list(map(float, shares)), skips_bad_records(on_error))
     arrays = scan.result(version)
     found = {name: {part: np.array(arrays[f"{at} {part}"][0]) for part in _PARTS} for at, name in enumerate(names)}
     return {

@@ -39,7 +39,7 @@ def mixed(sources: Mapping[str, Node], weights: Any, unify_classes: bool) -> Nod
         )
     chains = {}
     for name, node in sources.items():
-        if (own := _own_chains(node, stripes) or _dealt(node, stripes)) is None:
+        if (own := _own_chains(node, stripes) or _round_robin(node, stripes)) is None:
             _warn_of_loss("mix", node)
             return whole
         chains[name] = own
@@ -61,7 +61,7 @@ def _own_chains(node: Node, stripes: Stripes) -> list[Node] | None:
     return [functools.reduce(lambda inner, stage: stage.after(inner), stages, cast(Node, own)) for own in shares]
 
 
-def _dealt(node: Node, stripes: Stripes) -> list[Node] | None:
+def _round_robin(node: Node, stripes: Stripes) -> list[Node] | None:
     """Any other indexed source gives its rows to the stripes in turn."""
     if not node.indexed or node.facts().run > 1:
         return None

@@ -37,14 +37,14 @@ def future(field: str, *, within: int | None = None) -> Future:
     Every later row is equally likely, and the draw depends only on the seed and the row's place. Goals with the same
     `within` come from the same row.
 
-    ```python
-    steps = jl.from_arrays({"time": list(range(5))}).window({"goal": jl.future("time")})
-    assert all(row["time"] < row["goal"] for row in steps)
-    ```
-
     Args:
         field: A field, or the parent of several.
         within: The goal is at most so many rows ahead.
+
+    Example:
+        >>> steps = jl.from_arrays({"time": np.arange(5)}).window({"goal": jl.future("time")})
+        >>> all(row["time"] < row["goal"] for row in steps)
+        True
     """
     if not isinstance(field, str) or not field:
         raise TypeError(f"future takes the name of a field, not {field!r:.60}")

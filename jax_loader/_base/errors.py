@@ -44,7 +44,7 @@ class Origin:
         index: The record's number in that source, before any shuffle, slice or filter.
         key: Its file, shard member or line, where the format has one.
         span: In a packed row: which of the record's tokens it holds, as `(start, stop)`.
-        row_span: In a packed row: where those tokens stand in it.
+        row_span: In a packed row: the positions of those tokens in the row, as `(start, stop)`.
     """
 
     source: str

@@ -36,7 +36,9 @@ class Group(Indexed):
         self, upstream: Node, field: str, size: int, remainder: str | None, keep_runs: bool, version: Version
     ) -> None:
         check_fields(upstream, [field], "group")
-        upstream.facts().refuse_to_break_runs("group", "Group once, by a field that joins both values")
+        upstream.facts().refuse_to_break_runs(
+            "group", "Group once, by a field made with .map that combines both values"
+        )
         self._shuffle = next((cast(Shuffle, step) for step in walk(upstream) if step.traits.permutes), None)
         self.upstream, self.traits = unshuffled(upstream), Traits(reorders=self._shuffle is not None)
         if not upstream.indexed or varies(self.upstream):

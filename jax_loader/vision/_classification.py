@@ -82,6 +82,11 @@ def eval(
             number is the shorter side, and the default is `size * 256 / 224`. Otherwise the default is `size`.
         fit: The image keeps its shape and covers `resize` (`"crop"`), is stretched to it (`"stretch"`), or keeps its
             shape and is letterboxed in it (`"pad"`).
+
+    Example:
+        >>> loader = jl.read_images("data/train").compiled(4, transform=jl.vision.eval(32, dtype="uint8"))
+        >>> loader.spec["image"].shape, str(loader.spec["image"].dtype)
+        ((4, 32, 32, 3), 'uint8')
     """
     output = checked_output(size, dtype, mean, std, interpolation)
     return Eval(

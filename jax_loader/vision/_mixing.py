@@ -36,6 +36,12 @@ def mixup(
         run: Each row is blended with the one this many rows before it. In a `jax_transform` the default is 1, or `n`
             after `repeat_each(n)`, so that a row never meets its own copy. Pass it where you call the function in your
             own training step.
+
+    Example:
+        >>> photos = jl.read_images("data/train").shuffle()
+        >>> loader = photos.compiled(4, transform=jl.vision.train(32), jax_transform=jl.vision.mixup(2))
+        >>> loader.spec["label"].shape
+        (4, 2)
     """
     return _checked(False, num_classes, alpha, smoothing, field, label, run)
 

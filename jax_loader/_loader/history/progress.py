@@ -17,8 +17,8 @@ class Progress(Mapping[str, Any]):
     """How far a run has come in one source. It is also a mapping of the attributes that are not `None`.
 
     Attributes:
-        epochs: Passes through the source, with the share of the present one if its length is known.
-        records: Records given or passed over, in all epochs. `None` after the first epoch of unknown length.
+        epochs: Whole epochs of the source, plus the fraction of the current one if its length is known.
+        records: Records delivered or skipped, in all epochs. `None` after the first epoch of unknown length.
         tokens: Tokens given in all epochs, without padding, if the source is packed.
     """
 

@@ -44,6 +44,16 @@ class Reader(abc.ABC):
         kind: The name of its node, in statistics and in every state's fingerprint.
         location: The path or URL, for messages. It must hold no credentials.
         classes: The names that the numbers in the label field stand for, if there are any.
+
+    Example:
+        >>> class Squares(jl.Reader):
+        ...     def __len__(self):
+        ...         return 100
+        ...
+        ...     def read(self, indices, wanted):
+        ...         return {"x": indices**2}
+        >>> int(jl.from_reader(Squares())[7]["x"])
+        49
     """
 
     kind: str = "from_reader"
@@ -57,7 +67,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def read(self, indices: Indices, wanted: Wanted) -> Columns:
-        """These records, in this order, as a dict with an array or a list of values for each field.
+        """Returns these records, in this order, as a dict with an array or a list of values for each field.
 
         Arrays must be fresh, or views of memory that never changes. If it raises, the records are read again in parts
         until the bad one is found. Raise `jl.LoaderError` for a fault that is not a record's own.
@@ -75,7 +85,10 @@ class Reader(abc.ABC):
         return ""
 
     def fields(self) -> Mapping[str, Kind] | None:
-        """Each field's kind: `"number"`, `"bytes"`, `"text"` or `"object"`. By default, reading a record tells."""
+        """Returns each field's kind: `"number"`, `"bytes"`, `"text"` or `"object"`.
+
+        By default the kinds are inferred from a record.
+        """
         return None
 
     def key(self, index: int) -> str | None:
@@ -87,7 +100,10 @@ class Reader(abc.ABC):
         return None
 
     def expect_blocks(self, block: int) -> Reader:
-        """A reader of the same records, for `shuffle(block=...)`: neighbours of a record will be read soon after it."""
+        """Returns a reader of the same records that is tuned for reading neighbouring records together.
+
+        `shuffle(block=...)` calls it.
+        """
         return self
 
     def _blocks(self) -> Indices | None:

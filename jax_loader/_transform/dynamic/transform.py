@@ -19,7 +19,7 @@ from jax_loader._transform.trial import Read, Trial
 
 
 def dynamic(fn: Callable[[Any, Any], Mapping[str, Any]]) -> Transform:
-    """A `transform` in DALI's dynamic mode: `fn(batch, rng)` runs for every batch, so it can print, plot or break.
+    """Makes a `transform` in DALI's dynamic mode. `fn(batch, rng)` runs for every batch, so you can debug it.
 
     `batch` maps each field to an `ndd.Batch`, or to a list if it holds text or objects. `fn` returns a dict of batches,
     of arrays with a row for each, or of numbers. Random operators given `rng=rng` are keyed by the seed and each row's

@@ -15,6 +15,7 @@ from jax_loader._state.keys import fold, host_key, split_words
 from jax_loader._state.table import Saved
 
 _ROWS_AHEAD = 8192
+_EPOCHS_AHEAD = 4  # Some orders are laid out for each epoch, and a small source has hundreds in so many rows.
 
 
 class Indexed(Node):
@@ -100,7 +101,8 @@ class Indexed(Node):
             step, misaligned = divmod(position - first, count)
             in_order = latest == stream and stride == count and share is rows and not misaligned
             if not (in_order and 0 <= step < steps):
-                steps = _ROWS_AHEAD // len(rows) if in_order and step == steps else 1
+                most = min(_ROWS_AHEAD // len(rows), _EPOCHS_AHEAD * length // count + 1)
+                steps = most if in_order and step == steps else 1
                 step, resolved = 0, resolve((np.arange(steps)[:, None] * count + rows).reshape(-1))
                 ahead.latest = (stream, position, count, rows, steps, resolved)
             return resolved.pick(slice(step * len(rows), (step + 1) * len(rows)))

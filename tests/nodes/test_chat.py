@@ -159,7 +159,7 @@ def test_pairs_stay_together_padded_or_packed(vocabulary, tmp_path):
         ([("user", None), ("assistant", "a")], "message 1 has no 'content'"),
         ([("user", "q")], "nothing to learn from"),
         ([("user", "q"), ("assistant", " ")], "nothing to learn from"),
-        ([("user", [{"type": "image"}]), ("assistant", "a")], "part of the type 'image'"),
+        ([("user", [{"type": "image"}]), ("assistant", "a")], "has an image part"),
         ([("user", "\ud800"), ("assistant", "a")], "UnicodeEncodeError"),
     ],
 )

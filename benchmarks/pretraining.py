@@ -191,7 +191,7 @@ def pretraining(at: Setting) -> Result:
     peers = {f"Zephon, parallelism={count}": partial(zephon, theirs, count) for count in (1, THREADS)}
     peers |= {f"Grain, {count} threads": partial(grain_loader, plain, count) for count in (0, THREADS)}
     rates = at.interleaved(mine | peers, 1)
-    figures = [ratio(rates, name, "Zephon", 1.5) for name in mine] + [ratio(rates, "jax_loader", "Grain", None)]
+    figures = [ratio(rates, name, *target) for name in mine for target in (("Zephon", 1.5), ("Grain", None))]
     figures.append(ratio(rates, "jax_loader, published lengths", "jax_loader", None))
     with contextlib.suppress(NotRun):
         starts = partial(_zephons_starts, theirs), partial(_our_starts, plain)
@@ -212,7 +212,7 @@ def _host(folder: Path) -> None:
         for _, state in loader.iterate(loader.init(), _HOST_STEPS):  # noqa: B007
             pass
         tokenised = loader._compiled.totals.meter.totals()["tokenize"][0]
-        print(f"\nshare {tokenised / sum(it.records for it in loader.progress(state).values())}")
+        print(f"\nshare {tokenised / sum(it.records or 0 for it in loader.progress(state).values())}")
 
 
 def pretraining_hosts(at: Setting) -> Result:

@@ -44,7 +44,7 @@ def frames_at(
 
     Frames are first looked for where a steady `rate` would put them, which spares most videos a search.
     """
-    index, found = index_of(data), {}
+    index, found = index_of(data), dict[int, Any]()
 
     def decode(numbers: np.ndarray) -> np.ndarray:
         for number, frame in decoded_frames(data, index, set(numbers.tolist()) - found.keys()):
@@ -91,7 +91,7 @@ class _Decoder:
 
         def number_at(second: float) -> int:
             # The index has only approximate times for keyframes, so the search widens until it encloses the time.
-            low = high = max(int(locate(index.times * time_base, np.array(second))), 0)
+            low = high = max(int(np.searchsorted(index.times * time_base, second, "right")) - 1, 0)
             times = dict(times_in(low))
             while low > 0 and min(times.values(), default=np.inf) > second:
                 times |= times_in(low := low - 1)

@@ -29,7 +29,10 @@ class Growth(NamedTuple):
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def of(extra: bytes) -> Growth:
-        return Growth(*_HEAD.unpack_from(extra), tuple(_STEP.iter_unpack(extra[_HEAD.size :]))) if extra else Growth()
+        if not extra:
+            return Growth()
+        epoch, shortfall, pending = _HEAD.unpack_from(extra)
+        return Growth(epoch, shortfall, pending, tuple(_STEP.iter_unpack(extra[_HEAD.size :])))
 
     def pack(self) -> bytes:
         return _HEAD.pack(*self[:3]) + b"".join(_STEP.pack(*step) for step in self.steps)

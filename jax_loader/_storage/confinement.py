@@ -95,7 +95,9 @@ class DatasetFolder:
             folder, base = os.path.split(path)
             if is_link or base == ".." or path == self.path:
                 inside = self._holds(path)
-            elif (inside := real_folders.get(folder)) is None:
+            elif folder in real_folders:
+                inside = real_folders[folder]
+            else:
                 inside = real_folders[folder] = self._holds(folder)
             if not inside or is_url(name):
                 return name

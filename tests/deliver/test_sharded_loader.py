@@ -101,7 +101,7 @@ def test_donating_a_batch_harms_neither_the_source_nor_other_batches(name, on_de
 def test_each_row_is_read_once(name):
     reads = collections.Counter()
     source = jl.from_arrays(ARRAYS).map(lambda record: reads.update([int(record["label"])]) or record)
-    with source.compiled(16, sharding=KINDS[name](AxisType.Auto), prefetch=0, threads=1) as loader:
+    with source.compiled(16, sharding=KINDS[name](AxisType.Auto), prefetch=0, threads=1, deterministic=False) as loader:
         state = loader.init()
         reads.clear()
         loader.step(state)

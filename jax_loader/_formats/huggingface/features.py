@@ -99,8 +99,8 @@ class TypedReader(ComparesWithRelease, FileReader):
     def _classes_by_field(self) -> Mapping[str, Sequence[str]]:
         return self._classes
 
-    def _shards(self) -> tuple[FileSet, Indices] | None:
-        return self._stored._shards()
+    def _files_and_bounds(self) -> tuple[FileSet, Indices] | None:
+        return self._stored._files_and_bounds()
 
     def _depends_on(self) -> tuple[Any, ...]:
         return *self._stored._depends_on(), self._features, NamedMedia(self._named_media)

@@ -155,7 +155,7 @@ class Reader(abc.ABC):
         """What it was before the records after the first `count` were added. Only its fingerprint is asked for."""
         return None
 
-    def _shards(self) -> tuple[FileSet, Indices] | None:
+    def _files_and_bounds(self) -> tuple[FileSet, Indices] | None:
         """Its files and the bounds of their records, if those lie end to end."""
         return None
 
@@ -187,7 +187,7 @@ class FileReader(Reader):
     def identity(self) -> Identity:
         return self.files.identity(len(self))
 
-    def _shards(self) -> tuple[FileSet, Indices] | None:
+    def _files_and_bounds(self) -> tuple[FileSet, Indices] | None:
         return (self.files, self.bounds) if len(getattr(self, "bounds", ())) == len(self.files) + 1 else None
 
     def _keeps_downloads(self) -> bool:

@@ -248,4 +248,5 @@ def _blend(cursor: Cursor) -> Blend:
 
 
 def _located(locate: Locate, tree: Any, first: int, rows: Indices, attempt: int) -> Rows:
-    return locate(*tree.assign(first, rows), attempt)
+    which, given = tree.assign(first, rows)
+    return locate(which, given, attempt)

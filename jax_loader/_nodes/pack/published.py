@@ -45,7 +45,11 @@ class _Address(NamedTuple):
 
 def _address(leaf: Node, field: str, tokenize: Node) -> _Address | None:
     """It leaves out `bos` and `eos`, so that one index serves them all."""
-    if inputs(leaf) or not (leaves := leaves_of(leaf)) or not (shards := (reader := leaves[0].data)._shards()):
+    if (
+        inputs(leaf)
+        or not (leaves := leaves_of(leaf))
+        or not (shards := (reader := leaves[0].data)._files_and_bounds())
+    ):
         return None
     parts = reader._depends_on()
     if (reader.fields() or {}).get(field) != "text" and any(isinstance(it, Data) for it in parts[1:]):

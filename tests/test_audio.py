@@ -273,6 +273,46 @@ def test_spec_augment_masks_real_frames_with_their_mean():
     np.testing.assert_allclose(found[changed], means[changed], atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("as_files", "options"),
+    [
+        (True, {}),
+        (False, {"fft": 512, "train": True}),
+        (False, {"window": 41, "hop": 50, "fft": 84, "mels": 30, "low": 300, "high": 5000}),
+        (True, {"window": 1024, "hop": 255, "sample_rate": 22050, "mels": 128, "low": 1200}),
+    ],
+)
+def test_the_c_library_makes_what_dali_makes(options, as_files):
+    rng = np.random.default_rng(0)
+    waves = [rng.uniform(-0.5, 0.5, length).astype(np.float32) for length in (1, 150, 801, 3000, 4960, 20000)] * 2
+    clips = jl.from_sequence([recording(wave, 16000) if as_files else {"audio": wave} for wave in waves])
+    noises = [jl.audio.Noise(clips.shuffle(), probability=chance) for chance in (0.5, 1)]
+    masks = [jl.audio.SpecAugment(), jl.audio.SpecAugment(frequency_masks=0)]
+    preset = jl.audio.log_mel(31, augment=noises + masks, floor=1e-6, **options)
+
+    def in_dali(fields):
+        made = preset(fields)
+        return made | {"audio": made["audio"] * 1.0}
+
+    expected = first_batch(clips, in_dali)["audio"]
+    assert not trace(in_dali, {"audio": "bytes"}, on_gpu=False).on_host
+    for transform in preset, lambda fields: preset(fields):
+        assert trace(transform, {"audio": "bytes"}, on_gpu=False).on_host
+        np.testing.assert_allclose(first_batch(clips, transform)["audio"], expected, atol=5e-3)
+
+
+def test_a_fourier_transform_with_a_large_prime_factor_is_left_to_dali():
+    preset = jl.audio.log_mel(9, window=422)
+    assert not trace(preset, {"audio": "bytes"}, on_gpu=False).on_host
+    assert first_batch(jl.from_arrays({"audio": tone(16000)[None]}), preset)["audio"][0, 4].argmax() in (25, 26)
+
+
+def test_a_waveform_from_the_users_own_operators_must_be_mono():
+    clips = jl.from_arrays({"audio": np.ones((2, 900), np.float32)})
+    with pytest.raises(Exception, match="one axis of floats"):
+        first_batch(clips, lambda s: jl.audio.log_mel(5)({"audio": fn.stack(s["audio"], s["audio"], axis=1)}))
+
+
 def test_augmentations_conform():
     sounds = jl.from_arrays({"audio": np.random.default_rng(0).uniform(-1, 1, (5, 2000))}).shuffle()
     augment = [jl.audio.Noise(sounds.shuffle()), jl.audio.SpecAugment()]

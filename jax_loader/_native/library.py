@@ -24,6 +24,7 @@ def library() -> Any:
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     loaded.render.argtypes = pointer, number, number, pointer
     loaded.normalise.argtypes = pointer, pointer, pointer
+    loaded.mel_power.argtypes = pointer, pointer, number, number, number, pointer
     loaded.read_jpeg_headers.argtypes = pointer, number, pointer
     loaded.locate_buffers = ctypes.PYFUNCTYPE(None, ctypes.py_object, number, pointer)(("locate_buffers", loaded))
     return loaded
@@ -34,8 +35,8 @@ def is_built() -> bool:
         library()
     except OSError as error:
         warn(
-            f"jax_loader's C library cannot be loaded ({error}), so images load more slowly and round differently. "
-            "Install jax_loader again with pip, which compiles it"
+            f"jax_loader's C library cannot be loaded ({error}), so images and sounds load more slowly and round "
+            "differently. Install jax_loader again with pip, which compiles it"
         )
         return False
     return True

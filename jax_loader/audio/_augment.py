@@ -1,7 +1,9 @@
 """Augmentations of waveforms and of spectrograms."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jax_loader._base.checks import whole_number
 from jax_loader._source import Source
@@ -40,20 +42,50 @@ class Noise:
         number_in("The highest snr", self.snr[1], number_in("The lowest snr", self.snr[0], -100, 100), 100)
         number_in("probability", self.probability, 0, 1)
 
-    def added_to(self, wave: Any, samples: Any, rate: int) -> Any:
+    def draw(self, samples: Any, rate: int) -> "NoiseDraw":
         noise = waveform(self.source(), self.field, rate)
         place, level, chance = (fn.random.uniform(range=(0.0, 1.0)) for _ in range(3))
+        own = noise.shape(dtype=dali.types.INT32)[0]
+        used = dali.math.max(dali.math.min(own, samples), 1)
         snr = self.snr[0] + level * (self.snr[1] - self.snr[0])
-        if chance < float(self.probability):
-            wave = wave + _fitted(noise, place, snr, wave, samples)
-        return wave
+        return NoiseDraw(noise, _below(place, own - used + 1), used, snr, chance < float(self.probability))
 
 
-def _fitted(noise: Any, place: Any, snr: Any, wave: Any, samples: Any) -> Any:
+class NoiseDraw(NamedTuple):
+    """If a row is `chosen`, it gets `used` samples of `noise` from `start` on, `snr` decibels below its own level."""
+
+    noise: Any
+    start: Any
+    used: Any
+    snr: Any
+    chosen: Any
+
+    def added_on_host(self, wave: np.ndarray) -> np.ndarray:
+        noise = self.noise[self.start : self.start + self.used]
+        if not len(noise) or not len(wave):
+            return wave
+        gain = (_power(wave) / max(_power(noise), _SILENCE)) ** 0.5 * 10 ** (float(self.snr) / -20)
+        mixed, whole = np.empty_like(wave), len(wave) - len(wave) % len(noise)
+        np.multiply(noise, gain, out=mixed[:whole].reshape(-1, len(noise)))
+        mixed[whole:] = mixed[: len(wave) - whole]
+        return np.add(mixed, wave, out=mixed)
+
+
+def _power(wave: np.ndarray) -> float:
+    return float(np.square(wave).mean())  # A dot product would depend on the BLAS and its threads.
+
+
+def with_noise(wave: Any, samples: Any, draw: NoiseDraw) -> Any:
+    """Not a method, since DALI converts no `if` in those of a named tuple."""
+    if draw.chosen:
+        wave = wave + _fitted(draw, wave, samples)
+    return wave
+
+
+def _fitted(draw: NoiseDraw, wave: Any, samples: Any) -> Any:
     """The noise at the length of `wave`, and `snr` decibels below it."""
-    own = noise.shape(dtype=dali.types.INT32)[0]
-    used = dali.math.max(dali.math.min(own, samples), 1)
-    noise = fn.slice(noise, start=_below(place, own - used + 1), shape=used, axes=0, out_of_bounds_policy="pad")
+    noise, start, used, snr, _ = draw
+    noise = fn.slice(noise, start=start, shape=used, axes=0, out_of_bounds_policy="pad")
     ratio = fn.reductions.mean_square(wave) / dali.math.max(fn.reductions.mean_square(noise), _SILENCE)
     gain = dali.math.sqrt(ratio) * dali.math.pow(10.0, snr / -20)
     # DALI cannot tile, but it broadcasts: a column of gains times the noise gives its repeats, one in each row.
@@ -87,16 +119,31 @@ class SpecAugment:
         number_in("time_share", self.time_share, 0, 1)
 
     @unconverted
+    def draw(self, frames: Any, mels: int) -> "Masks":
+        """For a clip with so many real `frames`."""
+        longest = dali.math.min(_below(float(self.time_share), frames), self.time_width)
+        return Masks(
+            _spans(self.time_masks, longest, frames) if self.time_masks else None,
+            _spans(self.frequency_masks, min(self.frequency_width, mels), mels) if self.frequency_masks else None,
+        )
+
+
+class Masks(NamedTuple):
+    """The starts and the widths of the masks along each axis that has any."""
+
+    times: tuple[Any, Any] | None
+    bands: tuple[Any, Any] | None
+
+    @unconverted
     def applied_to(self, features: Any, frames: Any, mels: int) -> Any:
         """`features` has time first, and its first `frames` are real."""
-        longest = dali.math.min(_below(float(self.time_share), frames), self.time_width)
         anchors, shapes = [], []
-        if count := self.time_masks:
-            starts, widths = _spans(count, longest, frames)
+        if self.times:
+            starts, widths = self.times
             anchors.append(fn.stack(starts, starts * 0, axis=1))
             shapes.append(fn.stack(widths, widths * 0 + mels, axis=1))
-        if count := self.frequency_masks:
-            starts, widths = _spans(count, min(self.frequency_width, mels), mels)
+        if self.bands:
+            starts, widths = self.bands
             anchors.append(fn.stack(starts * 0, starts, axis=1))
             shapes.append(fn.stack(widths * 0 + frames, widths, axis=1))
         if not anchors:
@@ -106,6 +153,12 @@ class SpecAugment:
         if features.device == "cpu":
             return fn.erase(features, anchor=anchor, shape=shape, axes=(0, 1), fill_value=fn.stack(mean))
         return fn.erase(features - mean, anchor=anchor, shape=shape, axes=(0, 1)) + mean  # Arguments lie on the CPU.
+
+    def apply_on_host(self, real: np.ndarray) -> None:
+        mean = real.mean()
+        for spans, along in (self.times, real), (self.bands, real.T):
+            for start, width in zip(*spans or (), strict=True):
+                along[start : start + width] = mean
 
 
 def _spans(count: int, widest: Any, total: Any) -> tuple[Any, Any]:

@@ -14,8 +14,10 @@ from jax_loader._base.nesting import flatten, is_under
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.graph import Transform
 from jax_loader._transform.presets import Preset, number_in, on_device, with_others
-from jax_loader._transform.recording import watch
-from jax_loader.audio._augment import Noise, SpecAugment
+from jax_loader._transform.recording import decoder_device, or_on_host, watch
+from jax_loader.audio._augment import Noise, SpecAugment, with_noise
+from jax_loader.audio._host import Clip, log_mel_field
+from jax_loader.audio._mel import MelPower
 from jax_loader.audio._waveforms import waveform
 
 _WHISPER_RATE, _WHISPER_WINDOW, _WHISPER_HOP, _WHISPER_FRAMES = 16000, 400, 160, 3000
@@ -48,7 +50,7 @@ def log_mel(
         mels: Mel bands.
         window: Samples in the Hann window.
         hop: Samples from one frame to the next.
-        fft: Samples in the Fourier transform. By default, `window`. A power of two is several times faster.
+        fft: Samples in the Fourier transform. By default, `window`. A power of two is fastest.
         low: The lowest frequency, in Hz.
         high: The highest. By default, half the sample rate.
         floor: The least power, which is what silence gives.
@@ -56,6 +58,13 @@ def log_mel(
         augment: `Noise` is added to the waveform, and `SpecAugment` masks the features.
         field: The field that holds WAV, FLAC, Ogg, MP3 or AAC files, or mono waveforms as floats, or Hugging Face's
             dicts of either. MP3 and AAC need the `video` extra.
+
+    Example:
+        >>> clips = jl.from_arrays({"audio": np.zeros((2, 8000), np.float32)})
+        >>> loader = clips.compiled(2, transform=jl.audio.log_mel(100))
+        >>> batch, state = loader.step(loader.init())
+        >>> batch["audio"].shape, batch["audio_length"].tolist()
+        ((2, 100, 80), [51, 51])
     """
     rate = whole_number("sample_rate", sample_rate, 1)
     top = rate / 2 if high is None else number_in("high", high, 1, rate / 2)
@@ -103,27 +112,50 @@ class _LogMel(Preset):
     masks: tuple[Any, ...]
 
     def __call__(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        clip = self._clip(fields)
+        features = self._in_dali(clip)
+        if decoder_device() == "cpu" and self._mel().is_usable():
+            features = or_on_host(features, log_mel_field(self._mel(), self.frames, self.floor, clip))
+        return _with_features(fields, self.field, features, clip.real)
+
+    def on_cpu(self) -> Transform | None:
+        return self._on_host if self._mel().is_usable() else None
+
+    def _on_host(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        clip = self._clip(fields)
+        return _with_features(fields, self.field, log_mel_field(self._mel(), self.frames, self.floor, clip), clip.real)
+
+    def _mel(self) -> MelPower:
+        return MelPower(self.rate, self.window, self.hop, self.fft, self.mels, self.band)
+
+    def _clip(self, fields: Mapping[str, Any]) -> Clip:
         wave = waveform(fields, self.field, self.rate)
-        samples, start = wave.shape(dtype=dali.types.INT32)[0], 0
+        samples, start = wave.shape(dtype=dali.types.INT32)[0], None
         watch(samples, functools.partial(_longer_than, self.frames * self.hop))
         if self.train:
             spare = dali.math.max(samples - self.frames * self.hop, 0)
             start = fn.cast(fn.random.uniform(range=(0.0, 1.0)) * spare, dtype=dali.types.INT32)
-        for noise in self.noises:
-            wave = noise.added_to(wave, samples, self.rate)
+        noises = tuple([noise.draw(samples, self.rate) for noise in self.noises])
         # Silence has no power, so only the frames that the clip reaches go through the Fourier transform.
-        reached = dali.math.min((samples - start + self.window // 2) // self.hop + 1, self.frames)
-        needed = (reached - 1) * self.hop + self.window
-        wave = fn.slice(wave, start=start - self.window // 2, shape=needed, axes=0, out_of_bounds_policy="pad")
+        left = samples if start is None else samples - start
+        reached = dali.math.min((left + self.window // 2) // self.hop + 1, self.frames)
         real = dali.math.min(samples // self.hop + 1, self.frames)
+        return Clip(wave, start, reached, real, noises, tuple([mask.draw(real, self.mels) for mask in self.masks]))
+
+    def _in_dali(self, clip: Clip) -> Any:
+        wave, first = clip.wave, (0 if clip.start is None else clip.start) - self.window // 2
+        for noise in clip.noises:
+            wave = with_noise(wave, wave.shape(dtype=dali.types.INT32)[0], noise)
+        needed = (clip.reached - 1) * self.hop + self.window
+        wave = fn.slice(wave, start=first, shape=needed, axes=0, out_of_bounds_policy="pad")
         mel = _mel_power(
             on_device(wave), self.rate, self.window, self.hop, self.mels, self.band, nfft=self.fft, center_windows=False
         )
         mel = fn.slice(mel, start=0, shape=self.frames, axes=0, out_of_bounds_policy="pad")
         features = dali.math.log(dali.math.max(mel, self.floor))
-        for mask in self.masks:
-            features = mask.applied_to(features, real, self.mels)
-        return _with_features(fields, self.field, features, real)
+        for masks in clip.masks:
+            features = masks.applied_to(features, clip.real, self.mels)
+        return features
 
 
 @dataclass(frozen=True)

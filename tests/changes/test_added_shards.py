@@ -29,7 +29,7 @@ FORMATS = {kind: (WRITERS[kind], READERS[kind]) for kind in READERS} | {
 
 @pytest.mark.parametrize("block", [None, "auto"])
 @pytest.mark.parametrize("kind", FORMATS)
-def test_no_record_is_repeated_or_lost(tmp_path, cache, kind, block):
+def test_no_record_is_repeated_or_lost(tmp_path, kind, block):
     (write, read), state, seen = FORMATS[kind], None, []
     for shards, steps in ((0, 1), 2), ((2,), 5):
         for at in shards:

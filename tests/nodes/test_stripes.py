@@ -25,12 +25,12 @@ def write(folder, shards, first=0):
 
 
 @pytest.fixture
-def web(tmp_path, cache):
+def web(tmp_path):
     return write(tmp_path / "web", 24, 1)
 
 
 @pytest.fixture
-def code(tmp_path, cache):
+def code(tmp_path):
     return write(tmp_path / "code", 16, 500)
 
 
@@ -131,7 +131,7 @@ def test_each_stripe_has_random_numbers_of_its_own(web):
 
 
 @pytest.mark.parametrize("shape", ["packed", "mixed"])
-def test_guarantees(tmp_path, cache, shape):
+def test_guarantees(tmp_path, shape):
     source = write(tmp_path / "few", 2)[12:30].shuffle(block="auto", stripes=2, batch_size=4).select("tokens")
     if shape == "mixed":
         source = jl.mix({"a": source, "b": source})
@@ -139,7 +139,7 @@ def test_guarantees(tmp_path, cache, shape):
 
 
 @pytest.mark.parametrize("case", range(4))
-def test_places_are_kept_through_changes(tmp_path, cache, case):
+def test_places_are_kept_through_changes(tmp_path, case):
     rng, seen, state = random.Random(case), collections.Counter(), None
     sizes, length = {"web": 8}, 16
     for _ in range(4):

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jax_loader as jl
 from benchmarks.media_datasets import SAMPLED_FRAMES, noise_and_chirps
+from jax_loader._sounds.wav import plain_sizes, wav_of
 from jax_loader._transform.tracing import trace
 from tests.sounds import compressed
 from tests.support import first_batch, run
@@ -311,6 +312,17 @@ def test_a_waveform_from_the_users_own_operators_must_be_mono():
     clips = jl.from_arrays({"audio": np.ones((2, 900), np.float32)})
     with pytest.raises(Exception, match="one axis of floats"):
         first_batch(clips, lambda s: jl.audio.log_mel(5)({"audio": fn.stack(s["audio"], s["audio"], axis=1)}))
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(np.int16, 1), (np.int16, 2), (np.float32, 2)])
+def test_a_plain_wav_header_is_read_as_libsndfile_reads_it(dtype, channels):
+    data = wav_of(np.ones((99, channels), dtype), 8000)
+    assert plain_sizes(memoryview(data)) == (99, channels, 8000) and plain_sizes(data[:-2]) is None
+    for at, value in np.ndindex(44, 4):
+        changed = data[:at] + bytes([(0, 1, 2, 255)[value]]) + data[at + 1 :]
+        if found := plain_sizes(changed):
+            info = soundfile.info(io.BytesIO(changed))
+            assert found == (info.frames, info.channels, info.samplerate)
 
 
 def test_augmentations_conform():

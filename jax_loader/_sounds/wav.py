@@ -7,18 +7,31 @@ import numpy as np
 
 from jax_loader._base.errors import damaged
 
+_HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 _UNKNOWN = 0x7FFF0000  # Programs that write to a pipe declare at least this many bytes.
 _MISCOUNTED = 1024  # Some writers count their header as samples.
 
 
 def wav_of(samples: np.ndarray, rate: int) -> bytes:
     """`samples` are int16 or float32, with channels last."""
-    size, width, channels = samples.nbytes, samples.itemsize, samples.shape[1]
-    form = 3 if samples.dtype.kind == "f" else 1, channels, rate, rate * channels * width, channels * width, 8 * width
+    return b"".join([_header(samples.nbytes, samples.itemsize, samples.shape[1], rate), samples.data])
+
+
+def _header(size: int, width: int, channels: int, rate: int) -> bytes:
+    form = 3 if width == 4 else 1, channels, rate, rate * channels * width, channels * width, 8 * width
     whole, own = (min(it, 2**32 - 1) for it in (size + 36, size))
-    return b"".join(
-        [struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", whole, b"WAVEfmt ", 16, *form, b"data", own), samples.data]
-    )
+    return _HEADER.pack(b"RIFF", whole, b"WAVEfmt ", 16, *form, b"data", own)
+
+
+def plain_sizes(data: Any) -> tuple[int, int, int] | None:
+    """The frames, channels and rate of a whole mono or stereo file with the usual header, which `wav_of` writes too."""
+    if (size := len(data) - _HEADER.size) < 0:
+        return None
+    *_, channels, rate, _, _, bits, _, _ = _HEADER.unpack_from(data)
+    usual = channels in (1, 2) and bits in (16, 32) and 0 < rate < 2**24
+    if not usual or bytes(data[: _HEADER.size]) != _header(size, bits // 8, channels, rate):
+        return None
+    return size // (channels * bits // 8), channels, rate
 
 
 def finished_wav(data: Any) -> Any:

@@ -17,6 +17,7 @@ from jax_loader._images.header import check_size, is_whole_jpeg, jpeg_header
 from jax_loader._images.many_headers import plain_jpeg_headers
 from jax_loader._images.recoding import for_decoder
 from jax_loader._native.library import is_built
+from jax_loader._sounds.wav import plain_sizes
 from jax_loader._transform.dali import fn
 from jax_loader._transform.graph import Graph
 from jax_loader._transform.runner import Runner
@@ -90,17 +91,22 @@ def _has_known_samples(data: Any, pixels: int) -> bool:
     return bits == 8 and width * height == pixels
 
 
-def check_sounds(column: Any) -> None:
-    """DALI allocates whatever length a sound declares, and resamples it however low a rate it declares."""
+def _sound_sizes(data: Any) -> tuple[int, int, int]:
     import soundfile
 
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as sound:
+            return sound.frames, sound.channels, sound.samplerate
+    except soundfile.LibsndfileError as error:
+        raise BadRecord(f"the sound is damaged ({error.error_string}) Copy or download it again") from None
+
+
+def check_sounds(column: Any) -> None:
+    """DALI allocates whatever length a sound declares, and resamples it however low a rate it declares."""
     for row, data in enumerate(as_files(column) or ()):
         with suspecting(row):
-            try:
-                with soundfile.SoundFile(io.BytesIO(data)) as sound:
-                    samples = sound.frames * max(sound.channels, _SPEECH_RATE // sound.samplerate)
-            except soundfile.LibsndfileError as error:
-                raise BadRecord(f"the sound is damaged ({error.error_string}) Copy or download it again") from None
+            frames, channels, rate = plain_sizes(data) or _sound_sizes(data)
+            samples = frames * max(channels, _SPEECH_RATE // rate)
             if not samples:
                 raise BadRecord("the sound's header declares no samples. Convert it with FFmpeg, or remove it")
             if samples > limits.audio_samples:

@@ -39,7 +39,7 @@ def _make(
     batch = empty((len(clips.real), frames, mel.mels), np.float32)
 
     def fill(row: int) -> None:
-        clip, features = structure.unflatten(np.asarray(column[row]) for column in columns), batch[row]
+        clip, features = jax.tree.unflatten(structure, [np.asarray(it[row]) for it in columns]), batch[row]
         wave, sounding = _mono(clip.wave), features[: clip.reached]
         for draw in clip.noises:
             if draw.chosen:

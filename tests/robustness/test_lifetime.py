@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from tqdm.auto import tqdm
 
 import jax_loader as jl
 from jax_loader._base.threads import Workers
@@ -179,6 +180,7 @@ def test_nothing_uses_shared_memory_or_a_child_process(tmp_path):
         mapped = (process / "maps").read_text().splitlines()
         return {entry for entry in files + mapped if "/dev/shm" in entry or "memfd:" in entry}
 
+    tqdm.get_lock()  # It makes one semaphore for each process, and does without if it cannot.
     before = shared_memory(), psutil.Process().children()
     photos = jl.read_images(write_photos(tmp_path)).shuffle().map(slow)
     with photos.compiled(4, transform=jl.vision.train(16)) as loader:

@@ -17,13 +17,21 @@ _SAMPLED_TOKENS = 2000
 
 def vocabulary_of(tokenizer: Any, options: Mapping[str, Any], *settings: str) -> tuple[Vocabulary, ...]:
     """Of a Hugging Face tokenizer, whose `encode` takes `options`. Text made of its own tokens tests its merges."""
-    ids = tokenizer.get_vocab()
-    tokens = sorted(ids)
+    tokens, ids = _by_id(tokenizer.get_vocab())
     sample = [token.replace("Ġ", " ").replace("▁", " ") for token in tokens[:: len(tokens) // _SAMPLED_TOKENS + 1]]
     texts = [*_PROBES, " ".join(sample), "".join(sample), "".join(reversed(sample))]
-    table = "\0".join(tokens), np.array([ids[token] for token in tokens], np.int64)
+    table = "\0".join(tokens), ids
     encode = functools.partial(tokenizer.encode, add_special_tokens=False, **options)
     return _if_repeatable(lambda text: encode(text).ids, texts, *table, *settings)
+
+
+def _by_id(vocabulary: Mapping[str, int]) -> tuple[list[str], np.ndarray]:
+    """Sorting by the text instead would delay the first batch by a tenth."""
+    ids = np.fromiter(vocabulary.values(), np.int64, len(vocabulary))
+    order = ids.argsort()
+    if not np.diff(ids := ids[order]).all():  # Some tokens share an id.
+        return sorted(vocabulary, key=lambda token: (vocabulary[token], token)), ids
+    return np.fromiter(vocabulary, object, len(vocabulary))[order].tolist(), ids
 
 
 def vocabulary_of_function(encode: Callable[[str], Any]) -> tuple[Vocabulary, ...]:

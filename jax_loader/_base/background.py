@@ -6,8 +6,6 @@ from collections.abc import Callable
 import jax
 
 from jax_loader._base.jax_settings import jax_settings
-from jax_loader._base.meter import Meter
-from jax_loader._base.reporting import remembering_warnings
 from jax_loader._base.threads import Workers
 
 
@@ -19,8 +17,8 @@ class Background:
         is_busy: Whether the tasks read records. A batch made on the caller's thread would then wait for the GIL.
     """
 
-    def __init__(self, workers: Workers, meter: Meter) -> None:
-        self._workers, self._meter = workers, meter
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
         self.enabled = self.is_busy = False
 
     def submit(self, task: Callable[[], object]) -> None:
@@ -28,7 +26,7 @@ class Background:
         x64 = jax.enable_x64.value
 
         def run() -> None:
-            with contextlib.suppress(BaseException), jax_settings(x64), remembering_warnings(self._meter.warned):
+            with contextlib.suppress(BaseException), jax_settings(x64):
                 if not self._workers.closed:
                     task()
 

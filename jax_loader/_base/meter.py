@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
 from time import perf_counter
 
 from jax.profiler import TraceAnnotation
@@ -19,7 +18,6 @@ class Meter:
 
     def __init__(self) -> None:
         self._totals: dict[str, list[float]] = {}
-        self.warned: dict[Hashable, object] = {}  # The topics of `warn_once`.
         self._open = _Nested()
 
     def timing(self, node_id: str, records: int) -> _Timing:

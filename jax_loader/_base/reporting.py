@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -16,7 +16,6 @@ from jax_loader._base.errors import escaped
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_USERS = _PACKAGE, contextlib.__file__, functools.__file__
 on_progress: ContextVar[Callable[[float], None] | None] = ContextVar("on_progress", default=None)
-_warned: ContextVar[dict[Hashable, object]] = ContextVar("warned")
 
 
 def warn(message: str) -> None:
@@ -26,26 +25,6 @@ def warn(message: str) -> None:
         frame, level = frame.f_back, level + 1
     on_our_own_thread = frame is None or frame.f_code.co_filename == threading.__file__
     warnings.warn(escaped(message), stacklevel=2 if on_our_own_thread else level)
-
-
-def warn_once(topic: Hashable, message: str) -> None:
-    """Warns once for each topic and loader."""
-    warned, token = _warned.get(None), object()
-    if warned is None or warned.setdefault(topic, token) is token:
-        warn(message)
-
-
-class remembering_warnings:  # A generator would cost small batches too much.
-    """Makes `warn_once` on this thread use one loader's record of topics."""
-
-    def __init__(self, warned: dict[Hashable, object]) -> None:
-        self._warned = warned
-
-    def __enter__(self) -> None:
-        self._token = _warned.set(self._warned)
-
-    def __exit__(self, *_: object) -> None:
-        _warned.reset(self._token)
 
 
 def report_progress(share: float) -> None:

@@ -13,7 +13,6 @@ import numpy as np
 from jax_loader._base.columns import Columns, Indices
 from jax_loader._base.errors import BadRecord, FieldError, RecordError
 from jax_loader._base.jax_settings import jax_settings
-from jax_loader._base.reporting import remembering_warnings
 from jax_loader._deliver.assembly import Piece
 from jax_loader._loader.bad_records import Made, alone, tolerating
 from jax_loader._loader.buckets import padded_widths
@@ -48,7 +47,7 @@ class HostWork:
 
     def plan(self, place: Place) -> BatchPlan:
         """The quick, sequential part of a batch, after which the next place is known."""
-        with jax_settings(self.x64), remembering_warnings(self.runtime.meter.warned):
+        with jax_settings(self.x64):
             return self.batching.plan(self.runtime, place)
 
     def locate(self, plan: BatchPlan, rows: Indices, gpu: Any = None) -> Part:
@@ -60,7 +59,6 @@ class HostWork:
         """The part with the transform's inputs in memory. If a record is bad it comes back as it was, for `make`."""
         with (
             jax_settings(self.x64, off_mesh=True),
-            remembering_warnings(self.runtime.meter.warned),
             reading_once(self._shared_readers),
             contextlib.suppress(BadRecord, RecordError),
         ):
@@ -68,7 +66,7 @@ class HostWork:
         return part
 
     def make(self, part: Part) -> Made:
-        with jax_settings(self.x64, off_mesh=True), remembering_warnings(self.runtime.meter.warned):
+        with jax_settings(self.x64, off_mesh=True):
             made = self._tolerating(part)
             if not (buckets := self.settings.root.buckets):
                 return made
@@ -92,7 +90,7 @@ class HostWork:
         """Each field with no rows: the shapes and dtypes, learnt from the first good row of the stream or bucket."""
         if bucket not in self._examples:
             # A runtime of its own, so that no live iterator is disturbed.
-            with Runtime(1) as runtime, remembering_warnings(self.runtime.meter.warned):
+            with Runtime(1) as runtime:
                 scopes = [self.batching.scope(runtime, seed, name) for name in self.batching.nodes]
                 plan = BatchPlan(seed, 1, (), ((0, 0),), Place(0, ()), bucket)
                 nodes = dict(zip(scopes, self.batching.nodes.values(), strict=True))

@@ -25,7 +25,7 @@ class Runtime:
     ) -> None:
         self.workers = Workers(threads, "jax_loader map")
         self.meter = meter or Meter()
-        self.background = Background(self.workers, self.meter)
+        self.background = Background(self.workers)
         self.read_rows = read_rows  # `(rows, wanted)`, read in worker processes, where the loader has them.
         self.tried: set[str] | None = None  # The nodes whose functions have been found pure, if it checks that.
         self._scratch: dict[Any, Any] = {}

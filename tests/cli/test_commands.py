@@ -128,9 +128,8 @@ def test_cache_in_shares_then_bench(cli, tmp_path):
 
 def test_bench_reads_what_cannot_become_a_batch(cli, tmp_path):
     (tmp_path / "lines.txt").write_text("a\nb\n")
-    assert re.search(
-        r"records a second +[\d,]+\n(.|\n)*read_text(.|\n)*bottleneck", cli("bench", tmp_path, "--seconds", 0.1)
-    )
+    output = cli("bench", tmp_path, "--seconds", 0.1)
+    assert re.search(r"records a second +[\d,]+\n(.|\n)*read_text", output) and "<- bottleneck" in output
 
 
 def test_doctor_passes_and_fails_when_draws_ignore_the_place(cli, monkeypatch):

@@ -219,11 +219,11 @@ def test_an_error_names_its_record_and_has_the_workers_traceback(error, cause, w
 def test_warnings_are_given_here_and_once(workers):
     def loud(record):
         warnings.warn("Mind the gap", FutureWarning, stacklevel=1)
-        return {"time": 2.0**40 + 1 + record["x"]}
+        return record
 
     with warnings.catch_warnings(record=True, action="default") as given:
         batches(numbers(99).map(loud), 8, 4, workers=workers)
-    assert sorted(str(warning.message)[:16] for warning in given) == ["Mind the gap", "The field 'time'"]
+    assert [str(warning.message) for warning in given] == ["Mind the gap"]
     assert {warning.filename for warning in given if warning.category is FutureWarning} == {__file__}
 
 

@@ -7,14 +7,13 @@ import dataclasses
 import functools
 import traceback
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax_loader._base.errors import LoaderError
 from jax_loader._base.limits import Limits, limits
 from jax_loader._base.meter import Meter
 from jax_loader._base.pool.messages import Frames, dumps, loads
-from jax_loader._base.reporting import remembering_warnings, warn_once
 
 
 class WorkerTraceback(Exception):
@@ -38,17 +37,13 @@ class Failure(NamedTuple):
 
 
 class Warned(NamedTuple):
-    topic: Hashable  # That of `warn_once`, or `None`.
     text: str
     category: type[Warning]
     file: str
     line: int
 
     def repeat(self, registry: dict[Any, Any]) -> None:
-        if self.topic is None:
-            warnings.warn_explicit(self.text, self.category, self.file, self.line, registry=registry)
-        else:
-            warn_once(self.topic, self.text)
+        warnings.warn_explicit(*self, registry=registry)
 
 
 class Reply(NamedTuple):
@@ -91,14 +86,11 @@ class Server:
     @contextlib.contextmanager
     def _recording_warnings(self) -> Iterator[list[Warned]]:
         warned: list[Warned] = []
-        topics = self._meter.warned
-        known = set(topics)
 
         def record(message: Warning | str, category: type[Warning], file: str, line: int, *_: Any) -> None:
-            known.add(topic := next((topic for topic in list(topics) if topic not in known), None))
-            warned.append(Warned(topic, str(message), category, file, line))
+            warned.append(Warned(str(message), category, file, line))
 
-        with warnings.catch_warnings(action="default"), remembering_warnings(topics):
+        with warnings.catch_warnings(action="default"):
             warnings.showwarning = record  # type: ignore[assignment]
             yield warned
 

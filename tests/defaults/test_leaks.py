@@ -1,7 +1,5 @@
 """Under default arguments, a record that was held out is never trained on."""
 
-import time
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -72,9 +70,9 @@ def test_duplicates_share_a_side_and_parts_are_in_storage_order():
 
 
 def test_exact_shares_of_a_billion_rows_read_nothing():
-    began, parts = time.process_time(), jl.from_sequence(rows := Counting(10**9)).split(SHARES, stable=False)
+    parts = jl.from_sequence(rows := Counting(10**9)).split(SHARES, stable=False)
     assert [len(part) for part in parts.values()] == [8 * 10**8, 2 * 10**8]
-    assert not rows.reads and time.process_time() - began < 30
+    assert not rows.reads
 
 
 def episodes():

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,8 @@ def test_an_index_of_a_local_file_holds_until_that_is_replaced(data, tmp_path, m
 
 @pytest.mark.parametrize("name", release_2_stores.passes(""))
 def test_a_pass_is_taken_over(name, data, tmp_path, monkeypatch):
+    if name == "filter" and sys.version_info[:2] != (3, 11):
+        pytest.skip("that release named the pass after bytecode, and Python 3.11 wrote this one")
     shutil.copytree(STORED / "passes", tmp_path / "passes")
     forbid(monkeypatch, Pass, "_scan")
     for _ in range(2):

@@ -26,7 +26,7 @@ def vocabulary_of(tokenizer: Any, options: Mapping[str, Any], *settings: str) ->
 
 
 def _by_id(vocabulary: Mapping[str, int]) -> tuple[list[str], np.ndarray]:
-    """Sorting by the text instead would delay the first batch by a tenth."""
+    """NumPy sorts the ids faster than Python sorts the text."""
     ids = np.fromiter(vocabulary.values(), np.int64, len(vocabulary))
     order = ids.argsort()
     if not np.diff(ids := ids[order]).all():  # Some tokens share an id.

@@ -10,7 +10,7 @@ KEPT = ("id", "raw", "wide", "day", "ragged", "exact")
 
 
 def record(at):
-    kept = f"é{at}", b"a\0" * at, 2**40 + at, np.datetime64("2020-01-01") + at, np.arange(at), 1e9 + at / 8
+    kept = f"é{at}", b"a\0" * at, 2**40 + at, np.datetime64(f"2020-01-0{at + 1}"), np.arange(at), 1e9 + at / 8
     return {"x": at, "image": encoded(np.full((4, 4, 3), at, np.uint8)), **dict(zip(KEPT, kept, strict=True))}
 
 

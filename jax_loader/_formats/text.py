@@ -80,6 +80,9 @@ class TextReader(PagedReader):
     def _sequence_starts(self) -> Indices:
         return self.bounds[:-1]
 
+    def _end_in_file(self, index: int) -> int | None:
+        return self._lines.end_in_file(index)
+
     def fields(self) -> Mapping[str, Kind]:
         return {"text": "text"}
 

@@ -56,6 +56,11 @@ class Lines:
                 raise BadRecord(Encoding(self._encodings[number], 0).complaint(error)) from None
         return texts
 
+    def end_in_file(self, index: int) -> int | None:
+        """The offset behind this line's end, unless its file is compressed."""
+        numbers, _, stops = self._extents(np.array([index]))
+        return int(stops[0]) if self._data.is_plain(int(numbers[0])) else None
+
     def _extents(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
         numbers, lines = self._places(indices)
         at = self._first_offset[numbers] + lines

@@ -19,14 +19,14 @@ from jax_loader._plan.facts import (
     Units,
     common_facts,
 )
-from jax_loader._plan.graph import common_fields, inputs
+from jax_loader._plan.graph import common_fields, inputs, outline
+from jax_loader._plan.growth import Extent
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, scoped_inputs
 from jax_loader._plan.rows import RowRange, Rows, chain, gather
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._plan.stage import before_growth
 from jax_loader._state.cursor import Cursor
-from jax_loader._state.table import Saved
 from jax_loader._storage.arrays import bounds_of, groups
 
 
@@ -121,12 +121,19 @@ class IndexedConcat(Indexed, Concat):
         known = all(child.units for child in children)
         return super().facts().but(units=units if known else None, starts=disorder or starts, blocks=blocks)
 
-    def before_growth(self, saved: Saved) -> Node | None:
+    def before_growth(self, extent: Extent) -> Node | None:
         """Sources may have been added after its last, which may itself have grown."""
-        *whole, last = inputs(self)[: max(1, len(saved.children))]
-        if not (earlier := before_growth(last, (saved.children or [saved])[-1])) or not saved.children:
-            return earlier
-        return IndexedConcat(dict(zip(self.children, [*whole, earlier], strict=False)))
+        if not extent.joined:
+            return before_growth(inputs(self)[0], extent)
+        children, left = dict[str, Node](), extent.records
+        for name, child in self.children.items():
+            if left < (records := Extent.of(outline(child, name)).records):
+                earlier = before_growth(child, Extent(left))
+                return earlier and IndexedConcat(children | {name: earlier})
+            children[name] = child
+            if not (left := left - records):
+                return IndexedConcat(children)
+        return None
 
     def _starts(self) -> Indices:
         return bounds_of(child.length() or 0 for child in inputs(self))

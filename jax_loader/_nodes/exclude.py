@@ -37,7 +37,7 @@ class Exclude(Stream):
     """
 
     kind = "exclude"
-    traits = Traits(selects=True, adopts=True)
+    traits = Traits(selects=True, adopts=True, excludes=True)
     upstream: Node
 
     def __init__(self, upstream: Node, indices: Any) -> None:
@@ -48,7 +48,7 @@ class Exclude(Stream):
                 "exclude needs the records' original numbers, and a shuffle inside zip, concat or take hides them. "
                 "Exclude earlier, directly after that shuffle"
             )
-        self.upstream, self.records = upstream, _numbers(records, indices, length)
+        self.upstream, self.records, self.total = upstream, _numbers(records, indices, length), length
         if len(self.records) == length > 0:
             raise ValueError(f"exclude leaves none of the {length:,} records. Keep at least one")
         self.tunables = self._digest = digest(self.records)
@@ -62,8 +62,12 @@ class Exclude(Stream):
     def facts(self) -> Facts:
         return self.upstream.facts().but(units=None, starts="exclude")
 
-    def length(self) -> int:
-        return (self.upstream.length() or 0) - len(self.records)
+    def length(self) -> int | None:
+        return self._records_kept
+
+    @property
+    def _records_kept(self) -> int:
+        return self.total - len(self.records)
 
     def is_valid(self, cursor: Cursor) -> bool:
         return cursor.epoch == cursor.children[0].epoch
@@ -81,11 +85,14 @@ class Exclude(Stream):
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         if _is_frozen(cursor):
             return self.cycle(scope, cursor, count)[1] if count > 0 else super().skip(scope, cursor, count)
-        epochs, row = divmod(cursor.offset + count, self.length())
-        if (epoch := cursor.epoch + epochs) < 0:
+        return self._at_row(scope, cursor.children[0], cursor.offset + count)
+
+    def _epoch_and_row(self, scope: Scope, inner: Cursor, row: int) -> tuple[int, int]:
+        """Where a kept row lies that is counted from the start of the input's epoch."""
+        epochs, row = divmod(row, self._records_kept)
+        if inner.epoch + epochs < 0:
             raise BeforeTheStart
-        inner = cursor.children[0]._replace(epoch=epoch)
-        return self._at(scope, inner._replace(offset=int(self._places(scope, inner, np.array(row)))))
+        return inner.epoch + epochs, row
 
     def take(self, scope: Scope, cursor: Cursor, count: int) -> tuple[RowRange, Cursor]:
         (inner,) = cursor.children
@@ -97,7 +104,7 @@ class Exclude(Stream):
             later = self.upstream.skip(scope, inner, moved)
             after = self._frozen(later, _bitmap(cursor)[moved:])
         else:
-            rows = np.arange(cursor.offset, min(cursor.offset + count, self.length()))
+            rows = np.arange(cursor.offset, min(cursor.offset + count, self._kept(scope, inner)))
             places = self._places(scope, inner, rows) - inner.offset
             after = self._at(scope, self.upstream.skip(scope, inner, int(places[-1]) + 1))
         span = self.upstream.take(scope, inner, int(places[-1]) + 1)[0]
@@ -112,7 +119,7 @@ class Exclude(Stream):
         """Its input would also draw excluded records."""
         key = fold(fold(host_key(scope.seed, scope.key_path + "replace"), (0, attempt)), split_words(inner.epoch))
         high, low = fold(key, split_words(offsets := places + inner.offset))
-        records = _nth_kept(self.records, ((high >> 2).astype(np.int64) << 32 | low) % self.length())
+        records = _nth_kept(self.records, ((high >> 2).astype(np.int64) << 32 | low) % self._records_kept)
         return self.upstream.locate_chosen(scope, np.full_like(offsets, inner.epoch), offsets, records)
 
     def resume(self, scope: Scope, resuming: Resuming) -> Resumed:
@@ -143,12 +150,18 @@ class Exclude(Stream):
         """Where the excluded records come in the cursor's epoch, and how many kept rows come before each."""
 
         def find(scope: Scope, epoch: int, extra: bytes) -> tuple[Indices, Indices]:
-            records = self.records[self.records < epoch_rows(self.upstream, Cursor(extra=extra))]
-            places = np.sort(offsets_in_epoch(self.upstream, scope, Growth.of(extra), epoch, records))
+            places = self._found(scope, epoch, Growth.of(extra))
             return places, places - np.arange(len(places))
 
         cached = scope.runtime.scratch((scope.path, node_name(self)), lambda: functools.lru_cache(4)(find))
         return cached(scope, inner.epoch, inner.extra)
+
+    def _found(self, scope: Scope, epoch: int, growth: Growth) -> Indices:
+        records = self.records[self.records < growth.length(self.upstream)]
+        return np.sort(offsets_in_epoch(self.upstream, scope, growth, epoch, records))
+
+    def _kept(self, scope: Scope, inner: Cursor) -> int:
+        return epoch_rows(self.upstream, inner) - len(self._excluded(scope, inner)[0])
 
     def _places(self, scope: Scope, inner: Cursor, rows: Indices) -> Indices:
         return rows + self._excluded(scope, inner)[1].searchsorted(rows, "right")
@@ -163,12 +176,15 @@ class Exclude(Stream):
 
     def _at(self, scope: Scope, inner: Cursor) -> Cursor:
         """The cursor of the first kept row from `inner` on."""
-        row = inner.offset - int(self._excluded(scope, inner)[0].searchsorted(inner.offset))
-        if row >= self.length():
-            row, inner = 0, inner._replace(epoch=inner.epoch + 1)
+        passed = int(self._excluded(scope, inner)[0].searchsorted(inner.offset))
+        return self._at_row(scope, inner, inner.offset - passed)
+
+    def _at_row(self, scope: Scope, inner: Cursor, row: int) -> Cursor:
+        epoch, row = self._epoch_and_row(scope, inner, row)
+        inner = inner._replace(epoch=epoch)
         inner = inner._replace(offset=int(self._places(scope, inner, np.array(row))))
         # Twice the rows that a window needs on average, so that the state's size hardly ever varies.
-        size = 32 * -(-scope.window * (self.upstream.length() or 0) // (16 * self.length()))
+        size = 32 * -(-scope.window * self.total // (16 * self._records_kept))
         while size - (bits := self._excluded_ahead(scope, inner, size)).sum() < scope.window:
             size *= 2
         return Cursor(inner.epoch, row, _HEAD.pack(self._digest, False) + np.packbits(bits).tobytes(), (inner,))
@@ -176,7 +192,7 @@ class Exclude(Stream):
     def _frozen(self, inner: Cursor, bitmap: np.ndarray) -> Cursor:
         words = np.packbits(np.append(bitmap, np.ones(-len(bitmap) % 32, bool))).tobytes()
         return Cursor(
-            inner.epoch, min(inner.offset, self.length() - 1), _HEAD.pack(self._digest, True) + words, (inner,)
+            inner.epoch, min(inner.offset, self._records_kept - 1), _HEAD.pack(self._digest, True) + words, (inner,)
         )
 
 

@@ -15,7 +15,7 @@ from jax_loader._nodes.stripes.ahead import Leading
 from jax_loader._nodes.stripes.order import BlockOrder
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import node_name, varies, with_upstream
-from jax_loader._plan.growth import Growth
+from jax_loader._plan.growth import Extent, Growth
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
 from jax_loader._plan.permutation import (
@@ -32,7 +32,7 @@ from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._plan.stage import Stage, before_growth
 from jax_loader._state.keys import Words, fold, host_key, named_key, seed_number, split_words
-from jax_loader._state.table import Saved
+from jax_loader._state.table import damaged
 
 _MOST_STRIPES = 64
 
@@ -56,6 +56,7 @@ class Shuffle(Indexed):
             self.block, self.stripes, self._order = None, _chosen_stripes(stripes, batch_size), _stored_order(upstream)
             self.stripes = self.stripes if self._order else None
             self.upstream = with_readers(upstream, lambda reader: reader._for_own_blocks()) if self._order else upstream
+            self._earlier = _EarlierOrders(upstream)
         else:
             block = facts.chunk_rows if block is None else None if block is False else block
             self.block = None if block is None else whole_number("block", block, 1, MOST_RECORDS)
@@ -66,15 +67,15 @@ class Shuffle(Indexed):
         is_global = not (self.block or self._order)
         self.traits = Traits(traceable=is_global, selects=True, permutes=True, passes_columns=True, reorders=True)
 
-    @property
-    def block_bounds(self) -> Indices:
-        return cast(BlockOrder, self._order).bounds
+    def length_at(self, records: int) -> int:
+        """Its length under `block="auto"`, when its leaves had so many records."""
+        return int(self._earlier.at(records).bounds[-1])
 
     def after(self, upstream: Node) -> "Shuffle":
         """The same step on some of its input's rows."""
         node = cast(Shuffle, with_upstream(self, upstream))
         if self._order:
-            node._order = _stored_order(upstream)
+            node._order, node._earlier = _stored_order(upstream), _EarlierOrders(upstream)
             node.stripes = self.stripes if node._order else None
         return node
 
@@ -126,18 +127,17 @@ class Shuffle(Indexed):
         scope: Scope,
         epochs: Indices,
         offsets: Indices,
-        size: int,
-        turn: int = 0,
-        first: int = 0,
+        rows: range,
+        records: int | None = None,
         *,
         inverse: bool = False,
     ) -> Indices:
-        """In its order of `size` records. From `turn` 1 on, they are those of one addition, from record `first`."""
-        keys = self.keys(scope, epochs).folded(2 + turn) if turn else self.keys(scope, epochs)
+        """In its order of these `rows` of its input, as it was when its leaves had so many `records`."""
+        keys, size = self.keys(scope, epochs), len(rows)
+        keys = keys.folded(3 + rows.start % 2**30) if rows.start else keys
         if self._order:
-            return self._order.permuted(
-                offsets, epochs, range(first, first + size), self.stripes, keys, inverse=inverse
-            )
+            order = self._order if records is None else self._earlier.at(records)
+            return order.permuted(offsets, epochs, rows, self.stripes, keys, inverse=inverse)
         if self.block is None:
             return (unpermute if inverse else permute)(offsets, size, keys)
         if self.stripes is None:
@@ -146,10 +146,10 @@ class Shuffle(Indexed):
 
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
         size = self.length()
-        return self._located(scope, epochs, offsets, size, lambda own: self.permuted(scope, epochs, own, size))
+        return self._located(scope, epochs, offsets, size, lambda own: self.permuted(scope, epochs, own, range(size)))
 
     def locate_grown(self, scope: Scope, growth: Growth, epochs: Indices, offsets: Indices) -> Rows:
-        size = growth.pending or self.length()
+        size = growth.length(self)
         return self._located(scope, epochs, offsets, size, lambda own: growth.records(self, scope, epochs, own))
 
     def _located(
@@ -166,11 +166,11 @@ class Shuffle(Indexed):
     def places_of(self, scope: Scope, growth: Growth, epoch: int, inner: Indices) -> Indices:
         return growth.offsets(self, scope, epoch, inner)
 
-    def before_growth(self, saved: Saved) -> Node | None:
-        if (earlier := before_growth(self.upstream, saved)) is None:
+    def before_growth(self, extent: Extent) -> Node | None:
+        if (earlier := before_growth(self.upstream, extent)) is None:
             return None
         node = self.after(earlier)
-        return node if not self._order or (node._order and self._order.begins_with(node._order)) else None
+        return node if not self._order or node._order else None
 
     def added_from(self, offset: int, length: int) -> int:
         return length if self.stripes else offset  # Rows in between would push each host off its stripe.
@@ -182,6 +182,21 @@ class Shuffle(Indexed):
         key = named_key(scope.seed if self.seed is None else split_words(self.seed), self.purpose(scope.path))
         keys = Keys(fold(key, scope.epochs), scope.epoch_of_row)
         return self.upstream.trace(scope, permute(offsets, self.length(), keys), wanted)
+
+
+class _EarlierOrders:
+    """The blocks that a source had before records were added. They may have had another size."""
+
+    def __init__(self, source: Node) -> None:
+        self._source, self._known = source, dict[int, BlockOrder | None]()
+
+    def at(self, records: int) -> BlockOrder:
+        if records not in self._known:
+            earlier = before_growth(self._source, Extent(records))
+            self._known[records] = earlier and _stored_order(earlier)
+        if (order := self._known[records]) is None:
+            raise damaged(f"its source never had {records:,} records")
+        return order
 
 
 def _stored_order(node: Node) -> BlockOrder | None:

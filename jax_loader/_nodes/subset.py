@@ -11,14 +11,13 @@ from jax_loader._base.checks import record_numbers
 from jax_loader._base.columns import Columns, Indices, Wanted
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import varies
-from jax_loader._plan.growth import Growth
+from jax_loader._plan.growth import Extent, Growth
 from jax_loader._plan.indexed import Indexed, index_length
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope, TraceScope
 from jax_loader._plan.stage import before_growth
 from jax_loader._state.cursor import digest
-from jax_loader._state.table import Saved
 
 
 class Subset(Indexed):
@@ -74,8 +73,8 @@ class Slice(Subset):
     def rows_before(self, inner: Indices) -> Indices | None:
         return None if self.kept.step < 0 else (-((self.kept.start - inner) // self.kept.step)).clip(0, self.length())
 
-    def before_growth(self, saved: Saved) -> Node | None:
-        if self.kept.step < 0 or (earlier := before_growth(self.upstream, saved)) is None:
+    def before_growth(self, extent: Extent) -> Node | None:
+        if self.kept.step < 0 or (earlier := before_growth(self.upstream, extent)) is None:
             return None
         kept = self.kept
         return Slice(earlier, range(kept.start, min(kept.stop, earlier.length() or 0), kept.step), self.kind)
@@ -114,8 +113,8 @@ class Listed(Subset):
     def rows_before(self, inner: Indices) -> Indices | None:
         return self.offsets.searchsorted(inner) if (np.diff(self.offsets) >= 0).all() else None
 
-    def before_growth(self, saved: Saved) -> Node | None:
-        if (earlier := before_growth(self.upstream, saved)) is None:
+    def before_growth(self, extent: Extent) -> Node | None:
+        if (earlier := before_growth(self.upstream, extent)) is None:
             return None
         old = self.offsets < (earlier.length() or 0)
         return Listed(earlier, self.offsets[old], self.kind) if old[: old.sum()].all() else None

@@ -33,6 +33,7 @@ class Traits:
     randomises: bool = False  # Its values do.
     adapts: bool = False  # A stream that can go on from a cursor which other settings made.
     adopts: bool = False  # A stream that can take over the place of one input, from a graph that had only that.
+    excludes: bool = False  # It passes over a set of records, and can do so in each stripe apart.
     reads_to_plan: bool = False  # It reads records while it plans, so a bad one cannot be replaced.
     keeps_records: bool = False  # It holds records or downloads for later rows, so it runs in one process.
     batch_rows: int = 0  # It runs a model on so many rows at once, and another accelerator rounds it differently.

@@ -7,74 +7,114 @@ shuffled whole. The source's cursor holds a `Growth` from then on.
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._plan.node import Node
 from jax_loader._plan.scope import Scope
-from jax_loader._state.cursor import Cursor
+from jax_loader._state.cursor import Cursor, Outline
+from jax_loader._state.table import Saved
 
-_HEAD, _STEP = struct.Struct("<3Q"), struct.Struct("<2Q")
+_HEAD, _ADDITION = struct.Struct("<2Q"), struct.Struct("<4Q")
+
+
+class Extent(NamedTuple):
+    """How much of a source there once was."""
+
+    records: int  # In all its leaves.
+    joined: bool = True  # Whether its `concat` was there already, if it has one.
+
+    @classmethod
+    def of(cls, row: Saved | Outline) -> Extent:
+        own = sum(cls.of(child).records for child in row.children) if row.children else row.identity.records
+        return cls(own, bool(row.children))
+
+
+class Addition(NamedTuple):
+    records: int  # Those of the leaves before it.
+    length: int  # The rows of an epoch before it.
+    epoch: int  # The last in which the added rows are shuffled apart from the others.
+    offset: int = 0  # From here on, they come.
 
 
 class Growth(NamedTuple):
-    epoch: int = 0
     shortfall: int = 0  # The rows that earlier epochs lacked, in all.
-    pending: int = 0  # If not 0, the earlier length, which holds until a later `pack` has used up its window.
-    steps: tuple[tuple[int, int], ...] = ()  # For each addition in `epoch`: the length before it, and its offset.
+    pending: int = 0  # So many of the last additions wait until a later `pack` has used up its window.
+    additions: tuple[Addition, ...] = ()
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def of(extra: bytes) -> Growth:
         if not extra:
             return Growth()
-        epoch, shortfall, pending = _HEAD.unpack_from(extra)
-        return Growth(epoch, shortfall, pending, tuple(_STEP.iter_unpack(extra[_HEAD.size :])))
+        shortfall, pending = _HEAD.unpack_from(extra)
+        return Growth(shortfall, pending, tuple(map(Addition._make, _ADDITION.iter_unpack(extra[_HEAD.size :]))))
 
     def pack(self) -> bytes:
-        return _HEAD.pack(*self[:3]) + b"".join(_STEP.pack(*step) for step in self.steps)
+        return _HEAD.pack(*self[:2]) + b"".join(_ADDITION.pack(*it) for it in self.additions)
 
-    def added(self, cursor: Cursor, before: int, after: int, offset: int) -> Growth:
-        """With the length going from `before` to `after`, from that offset of the cursor's epoch on."""
-        steps = self.steps if self.epoch == cursor.epoch else ()
-        return Growth(cursor.epoch, self.shortfall + cursor.epoch * (after - before), 0, (*steps, (before, offset)))
+    def length(self, node: Node) -> int:
+        """That of the node's epochs, without the additions that wait."""
+        return self.additions[-self.pending].length if self.pending else node.length() or 0
+
+    def awaiting(self, addition: Addition) -> Growth:
+        return Growth(self.shortfall, self.pending + 1, (*self.additions, addition))
+
+    def begun(self, epoch: int, length: int, first_offset: Callable[[int], int]) -> Growth:
+        """With the additions that wait in force, from `first_offset(the length before each)` of this epoch on."""
+        waiting = self.additions[-self.pending :]
+        kept = [it for it in self.additions[: -self.pending] if it.epoch >= epoch]
+        begun = [it._replace(epoch=max(it.epoch, epoch), offset=first_offset(it.length)) for it in waiting]
+        return Growth(self.shortfall + epoch * (length - waiting[0].length), 0, (*kept, *begun))
+
+    def _stages(self, shuffle: Node) -> list[tuple[Addition | None, int, int | None]]:
+        """Newest first: each addition in force, or at last `None`, with the length and the leaves' records after it."""
+        after = [*((it.length, it.records) for it in self.additions), (shuffle.length() or 0, None)]
+        in_force = [None, *self.additions[: len(self.additions) - self.pending]]
+        return [(addition, *own) for addition, own in zip(in_force, after, strict=False)][::-1]
 
     def records(self, shuffle: Any, scope: Scope, epochs: Indices, offsets: Indices) -> Indices:
         """The shuffle's input at these places."""
-        length, changed = self.pending or shuffle.length(), epochs == self.epoch
-        records, rows = offsets.copy(), np.flatnonzero(changed)
-        if not changed.all():
-            records[~changed] = shuffle.permuted(scope, epochs[~changed], offsets[~changed], length)
-        for turn, (before, start) in reversed(list(enumerate(self.steps, 1))):
-            since = np.maximum(records[rows] - start, -1)
-            earlier, through = (_scaled(it.clip(0), length - before, length - start) for it in (since, since + 1))
-            new = through > earlier
-            records[rows] -= earlier
-            if new.any():
-                added = shuffle.permuted(scope, epochs[rows[new]], earlier[new], length - before, turn, before)
-                records[rows[new]] = before + added
-            rows, length = rows[~new], before
-        if rows.size:
-            records[rows] = shuffle.permuted(scope, epochs[rows], records[rows], length)
+        records, rows = offsets.copy(), np.arange(len(offsets))
+        for addition, length, extent in self._stages(shuffle):
+            whole = epochs[rows] > (addition.epoch if addition else -1)
+            if (own := rows[whole]).size:
+                records[own] = shuffle.permuted(scope, epochs[own], records[own], range(length), extent)
+            rows = rows[~whole]
+            if addition and (added := range(addition.length, length)):
+                since, left = np.maximum(records[rows] - addition.offset, -1), length - addition.offset
+                earlier, through = (_scaled(it.clip(0), len(added), left) for it in (since, since + 1))
+                new = through > earlier
+                records[rows] -= earlier
+                if (own := rows[new]).size:
+                    records[own] = added.start + shuffle.permuted(scope, epochs[own], earlier[new], added, extent)
+                rows = rows[~new]
         return records
 
     def offsets(self, shuffle: Any, scope: Scope, epoch: int, records: Indices) -> Indices:
         """The inverse of `records`."""
-        steps = self.steps if epoch == self.epoch else ()
-        lengths = [*(before for before, _ in steps), self.pending or shuffle.length()]
-        offsets, epochs = np.zeros_like(records), np.full_like(records, epoch)
-        if (old := records < lengths[0]).any():
-            offsets[old] = shuffle.permuted(scope, epochs[old], records[old], lengths[0], inverse=True)
-        for turn, ((before, start), length) in enumerate(zip(steps, lengths[1:], strict=True), 1):
+
+        def inverted(rows: np.ndarray, among: range, extent: int | None) -> Indices:
+            own = records[rows] - among.start
+            return cast(Indices, shuffle.permuted(scope, np.full_like(own, epoch), own, among, extent, inverse=True))
+
+        stages, offsets = self._stages(shuffle), np.zeros_like(records)
+        apart = list(itertools.takewhile(lambda it: it[0] and epoch <= it[0].epoch, stages))
+        _, length, extent = stages[len(apart)]
+        if (old := records < length).any():
+            offsets[old] = inverted(old, range(length), extent)
+        for addition, length, extent in reversed(apart):
+            assert addition
+            before, start = addition.length, addition.offset
             if (moved := (records < before) & (offsets >= start)).any():
                 offsets[moved] = start + _scaled(offsets[moved] - start, length - start, before - start)
             if (new := (records >= before) & (records < length)).any():
-                rank = shuffle.permuted(
-                    scope, epochs[new], records[new] - before, length - before, turn, before, inverse=True
-                )
+                rank = inverted(new, range(before, length), extent)
                 offsets[new] = start - _scaled(-rank - 1, length - start, length - before) - 1
         return offsets
 
@@ -87,16 +127,16 @@ def _scaled(values: Indices, factor: int, divisor: int) -> Indices:
 
 def is_growth(extra: bytes, length: int) -> bool:
     """Whether a stored cursor's words are a `Growth` that ends at this length."""
-    if len(extra) < _HEAD.size or (len(extra) - _HEAD.size) % _STEP.size:
+    if len(extra) < _HEAD.size or (len(extra) - _HEAD.size) % _ADDITION.size:
         return False
-    growth = Growth.of(extra)
-    lengths = [*(before for before, _ in growth.steps), *filter(None, [growth.pending]), length]
-    return lengths == sorted(lengths) and all(0 < before < length and at <= before for before, at in growth.steps)
+    _, pending, additions = Growth.of(extra)
+    lengths = [1, *(it.length for it in additions), length]
+    return lengths == sorted(lengths) and pending <= len(additions) and all(it.offset <= it.length for it in additions)
 
 
 def epoch_rows(node: Node, cursor: Cursor) -> int:
     """The length of an indexed node's epochs, at this cursor."""
-    return (Growth.of(cursor.extra).pending if cursor.extra else 0) or node.length() or 0
+    return Growth.of(cursor.extra).length(node) if cursor.extra else node.length() or 0
 
 
 def rows_given(node: Node, cursor: Cursor) -> int:

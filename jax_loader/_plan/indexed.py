@@ -1,18 +1,18 @@
 """Nodes that can give any row at once, so that their cursor is arithmetic."""
 
 import abc
+import functools
 
 import numpy as np
 
 from jax_loader._base.columns import Indices
 from jax_loader._plan.graph import varies
-from jax_loader._plan.growth import Growth, epoch_rows
+from jax_loader._plan.growth import Extent, Growth, epoch_rows
 from jax_loader._plan.node import BeforeTheStart, Node
 from jax_loader._plan.rows import RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor
 from jax_loader._state.keys import fold, host_key, split_words
-from jax_loader._state.table import Saved
 
 _ROWS_AHEAD = 8192
 _EPOCHS_AHEAD = 4  # Some orders are laid out for each epoch, and a small source has hundreds in so many rows.
@@ -34,8 +34,8 @@ class Indexed(Node):
         shift = facts.copies * (1 + draws % max(among // facts.copies - 1, 1))
         return self.locate(scope, epochs, offsets - offsets % among + (offsets + shift) % among)
 
-    def before_growth(self, saved: Saved) -> Node | None:
-        """This step on only the records that a stored state counts, if its rows would then be its first ones."""
+    def before_growth(self, extent: Extent) -> Node | None:
+        """This step on only the records that there once were, if its rows would then be its first ones."""
         return None
 
     def added_from(self, offset: int, length: int) -> int:
@@ -61,11 +61,12 @@ class Indexed(Node):
         return self.apply_tunables(scope, Cursor(epoch, 0, cursor.extra))
 
     def apply_tunables(self, scope: Scope, cursor: Cursor) -> Cursor:
-        if not cursor.extra or not (before := (growth := Growth.of(cursor.extra)).pending):
-            return cursor
-        return cursor._replace(
-            extra=growth.added(cursor, before, self.length(), self.added_from(cursor.offset, before)).pack()
-        )
+        return self.with_additions(cursor, cursor.offset) if Growth.of(cursor.extra).pending else cursor
+
+    def with_additions(self, cursor: Cursor, offset: int) -> Cursor:
+        """With the additions that wait in force, in an epoch that has reached `offset`."""
+        growth = Growth.of(cursor.extra).begun(cursor.epoch, self.length(), functools.partial(self.added_from, offset))
+        return cursor._replace(extra=growth.pack())
 
     def skip(self, scope: Scope, cursor: Cursor, count: int) -> Cursor:
         epochs, offset = divmod(cursor.offset + count, epoch_rows(self, cursor))

@@ -11,13 +11,12 @@ import numpy as np
 from jax_loader._base.columns import Columns, Indices, Wanted
 from jax_loader._plan.facts import Facts
 from jax_loader._plan.graph import node_name
-from jax_loader._plan.growth import epoch_rows
+from jax_loader._plan.growth import Extent, epoch_rows
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, RowRange, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Cursor
-from jax_loader._state.table import Saved
 
 
 class Stage(Node):
@@ -98,10 +97,10 @@ def split_stages(node: Node) -> tuple[list[Stage], Node]:
     return stages, node
 
 
-def before_growth(node: Node, saved: Saved) -> Node | None:
-    """An indexed chain as it would be with only the records that a stored state counts."""
+def before_growth(node: Node, extent: Extent) -> Node | None:
+    """An indexed chain as it would be with only the records that there once were."""
     stages, top = split_stages(node)
-    earlier = top.before_growth(saved) if isinstance(top, Indexed) else None
+    earlier = top.before_growth(extent) if isinstance(top, Indexed) else None
     return earlier and functools.reduce(lambda inner, stage: stage.after(inner), stages, earlier)
 
 

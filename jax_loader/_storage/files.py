@@ -92,6 +92,12 @@ class FileSet(Files):
         sizes, stamps = self.sizes[rows], self.stamps[rows]
         return dataclasses.replace(self, names=names, sizes=sizes, stamps=stamps, partners=partners)
 
+    def before_appending(self, size: int) -> FileSet:
+        """Only for its fingerprint: as it was when its last file had this size."""
+        earlier = dataclasses.replace(self, sizes=np.append(self.sizes[:-1], size))
+        earlier.keep_sample(sample_digest(earlier.sizes, self.copy_ranges))
+        return earlier
+
     def identity(self, records: int) -> Identity:
         """The same for a copy at any path, on any storage, however its names are normalised."""
         return Identity(records, *self._digests)

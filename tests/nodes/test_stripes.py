@@ -173,5 +173,5 @@ def test_mistakes_are_named(web, code):
         web.shuffle(block="auto", stripes=4)
     with pytest.raises(ValueError, match="same batch_size and stripes"):
         jl.mix({"web": striped(web), "code": code.shuffle(block="auto", batch_size=16)})
-    with pytest.warns(UserWarning, match="pack cannot keep its stripes after exclude"):
-        striped(jl.concat([web, code])).exclude([3]).pack(16)
+    with pytest.warns(UserWarning, match="pack cannot keep its stripes after take"):
+        striped(jl.concat([web, code])).take(1100).pack(16)

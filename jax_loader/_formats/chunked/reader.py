@@ -97,6 +97,12 @@ class ChunkedReader(Reader):
         starts = [np.arange(start, stop, self.chunk_rows) for start, stop in itertools.pairwise(self._bounds)]
         return np.append(np.concatenate(starts), len(self))
 
+    def _first_records(self, count: int) -> Reader | None:
+        (reader := copy.copy(self))._length = count
+        reader._bounds = np.append(self._bounds[self._bounds < count], count)
+        reader._arrays = {key: array.first_rows(count) for key, array in self._arrays.items()}
+        return reader
+
     def _with_lazy_rows(self) -> Reader:
         (reader := copy.copy(self))._lazy = True
         return reader

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jax_loader._base.columns import Indices
 from jax_loader._fingerprint.data import Unsampled
 from jax_loader._formats.chunked.reader import LONE, ChunkedReader, Part
 from jax_loader._formats.chunked.time_steps import are_dates, is_time, shown_label, stretch_starts
+from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._nodes.leaves.stored_arrays import (
     Region,
     Rows,
@@ -76,6 +77,11 @@ class XarrayReader(ChunkedReader):
         identity = super().identity()
         ends = [] if self._index is None else [*self._index[:1], *self._index[-1:]]
         return identity._replace(names=digest(identity.names, self._dim, *map(shown_label, ends)))
+
+    def _first_records(self, count: int) -> Reader | None:
+        reader = cast(XarrayReader, super()._first_records(count))
+        reader._index = None if self._index is None else self._index[:count]
+        return reader
 
     def key(self, index: int) -> str | None:
         return None if self._index is None else f"{self._dim} {shown_label(self._index[index])}"

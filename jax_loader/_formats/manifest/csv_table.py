@@ -48,6 +48,11 @@ class CsvTable:
     def key(self, index: int) -> str:
         return _key(self._files, self.bounds, self._index["lines"], index)
 
+    def end_in_file(self, index: int) -> int:
+        """The offset of the line on which the next record of the same file begins."""
+        file = self._files.open(int(locate(self.bounds, np.array(index))), 1 << 20)
+        return sum(map(len, itertools.islice(file, int(self._index["lines"][index + 1]) - 1)))
+
     def texts(self, name: str) -> Strings:
         return self._index[f"values {name}"]  # type: ignore[no-any-return]
 

@@ -81,6 +81,9 @@ class JsonLines:
     def key(self, index: int) -> str:
         return self._lines.key(index)
 
+    def end_in_file(self, index: int) -> int | None:
+        return self._lines.end_in_file(index) if isinstance(self._lines, Lines) else None
+
     def is_nested(self, name: str) -> bool:
         """Whether some of its values are lists, or they differ in type."""
         holds = self._types[name][0]

@@ -201,6 +201,9 @@ class ManifestReader(FileReader):
                 column.files = column.files.subset(np.arange(column.bounds[count]))
         return reader
 
+    def _end_in_file(self, index: int) -> int | None:
+        return self._table.end_in_file(index)
+
     def fields(self) -> Mapping[str, Kind]:
         linked: dict[str, Kind] = {name: "object" if it.has_lists else "bytes" for name, it in self._linked.items()}
         return {**self._table.kinds, **dict.fromkeys(self._labels, "number"), **linked}

@@ -57,7 +57,11 @@ class ArrayReader(Reader):
         return tuple(it if isinstance(it, Data) else InMemory(it) for _, it in sorted(self.arrays.items()))
 
     def _first_records(self, count: int) -> Reader | None:
-        return None if self.is_lazy else ArrayReader({name: array[:count] for name, array in self.arrays.items()})
+        (reader := copy.copy(self))._length = count
+        reader.arrays = {
+            name: it.first_rows(count) if isinstance(it, LazyArray) else it[:count] for name, it in self.arrays.items()
+        }
+        return reader
 
     def fields(self) -> Mapping[str, Kind]:
         return self._kinds

@@ -52,6 +52,11 @@ class LazyArray(Data):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_checksums": self._checksums.copy()}  # Other threads may be adding to it.
 
+    def first_rows(self, count: int) -> "LazyArray":
+        kept = zip(self._parts, self._bounds[self._bounds < count].tolist(), strict=False)
+        parts = [it._replace(shape=(min(it.shape[0], count - start), *it.shape[1:])) for it, start in kept]
+        return LazyArray(self.name, parts, self._location, self._sampled_whole)
+
     def take(self, indices: Indices) -> np.ndarray:
         """A copy of these rows, for which no chunk is read twice."""
         self._check_size(self.row_bytes * bool(len(indices)))

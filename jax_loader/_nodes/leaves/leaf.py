@@ -20,12 +20,12 @@ from jax_loader._fingerprint.data import Classes
 from jax_loader._nodes.leaves.reader import Reader
 from jax_loader._plan.facts import Facts, FieldFacts, RecordKeys, Traits, UnitKeys, mixed_keys
 from jax_loader._plan.graph import steps, walk, with_leaves
+from jax_loader._plan.growth import Extent
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Origins, Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._state.cursor import Identity, digest
-from jax_loader._state.table import Saved
 
 # By the id of each reader that a graph uses twice: the records read so far in this step.
 _seen: ContextVar[dict[int, dict[int, Record]] | None] = ContextVar("seen", default=None)
@@ -77,9 +77,9 @@ class Leaf(Indexed):
     def left_out(self) -> int:
         return self.reader._traits.left_out
 
-    def before_growth(self, saved: Saved) -> Node | None:
-        count, leaf = saved.identity.records, self.as_opened()
-        if saved.children or not 0 < count <= self.length():
+    def before_growth(self, extent: Extent) -> Node | None:
+        count, leaf = extent.records, self.as_opened()
+        if not 0 < count <= self.length():
             return None
         if count < self.length():
             if (reader := leaf.reader._first_records(count)) is None:

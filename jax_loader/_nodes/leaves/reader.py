@@ -197,11 +197,19 @@ class FileReader(Reader):
         return (self.files,)
 
     def _first_records(self, count: int) -> Reader | None:
-        if count not in (bounds := getattr(self, "bounds", np.arange(0))):
+        if (bounds := getattr(self, "bounds", None)) is None:
             return None
         reader, files = copy.copy(self), int(bounds.searchsorted(count))
-        reader.files, reader.bounds = self.files.subset(np.arange(files)), bounds[: files + 1]
+        reader.files, reader.bounds = self.files.subset(np.arange(files)), np.append(bounds[:files], count)
+        if count < bounds[files]:
+            if (size := self._end_in_file(count - 1)) is None:
+                return None
+            reader.files = reader.files.before_appending(size)
         return reader
+
+    def _end_in_file(self, index: int) -> int | None:
+        """The size of a file that ends with this record, in a format to which records can be appended."""
+        return None
 
     def _blocks(self) -> Indices | None:
         return self.bounds if self._reads_ahead() else np.append(np.arange(0, len(self), self._block_rows()), len(self))

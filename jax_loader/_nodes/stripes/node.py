@@ -59,8 +59,7 @@ class Striped(Stream):
         return cursor._replace(children=tuple(it.apply_tunables(at, own) for it, at, own in self._parts(scope, cursor)))
 
     def is_valid(self, cursor: Cursor) -> bool:
-        epochs = {own.epoch - cursor.epoch for own in cursor.children}
-        return not cursor.extra and 0 in epochs and epochs <= {0, 1}
+        return not cursor.extra and cursor.epoch == min(own.epoch for own in cursor.children)
 
     def resume(self, scope: Scope, resuming: Resuming) -> Resumed:
         found, saved = resuming.inputs([0] * self.stripes.number, self._scopes(scope)), resuming.saved.cursor

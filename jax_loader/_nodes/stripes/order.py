@@ -44,9 +44,6 @@ class BlockOrder:
         """The records in an average block."""
         return int(self.bounds[-1]) // max(1, len(self.bounds) - 1)
 
-    def begins_with(self, other: BlockOrder) -> bool:
-        return np.array_equal(np.unique(self.bounds.clip(0, other.bounds[-1])), other.bounds)
-
     def permuted(
         self, index: Indices, epochs: Indices, records: range, stripes: Stripes | None, keys: Keys, *, inverse: bool
     ) -> Indices:

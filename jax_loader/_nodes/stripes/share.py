@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from typing import cast
 
-import numpy as np
-
 from jax_loader._base.columns import Indices
 from jax_loader._nodes.shuffle import Shuffle
 from jax_loader._plan.facts import Facts, Traits
-from jax_loader._plan.growth import Growth
+from jax_loader._plan.growth import Extent, Growth
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import Rows
 from jax_loader._plan.scope import Scope
 from jax_loader._plan.stage import before_growth
-from jax_loader._state.table import Saved
 
 
 def stripe_scope(scope: Scope, stripe: int) -> Scope:
@@ -54,30 +51,39 @@ class Share(Indexed):
     def length(self) -> int:
         return len(range(self._stripe, self._whole, self._count)) if self._by_epoch else self._whole
 
-    def before_growth(self, saved: Saved) -> Node | None:
-        if not self._by_epoch or (earlier := before_growth(self.upstream, saved)) is None:
-            return None
-        share = Share(earlier, self._stripe, self._count, by_epoch=True)
-        return share if share._whole in (self._whole, self._whole_of(share.length())) else None
+    def before_growth(self, extent: Extent) -> Node | None:
+        earlier = before_growth(self.upstream, extent) if self._by_epoch else None
+        return earlier and Share(earlier, self._stripe, self._count, by_epoch=True)
 
-    def _whole_of(self, length: int) -> int:
-        """The input's length when this stripe had `length` rows. A state keeps only the latter."""
-        bounds = cast(Shuffle, self.upstream).block_bounds
-        return int(bounds[bounds.searchsorted((length - 1) * self._count + self._stripe, "right")])
+    def input_growth(self, growth: Growth) -> Growth:
+        """The same additions, counted in its input's rows."""
+        lengths = [cast(Shuffle, self.upstream).length_at(it.records) for it in growth.additions]
+        additions = (it._replace(length=own, offset=own) for it, own in zip(growth.additions, lengths, strict=True))
+        return Growth(0, growth.pending, tuple(additions))
+
+    def input_epochs(self, epoch: int) -> range:
+        return range(epoch, epoch + 1) if self._by_epoch else range(epoch * self._count, (epoch + 1) * self._count)
+
+    def own_among(self, places: Indices) -> Indices:
+        """Its offsets, for those rows of `input_epochs` that fall to it."""
+        return places[places % self._count == self._stripe] // self._count
 
     def locate_grown(self, scope: Scope, growth: Growth, epochs: Indices, offsets: Indices) -> Rows:
-        steps = tuple((self._whole_of(before),) * 2 for before, _ in growth.steps)
-        growth = growth._replace(pending=growth.pending and self._whole_of(growth.pending), steps=steps)
-        offsets = offsets * self._count + self._stripe
-        return cast(Shuffle, self.upstream).locate_grown(self._shared(scope), growth, epochs, offsets)
+        shuffle, places = cast(Shuffle, self.upstream), self._input_places(epochs, offsets)
+        return shuffle.locate_grown(self.shared(scope), self.input_growth(growth), *places)
 
     def locate(self, scope: Scope, epochs: Indices, offsets: Indices) -> Rows:
-        offsets = offsets * self._count + self._stripe
-        if not self._by_epoch:
-            passed, offsets = np.divmod(offsets, self._whole)
-            epochs = epochs * self._count + passed
-        return self.upstream.locate(self._shared(scope), epochs, offsets)
+        return self.upstream.locate(self.shared(scope), *self._input_places(epochs, offsets))
 
-    def _shared(self, scope: Scope) -> Scope:
+    def locate_chosen(self, scope: Scope, epochs: Indices, offsets: Indices, records: Indices) -> Rows:
+        return self.upstream.locate_chosen(self.shared(scope), *self._input_places(epochs, offsets), records)
+
+    def _input_places(self, epochs: Indices, offsets: Indices) -> tuple[Indices, Indices]:
+        offsets = offsets * self._count + self._stripe
+        if self._by_epoch:
+            return epochs, offsets
+        return epochs * self._count + offsets // self._whole, offsets % self._whole
+
+    def shared(self, scope: Scope) -> Scope:
         """All stripes must see the same shuffle."""
         return scope._replace(keyed=scope.key_path.replace(_mark(self._stripe), ""))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from jax_loader._base.reporting import warn
+from jax_loader._nodes.exclude import Exclude
 from jax_loader._nodes.mix.node import Mix
 from jax_loader._nodes.pack.settings import Packing
 from jax_loader._nodes.pack.stream import Pack
 from jax_loader._nodes.shuffle import Shuffle
+from jax_loader._nodes.stripes.exclude import excluding
 from jax_loader._nodes.stripes.node import Striped
 from jax_loader._nodes.stripes.share import Share
 from jax_loader._plan.graph import inputs
@@ -37,9 +39,9 @@ def mixed(sources: Mapping[str, Node], weights: Any, unify_classes: bool) -> Nod
         raise ValueError(
             "mix's sources are striped in different ways. Give every shuffle the same batch_size and stripes"
         )
-    chains = {}
+    chains, in_turn = {}, functools.partial(_round_robin, stripes)
     for name, node in sources.items():
-        if (own := _own_chains(node, stripes) or _round_robin(node, stripes)) is None:
+        if (own := _own_chains(node, stripes) or _for_each_stripe(node, in_turn)) is None:
             _warn_of_loss("mix", node)
             return whole
         chains[name] = own
@@ -51,28 +53,39 @@ def mixed(sources: Mapping[str, Node], weights: Any, unify_classes: bool) -> Nod
 
 def _own_chains(node: Node, stripes: Stripes) -> list[Node] | None:
     """A chain for each stripe, if the node's rows are in these stripes."""
-    stages, top = split_stages(node)
+    return _for_each_stripe(node, functools.partial(_own_rows, stripes))
+
+
+def _own_rows(stripes: Stripes, top: Node) -> list[Node] | None:
     if top.traits.striped:
-        return [functools.reduce(lambda inner, stage: stage.after(inner), stages, own) for own in inputs(top)]
+        return inputs(top)
     if not top.traits.permutes or top.facts().stripes is None or (top.length() or 0) < stripes.number:
         return None
     shuffle = cast(Shuffle, top).in_turns()
-    shares = (Share(shuffle, at, stripes.number, by_epoch=True) for at in range(stripes.number))
-    return [functools.reduce(lambda inner, stage: stage.after(inner), stages, cast(Node, own)) for own in shares]
+    return [Share(shuffle, at, stripes.number, by_epoch=True) for at in range(stripes.number)]
 
 
-def _round_robin(node: Node, stripes: Stripes) -> list[Node] | None:
+def _round_robin(stripes: Stripes, top: Node) -> list[Node] | None:
     """Any other indexed source gives its rows to the stripes in turn."""
-    if not node.indexed or node.facts().run > 1:
+    if not top.indexed or top.facts().run > 1:
         return None
+    return [Share(top, at, stripes.number, by_epoch=False) for at in range(stripes.number)]
+
+
+def _for_each_stripe(node: Node, divided: Callable[[Node], list[Node] | None]) -> list[Node] | None:
+    """The chain's last steps that take rows one by one, after each part of what comes before them."""
     stages, top = split_stages(node)
-    shares = (Share(top, at, stripes.number, by_epoch=False) for at in range(stripes.number))
-    return [functools.reduce(lambda inner, stage: stage.after(inner), stages, cast(Node, own)) for own in shares]
+    if top.traits.excludes:
+        parts = _for_each_stripe(cast(Exclude, top).upstream, divided)
+        parts = parts and excluding(cast(Exclude, top), parts)
+    else:
+        parts = divided(top)
+    return parts and [functools.reduce(lambda inner, stage: stage.after(inner), stages, own) for own in parts]
 
 
 def _warn_of_loss(step: str, node: Node) -> None:
     if (node.length() or 2**62) >= 1024:
         warn(
             f"{step} cannot keep its stripes after {split_stages(node)[1].label()}, so several hosts would each fetch "
-            f"all the data. Between shuffle and {step}, use only steps that change single rows, such as map or tokenize"
+            f"all the data. Between shuffle and {step}, use only exclude and steps that change single rows, such as map"
         )

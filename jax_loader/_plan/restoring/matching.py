@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 from jax_loader._base.errors import StateMismatchError
 from jax_loader._plan.graph import outline, varies, walk
-from jax_loader._plan.growth import Growth, epoch_rows, is_growth
+from jax_loader._plan.growth import Addition, Extent, Growth, epoch_rows, is_growth
 from jax_loader._plan.indexed import Indexed
 from jax_loader._plan.node import Node, Stream, afresh, cursor_owner, named_inputs
 from jax_loader._plan.restoring.differences import difference, has_other_order
@@ -40,6 +40,7 @@ def restored(
 
     try:
         found = attempt(matcher := _Matcher(allow_changed))
+        found = attempt(matcher) if matcher.stripe_epochs.has_risen else found
     except _Mismatch as mismatch:
         try:
             repeats = [it for own in attempt(_Matcher(True)) for it in own.repeats]
@@ -71,11 +72,24 @@ def _refusal(mismatch: _Mismatch, repeats: Sequence[tuple[str, int]]) -> StateMi
     )
 
 
+class _StripeEpochs:
+    """Stripes may stand in different epochs as their source grows. None may reorder one that another has begun."""
+
+    def __init__(self) -> None:
+        self._latest, self.has_risen = dict[str, int](), False
+
+    def agreed(self, path: str, epoch: int) -> int:
+        """The latest epoch that any stripe has named so far."""
+        self.has_risen |= epoch > self._latest.get(path, epoch)
+        self._latest[path] = max(epoch, self._latest.get(path, epoch))
+        return self._latest[path]
+
+
 class _Matcher:
     def __init__(self, allow_changed: Collection[str] | bool) -> None:
         self.anything = allow_changed is True
         self._allowed = set() if isinstance(allow_changed, bool) else set(allow_changed)
-        self.unused = set(self._allowed)
+        self.unused, self.stripe_epochs = set(self._allowed), _StripeEpochs()
 
     def inputs(
         self,
@@ -156,7 +170,8 @@ class _Matcher:
         # Format 1 does not say what kind of step a row was, so one that adapts must tell by the cursor.
         may_adapt = row.version == 1 and owner.traits.adapts and bool(row.cursor.extra) and len(row.children) == 1
         if found and not (allowed and (may_adapt or not has_other_order(own, row))):
-            if allowed and not stream and (grown := _grown(node, own.name, row, held)):
+            agreed = functools.partial(self.stripe_epochs.agreed, scope.path)
+            if allowed and not stream and (grown := _grown(node, own.name, row, held, agreed)):
                 return grown
             inner, cause = found if isinstance(found, tuple) else (scope, found)
             self._allows(scope, digest(inner.path.removeprefix(scope.path).partition("/")[0]))
@@ -214,23 +229,25 @@ def _tree_difference(scope: Scope, own: Outline, row: Saved) -> tuple[Scope, str
     return next(((scope.child(it.label), "the state has it, and this loader does not") for it in stored.values()), None)
 
 
-def _grown(node: Node, name: str, row: Saved, held: int) -> Resumed | None:
-    """The place in a source whose stored form is its first records."""
-    top = cast(Indexed, split_stages(node)[1])
+def _grown(node: Node, name: str, row: Saved, held: int, agreed: Callable[[int], int]) -> Resumed | None:
+    """The place in a source whose stored form is its first records. `agreed` is `_StripeEpochs.agreed` for it."""
+    top, extent = cast(Indexed, split_stages(node)[1]), Extent.of(row)
     whole = top.facts().whole or top
     if varies(whole) and not (whole.traits.permutes and whole.upstream and not varies(whole.upstream)):
         return None
-    if (earlier := before_growth(node, row)) is None or has_other_order(outline(earlier, name), row, renamed=True):
+    if (earlier := before_growth(node, extent)) is None or has_other_order(outline(earlier, name), row, renamed=True):
         return None
-    cursor, growth, length = row.cursor, Growth.of(row.cursor.extra), top.length()
-    _check_indexed(None, earlier, cursor, earlier.length() or 0)
-    if (before := epoch_rows(earlier, cursor)) == length:
+    cursor, length = row.cursor, earlier.length() or 0
+    _check_indexed(None, earlier, cursor, length)
+    was = earlier.facts().whole or split_stages(earlier)[1]
+    if (was.length(), was.signature()) == (whole.length(), whole.signature()):
         return Resumed(cursor, Change.KEPT)
-    if cursor.offset + held > before:
-        growth = growth._replace(pending=before)
-    else:
-        growth = growth.added(cursor, before, length, top.added_from(cursor.offset + held, before))
-    return Resumed(cursor._replace(extra=growth.pack()), Change.KEPT)
+    rows = epoch_rows(earlier, cursor)
+    # Twice the held rows, since `exclude` moves on to the next row that it keeps.
+    epoch = cursor.epoch if whole is top else agreed(cursor.epoch + (cursor.offset + 2 * held) // rows)
+    cursor = cursor._replace(extra=Growth.of(cursor.extra).awaiting(Addition(extent.records, length, epoch)).pack())
+    reached = cursor.offset + held
+    return Resumed(cursor if reached > rows else top.with_additions(cursor, reached), Change.KEPT)
 
 
 def _check_indexed(scope: Scope | None, node: Node, cursor: Cursor, length: int) -> None:

@@ -193,7 +193,7 @@ class _EarlierOrders:
     def at(self, records: int) -> BlockOrder:
         if records not in self._known:
             earlier = before_growth(self._source, Extent(records))
-            self._known[records] = earlier and _stored_order(earlier)
+            self._known[records] = _stored_order(earlier) if earlier else None
         if (order := self._known[records]) is None:
             raise damaged(f"its source never had {records:,} records")
         return order

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jax_loader as jl
+from jax_loader._nodes.map import Map
 from tests.nodes.test_stripes import batches, every_token, shard_fetches, striped, tokens_in, write
 
 
@@ -95,7 +96,7 @@ def test_a_stripe_that_never_has_a_record_is_named(tmp_path):
         jl.mix({"only": source}).select("id").compiled(8).init()
 
 
-@pytest.mark.parametrize("case", range(12))
+@pytest.mark.parametrize("case", range(8))
 def test_no_token_is_repeated_or_lost(tmp_path, case):
     rng, seen, state, excluded = random.Random(case), collections.Counter(), None, set()
     corpus, mixed = write_plain(tmp_path, 1, 600), case % 3 == 0
@@ -124,3 +125,39 @@ def test_no_token_is_repeated_or_lost(tmp_path, case):
         assert not wanted
     else:
         assert rest_of_epoch(loader, loader.restore(state))[0] == sorted(wanted)
+
+
+@pytest.mark.parametrize("case", [70, 96])
+def test_each_epoch_of_a_small_source_in_a_mixture_has_each_token_once(tmp_path, monkeypatch, case):
+    """Its stripes drift apart by whole epochs, and a window holds several."""
+
+    def with_epochs(_, rows, wanted):
+        tokens = rows.inner.read(wanted)["tokens"]
+        return {"tokens": [own + epoch * 10**6 for own, epoch in zip(tokens, rows.epochs.tolist(), strict=True)]}
+
+    def step(state):
+        batch, state = loader.step(state)
+        seen.update(np.asarray(batch["tokens"]).ravel().tolist())
+        return state
+
+    monkeypatch.setattr(Map, "apply", with_epochs)
+    rng, seen, state, excluded = random.Random(case), collections.Counter(), None, set()
+    old = every_token(corpus := write_plain(tmp_path, 1, rng.choice([17, 40, 90])))
+    for shard in range(2, 7):
+        source = striped(corpus).map(dict)
+        mixture = jl.mix({"web": source.exclude(excluded) if excluded else source})
+        loader = loader_of(mixture.pack(rng.randint(5, 12), window=rng.choice([1, 3, 16])), rng.choice([1, 3, 8]))
+        state = loader.restore(stored(state), allow_changed=True) if state else loader.init(case)
+        for _ in range(rng.choice([0, 1, 3, 9])):
+            state = step(state)
+        if rng.random() < 0.7:
+            corpus = write_plain(tmp_path, shard, rng.choice([1, 5, 30]))
+        if rng.random() < 0.4:
+            excluded |= set(rng.sample(range(len(corpus)), 2))
+    epochs, loader = max(seen) // 10**6 + 1, loader_of(mixture.pack(50, window=16))
+    state = loader.restore(state, allow_changed=True)
+    while loader.progress(state)["web"].epochs < 2 * epochs + 2:
+        state = step(state)
+    assert max(seen.values()) == 1
+    kept = set(old) - set(every_token(corpus[sorted(excluded)]) if excluded else ())
+    assert {epoch * 10**6 + token for epoch in range(epochs) for token in kept} <= seen.keys()

@@ -242,10 +242,10 @@ def _grown(node: Node, name: str, row: Saved, held: int, agreed: Callable[[int],
     was = earlier.facts().whole or split_stages(earlier)[1]
     if (was.length(), was.signature()) == (whole.length(), whole.signature()):
         return Resumed(cursor, Change.KEPT)
-    rows = epoch_rows(earlier, cursor)
-    # Twice the held rows, since `exclude` moves on to the next row that it keeps.
-    epoch = cursor.epoch if whole is top else agreed(cursor.epoch + (cursor.offset + 2 * held) // rows)
-    cursor = cursor._replace(extra=Growth.of(cursor.extra).awaiting(Addition(extent.records, length, epoch)).pack())
+    rows, growth, epoch = epoch_rows(earlier, cursor), Growth.of(cursor.extra), cursor.epoch
+    if whole is not top:  # Twice the held rows, since `exclude` moves on to the next row that it keeps.
+        epoch = agreed(max([epoch + (cursor.offset + 2 * held) // rows, *(it.epoch for it in growth.additions)]))
+    cursor = cursor._replace(extra=growth.awaiting(Addition(extent.records, length, epoch)).pack())
     reached = cursor.offset + held
     return Resumed(cursor if reached > rows else top.with_additions(cursor, reached), Change.KEPT)
 

@@ -16,6 +16,7 @@ import jax_loader as jl
 from benchmarks.media_datasets import SAMPLED_FRAMES, noise_and_chirps
 from jax_loader._sounds.wav import plain_sizes, wav_of
 from jax_loader._transform.tracing import trace
+from jax_loader.audio._mel import MelPower
 from tests.sounds import compressed
 from tests.support import first_batch, run
 
@@ -300,6 +301,15 @@ def test_the_c_library_makes_what_dali_makes(options, as_files):
     for transform in preset, lambda fields: preset(fields):
         assert trace(transform, {"audio": "bytes"}, on_gpu=False).on_host
         np.testing.assert_allclose(first_batch(clips, transform)["audio"], expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("fft", [400, 512])
+def test_avx2_gives_the_bits_of_the_plain_code(fft):
+    wave, made = np.random.default_rng(0).normal(size=5001).astype(np.float32), np.zeros((2, 35, 80), np.float32)
+    for out, plain in zip(made, (False, True), strict=True):
+        MelPower(16000, 400, 160, fft, 80, (0, 8000), plain).fill(out, wave, -200)
+    assert made[:, :30].all()
+    np.testing.assert_array_equal(*made)
 
 
 def test_a_fourier_transform_with_a_large_prime_factor_is_left_to_dali():

@@ -25,12 +25,16 @@ def library() -> Any:
     loaded.render.argtypes = pointer, number, number, pointer
     loaded.normalise.argtypes = pointer, pointer, pointer
     loaded.mel_power.argtypes = pointer, pointer, number, number, number, pointer
+    loaded.mean_square.argtypes, loaded.mean_square.restype = (pointer, number), ctypes.c_double
+    loaded.add_noise.argtypes = pointer, number, pointer, number, ctypes.c_float, pointer
     loaded.read_jpeg_headers.argtypes = pointer, number, pointer
     loaded.locate_buffers = ctypes.PYFUNCTYPE(None, ctypes.py_object, number, pointer)(("locate_buffers", loaded))
     return loaded
 
 
+@functools.cache
 def is_built() -> bool:
+    """It warns once. DALI resets Python's own record of warnings as it traces."""
     try:
         library()
     except OSError as error:

@@ -1,10 +1,16 @@
-/* Mel power spectrograms. Four frames share each vector, and go from samples to bands without leaving the cache. */
+/* Mel power spectrograms. Eight frames share each vector, and go from samples to bands without leaving the cache.
+ * No lane meets another, so the AVX2 code and the plain code give the same bits.
+ */
 
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { LANES = 4, MOST_RADIX = 7 };
+#include "cpu.h"
+
+#define INLINE static inline __attribute__((always_inline)) /* So that it is compiled for each caller's CPU. */
+
+enum { LANES = 8, MOST_RADIX = 7 };
 typedef float Lanes __attribute__((vector_size(4 * LANES)));
 typedef struct {
     Lanes re, im;
@@ -12,7 +18,7 @@ typedef struct {
 
 /* As `_Tables` in audio/_mel.py. A real transform of `fft` samples is made by a complex one of half as many. */
 typedef struct {
-    int64_t window, hop, fft, mels;
+    int64_t window, hop, fft, mels, plain;
     const float *taper; /* Half of the window function. */
     const float *turns; /* The real and the imaginary part of exp(-2 pi i k / fft), for each k. */
     const int64_t *radices; /* The factors of fft / 2. */
@@ -21,26 +27,28 @@ typedef struct {
     const float *weights; /* For those frequencies, band after band. */
 } Tables;
 
-static inline Complex plus(Complex a, Complex b) { return (Complex){a.re + b.re, a.im + b.im}; }
-static inline Complex minus(Complex a, Complex b) { return (Complex){a.re - b.re, a.im - b.im}; }
-static inline Complex over_i(Complex a) { return (Complex){a.im, -a.re}; }
-static inline Complex times(Complex a, Complex b) {
+INLINE Complex plus(Complex a, Complex b) { return (Complex){a.re + b.re, a.im + b.im}; }
+INLINE Complex minus(Complex a, Complex b) { return (Complex){a.re - b.re, a.im - b.im}; }
+INLINE Complex over_i(Complex a) { return (Complex){a.im, -a.re}; }
+INLINE Complex times(Complex a, Complex b) {
     return (Complex){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
 }
 
-static inline Complex turn(const Tables *tables, int64_t k) {
+INLINE Complex turn(const Tables *tables, int64_t k) {
     float re = tables->turns[2 * k], im = tables->turns[2 * k + 1];
-    return (Complex){{re, re, re, re}, {im, im, im, im}};
+    return (Complex){{re, re, re, re, re, re, re, re}, {im, im, im, im, im, im, im, im}};
 }
 
 /* There is silence before and after the clip. */
-static void cut_frames(const Tables *tables, const float *wave, int64_t samples, int64_t first, Lanes *restrict out) {
+INLINE void cut_frames(const Tables *tables, const float *wave, int64_t samples, int64_t first, Lanes *restrict out) {
     int64_t window = tables->window, hop = tables->hop;
     memset(out + window, 0, (tables->fft - window) * sizeof *out);
     if (first >= 0 && first + (LANES - 1) * hop + window <= samples) {
         for (int64_t at = 0; at < window; at++) {
             const float *own = wave + first + at;
-            out[at] = (Lanes){own[0], own[hop], own[2 * hop], own[3 * hop]} * tables->taper[at];
+            Lanes samples = {own[0],       own[hop],     own[2 * hop], own[3 * hop],
+                             own[4 * hop], own[5 * hop], own[6 * hop], own[7 * hop]};
+            out[at] = samples * tables->taper[at];
         }
         return;
     }
@@ -52,7 +60,7 @@ static void cut_frames(const Tables *tables, const float *wave, int64_t samples,
 }
 
 /* A pass splits each transform of `length` values into `radix` shorter ones, in place (decimation in frequency). */
-static void pass_of_four(const Tables *tables, Complex *values, int64_t length) {
+INLINE void pass_of_four(const Tables *tables, Complex *values, int64_t length) {
     int64_t part = length / 4, step = tables->fft / length, count = tables->fft / 2;
     for (int64_t at = 0; at < part; at++) {
         Complex once = turn(tables, at * step), twice = turn(tables, 2 * at * step);
@@ -69,7 +77,7 @@ static void pass_of_four(const Tables *tables, Complex *values, int64_t length) 
     }
 }
 
-static void pass(const Tables *tables, Complex *values, int64_t length, int64_t radix) {
+INLINE void pass(const Tables *tables, Complex *values, int64_t length, int64_t radix) {
     int64_t part = length / radix, step = tables->fft / length, count = tables->fft / 2;
     Complex roots[MOST_RADIX][MOST_RADIX], given[MOST_RADIX];
     for (int p = 1; p < radix; p++)
@@ -88,7 +96,7 @@ static void pass(const Tables *tables, Complex *values, int64_t length, int64_t 
 }
 
 /* Even samples went in as real parts and odd ones as imaginary parts, so their spectra are parted and joined. */
-static void powers_of(const Tables *tables, const Complex *values, Lanes *restrict powers) {
+INLINE void powers_of(const Tables *tables, const Complex *values, Lanes *restrict powers) {
     for (int64_t k = 0, half = tables->fft / 2; 2 * k <= half; k++) {
         Complex own = values[tables->places[k]], mirrored = values[tables->places[half - k]];
         mirrored.im = -mirrored.im;
@@ -99,8 +107,7 @@ static void powers_of(const Tables *tables, const Complex *values, Lanes *restri
     }
 }
 
-/* Fills `frames` rows of `out`. The first window starts at the sample `first`. Returns 0 if memory ran out. */
-int mel_power(const Tables *tables, const float *wave, int64_t samples, int64_t first, int64_t frames, float *out) {
+INLINE int fill(const Tables *tables, const float *wave, int64_t samples, int64_t first, int64_t frames, float *out) {
     int64_t half = tables->fft / 2, mels = tables->mels;
     Lanes *memory = aligned_alloc(sizeof(Lanes), (3 * half + 1) * sizeof(Lanes));
     if (!memory) return 0;
@@ -124,4 +131,19 @@ int mel_power(const Tables *tables, const float *wave, int64_t samples, int64_t 
     }
     free(memory);
     return 1;
+}
+
+#ifdef __x86_64__
+AVX2 static int fill_avx2(const Tables *tables, const float *wave, int64_t samples, int64_t first, int64_t frames,
+                          float *out) {
+    return fill(tables, wave, samples, first, frames, out);
+}
+#endif
+
+/* Fills `frames` rows of `out`. The first window starts at the sample `first`. Returns 0 if memory ran out. */
+int mel_power(const Tables *tables, const float *wave, int64_t samples, int64_t first, int64_t frames, float *out) {
+#ifdef __x86_64__
+    if (has_avx2 && !tables->plain) return fill_avx2(tables, wave, samples, first, frames, out);
+#endif
+    return fill(tables, wave, samples, first, frames, out);
 }

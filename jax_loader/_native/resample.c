@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 #ifdef __x86_64__
-#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
+#include "cpu.h"
 #include "images.h"
 
 enum { STRIP = 32, COLUMN = STRIP * CHANNELS, WEIGHT_BITS = 14, ONE = 1 << WEIGHT_BITS };
@@ -121,18 +121,6 @@ static void turn_plain(const uint8_t *in, int64_t rows, int64_t columns, uint8_t
 }
 
 #ifdef __x86_64__
-#define AVX2 __attribute__((target("avx2")))
-
-static int has_avx2;
-
-/* The CPU must have it, and the system must save its registers. Not every compiler ships `__builtin_cpu_supports`. */
-__attribute__((constructor)) static void look_for_avx2(void) {
-    unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE)) return;
-    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    has_avx2 = (a & 6) == 6 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2;
-}
-
 /* With a constant number of `pairs` of taps, the compiler unrolls their loop and keeps the weights in registers. */
 AVX2 __attribute__((always_inline)) static inline void blend_pairs(const uint8_t *lines, int64_t stride, Taps taps,
                                                                    int64_t pairs, int64_t length,

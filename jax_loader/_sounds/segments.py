@@ -1,6 +1,7 @@
 """Decodes part of a sound file, and reads little more of it than that part."""
 
 import contextlib
+import functools
 import io
 import itertools
 import math
@@ -57,12 +58,24 @@ def read_segment(files: FileSet, number: int, segment: Segment) -> bytes:
     return wav_of(samples[segment.frames(rate, len(samples))], rate)
 
 
+@functools.cache
+def _sound_file() -> type:
+    import soundfile
+
+    class SoundFile(soundfile.SoundFile):
+        def seekable(self) -> bool:
+            """`read` would otherwise seek to where it stands, which in FLAC is another search."""
+            return False
+
+    return SoundFile
+
+
 def _by_libsndfile(file: Any, segment: Segment) -> tuple[np.ndarray, int] | None:
     """`None` if the header declares no samples."""
     import soundfile
 
     try:
-        with soundfile.SoundFile(encode(file) if isinstance(file, str) else file) as sound:
+        with _sound_file()(encode(file) if isinstance(file, str) else file) as sound:
             if not sound.frames:
                 return None
             frames = segment.frames(sound.samplerate, sound.frames)

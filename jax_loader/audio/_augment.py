@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_loader._base.checks import whole_number
+from jax_loader._native.library import library
 from jax_loader._source import Source
 from jax_loader._transform.dali import dali, fn
 from jax_loader._transform.presets import number_in
@@ -61,18 +62,14 @@ class NoiseDraw(NamedTuple):
     chosen: Any
 
     def added_on_host(self, wave: np.ndarray) -> np.ndarray:
-        noise = self.noise[self.start : self.start + self.used]
+        """Both sounds are contiguous float32."""
+        noise, native = self.noise[self.start : self.start + self.used], library()
         if not len(noise) or not len(wave):
             return wave
-        gain = (_power(wave) / max(_power(noise), _SILENCE)) ** 0.5 * 10 ** (float(self.snr) / -20)
-        mixed, whole = np.empty_like(wave), len(wave) - len(wave) % len(noise)
-        np.multiply(noise, gain, out=mixed[:whole].reshape(-1, len(noise)))
-        mixed[whole:] = mixed[: len(wave) - whole]
-        return np.add(mixed, wave, out=mixed)
-
-
-def _power(wave: np.ndarray) -> float:
-    return float(np.square(wave).mean())  # A dot product would depend on the BLAS and its threads.
+        clip, added, mixed = (wave.ctypes.data, len(wave)), (noise.ctypes.data, len(noise)), np.empty_like(wave)
+        ratio = native.mean_square(*clip) / max(native.mean_square(*added), _SILENCE)
+        native.add_noise(*clip, *added, ratio**0.5 * 10 ** (float(self.snr) / -20), mixed.ctypes.data)
+        return mixed
 
 
 def with_noise(wave: Any, samples: Any, draw: NoiseDraw) -> Any:

@@ -33,14 +33,14 @@ class MelPower:
     fft: int
     mels: int
     band: tuple[float, float]
+    plain: bool = False  # Never AVX2, for tests.
 
     def is_usable(self) -> bool:
         return 2 * math.prod(_factors(self.fft // 2)) == self.fft and is_built()
 
     def fill(self, out: np.ndarray, wave: np.ndarray, first: int) -> None:
         """Both are contiguous float32. The first window starts at the sample `first`, which may be before the clip."""
-        tables = _tables(self)
-        header = np.array([self.window, self.hop, self.fft, self.mels, *(it.ctypes.data for it in tables)], np.int64)
+        header, _tables_in_use = _header(self)
         if not library().mel_power(header.ctypes.data, wave.ctypes.data, len(wave), first, len(out), out.ctypes.data):
             raise MemoryError(f"No memory is left for a Fourier transform of {self.fft:,} samples")
 
@@ -56,6 +56,12 @@ def _factors(number: int) -> list[int]:
 
 
 @functools.lru_cache(16)
+def _header(mel: MelPower) -> tuple[np.ndarray, _Tables]:
+    """The C code's `Tables`, and the arrays that it points to."""
+    tables, sizes = _tables(mel), [mel.window, mel.hop, mel.fft, mel.mels, mel.plain]
+    return np.array([*sizes, *(it.ctypes.data for it in tables)], np.int64), tables
+
+
 def _tables(mel: MelPower) -> _Tables:
     part = mel.fft // 2
     radices, digits, places = _factors(part), np.arange(part + 1), np.zeros(part + 1, np.int64)

@@ -110,9 +110,12 @@ def test_an_empty_array_is_a_bad_record(preset):
     assert caught.value.origin.index == 1
 
 
-def test_without_the_library_dali_resizes_and_says_so(monkeypatch, tmp_path):
+def test_without_the_library_dali_resizes_and_says_so(monkeypatch, tmp_path, request):
     source = jl.from_arrays({"image": np.full((2, 20, 20, 3), 77, np.uint8)})
     monkeypatch.setattr(library, "library_path", lambda: tmp_path / "missing.so")
     library.library.cache_clear()
-    with pytest.warns(UserWarning, match="Install jax_loader again"):
+    library.is_built.cache_clear()
+    request.addfinalizer(library.is_built.cache_clear)
+    with pytest.warns(UserWarning, match="Install jax_loader again") as caught:
         assert (first_batch(source, jl.vision.eval(8, dtype="uint8"))["image"] == 77).all()
+    assert sum("Install jax_loader again" in str(it.message) for it in caught) == 1

@@ -30,7 +30,7 @@ HOSTS = 8
 _TEXT = Path(__file__).resolve().parents[2] / "shared/data/text/tinyshakespeare/input.txt"
 _SHARDS, _DOCUMENTS = 12, 1630  # For each corpus, and in each shard.
 _COPIES = "plain", "published", "zephon"
-_RESUMED_AT, _WAITS = 200, 1500
+_RESUMED_AT, _STARTS, _WAITS, _RUNS_OF_WAITS = 200, 9, 1500, 3
 _ROWS_OF_A_HOST, _HOST_STEPS = 4, 250
 
 
@@ -195,13 +195,14 @@ def pretraining(at: Setting) -> Result:
     figures.append(ratio(rates, "jax_loader, published lengths", "jax_loader", None))
     with contextlib.suppress(NotRun):
         starts = partial(_zephons_starts, theirs), partial(_our_starts, plain)
-        peer, own = np.array([[alone(it) for it in starts] for _ in range(3)]).swapaxes(0, 1)
+        peer, own = np.array([[alone(it) for it in starts] for _ in range(_STARTS)]).swapaxes(0, 1)
         for column, what in enumerate(("First batch", "Resume")):
             figures.append(Figure.of(what, own[:, column].tolist(), unit=" s"))
             figures.append(Figure.of("The same / Zephon's", (own / peer)[:, column].tolist(), at_most=1))
     for name, contender in mine.items():
-        tail = alone(partial(_tail_of_waits, contender, statistics.median(map(float, rates[name]))))
-        figures.append(Figure(f"{name}: a step's wait, 99th percentile / median", tail, at_most=3))
+        measure = partial(_tail_of_waits, contender, statistics.median(map(float, rates[name])))
+        tails = [alone(measure) for _ in range(_RUNS_OF_WAITS)]
+        figures.append(Figure.of(f"{name}: a step's wait, 99th percentile / median", tails, at_most=3))
     return Result(figures, rates, "tokens")
 
 

@@ -6,6 +6,7 @@ import json
 import pickle
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -61,18 +62,27 @@ class Tokenize(Stage):
     def _own_copy(self, stored_truncation: bool) -> None:
         """Takes the tokenizer as it is now, without its limits. `transformers` changes those with every call."""
         given = self._tokenizer
+        if hasattr(given, "compile"):  # From tokenizers 1.0 on. It takes long, and lets go of the GIL.
+            with ThreadPoolExecutor(1) as thread:
+                compiled = thread.submit(given.compile)
+                self._note_settings(given, stored_truncation)
+            self._tokenizer = compiled.result()
+            return
+        settings = self._note_settings(given, stored_truncation)
+        if hasattr(given, "to_str"):
+            self._tokenizer = type(given).from_str(json.dumps(json.loads(settings) | self._options))
+            self._tokenizer.encode_special_tokens = given.encode_special_tokens
+            self._options.clear()
+
+    def _note_settings(self, given: Any, stored_truncation: bool) -> bytes:
         # A compiled tokenizer tells its settings only in its pickle.
-        settings = given.to_str().encode() if hasattr(given, "to_str") else pickle.dumps(given)
+        settings: bytes = given.to_str().encode() if hasattr(given, "to_str") else pickle.dumps(given)
         limit = json.loads(found[1]) if (found := _TRUNCATION.search(settings)) else None
         self._truncates, self._ignores_limit = bool(limit and stored_truncation), bool(limit and not stored_truncation)
         self._limit = [f"{limit['max_length']} {limit.get('direction')}"] if limit and stored_truncation else []
         self._digest = digest(_TRUNCATION.sub(b'"truncation":null', settings, 1) if self._ignores_limit else settings)
         self._options: dict[str, None] = {"padding": None} | ({} if self._truncates else {"truncation": None})
-        if hasattr(given, "compile"):  # From tokenizers 1.0 on.
-            self._tokenizer = given.compile()
-        elif hasattr(given, "to_str"):
-            self._tokenizer = type(given).from_str(json.dumps(json.loads(settings) | self._options))
-            self._tokenizer.encode_special_tokens, self._options = given.encode_special_tokens, {}
+        return settings
 
     @functools.cached_property
     def user_code(self) -> tuple[Any, ...]:  # type: ignore[override]

@@ -85,8 +85,11 @@ class Strings:
         return len(self.bounds) - 1
 
     def __getitem__(self, index: int) -> str:
+        return decode(self.bytes_at(index))
+
+    def bytes_at(self, index: int) -> bytes:
         index = range(len(self))[index]
-        return decode(self.data[self.bounds[index] : self.bounds[index + 1]].tobytes())
+        return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
 
     def __iter__(self) -> Iterator[str]:
         for start in range(0, len(self), 4096):

@@ -72,7 +72,8 @@ class FileSet(Files):
         return int(self.sizes[number])
 
     def file(self, number: int) -> File:
-        return self.files(np.array([number]))[0]
+        path = os.path.join(self.root, self.names.bytes_at(number))
+        return File(path, int(self.sizes[number]), int(self.stamps[number]))
 
     def files(self, numbers: Indices) -> list[File]:
         return list(map(File, self._paths(numbers), self.sizes[numbers].tolist(), self.stamps[numbers].tolist()))

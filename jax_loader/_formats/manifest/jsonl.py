@@ -162,6 +162,8 @@ def _parse(text: str) -> dict[str, Any]:
     record = _json(text)
     if type(record) is not dict:
         raise BadRecord('the record is not a JSON object. Write each record as {"name": value, ...}')
+    if dict not in map(type, record.values()):
+        return record
     items = list(flat_items(record))
     if len(flat := dict(items)) < len(items):
         raise BadRecord('the record has both a key "a/b" and an object "a" with a key "b". Rename one')

@@ -17,7 +17,7 @@ _SAMPLED_TOKENS = 2000
 
 def vocabulary_of(tokenizer: Any, options: Mapping[str, Any], *settings: str) -> tuple[Vocabulary, ...]:
     """Of a Hugging Face tokenizer, whose `encode` takes `options`. Text made of its own tokens tests its merges."""
-    tokens, ids = _by_id(tokenizer.get_vocab())
+    tokens, ids = _by_id(tokenizer)
     sample = [token.replace("Ġ", " ").replace("▁", " ") for token in tokens[:: len(tokens) // _SAMPLED_TOKENS + 1]]
     texts = [*_PROBES, " ".join(sample), "".join(sample), "".join(reversed(sample))]
     table = "\0".join(tokens), ids
@@ -25,13 +25,12 @@ def vocabulary_of(tokenizer: Any, options: Mapping[str, Any], *settings: str) ->
     return _if_repeatable(lambda text: encode(text).ids, texts, *table, *settings)
 
 
-def _by_id(vocabulary: Mapping[str, int]) -> tuple[list[str], np.ndarray]:
-    """NumPy sorts the ids faster than Python sorts the text."""
-    ids = np.fromiter(vocabulary.values(), np.int64, len(vocabulary))
-    order = ids.argsort()
-    if not np.diff(ids := ids[order]).all():  # Some tokens share an id.
-        return sorted(vocabulary, key=lambda token: (vocabulary[token], token)), ids
-    return np.fromiter(vocabulary, object, len(vocabulary))[order].tolist(), ids
+def _by_id(tokenizer: Any) -> tuple[list[str], np.ndarray]:
+    """Asking for each id takes a third of the time of `get_vocab`, which only ids with gaps need."""
+    ids = range(tokenizer.get_vocab_size())
+    if None in (tokens := list(map(tokenizer.id_to_token, ids))):
+        ids, tokens = zip(*sorted((id_, token) for token, id_ in tokenizer.get_vocab().items()), strict=True)
+    return tokens, np.fromiter(ids, np.int64)
 
 
 def vocabulary_of_function(encode: Callable[[str], Any]) -> tuple[Vocabulary, ...]:

@@ -19,7 +19,7 @@ import numpy as np
 
 import jax_loader as jl
 
-BATCH, SIDE, ROUNDS, SECONDS, TARGET = 16, 256, 3, 2.5, 0.9
+BATCH, SIDE, ROUNDS, SECONDS, TARGET = 16, 256, 5, 8, 0.9
 Encoder = Callable[[dict[str, Any]], dict[str, Any]]
 
 
@@ -88,13 +88,14 @@ def compare(folder: Path, scratch: Path, word: str = "") -> None:
         _cache(repeated(2 * BATCH), encoder, preset, scratch)
         slower = max(loading, _seconds(functools.partial(_encode, encoder, batch, 2 * BATCH)) / 2)
         source = repeated(rows := BATCH * max(40, round(SECONDS / slower)))
-        works = [
-            functools.partial(_encode, encoder, batch, 8 * BATCH),
-            functools.partial(_load, source, preset),
-            functools.partial(_cache, source, encoder, preset, scratch),
-        ]
-        counts = np.array([8 * BATCH, rows, rows])
-        rates = counts / np.array([list(map(_seconds, works)) for _ in range(ROUNDS)])
+        # The loader runs before and after each round, so that a drift in the machine's speed cancels out.
+        loads, seconds = [_seconds(functools.partial(_load, source, preset))], []
+        for _ in range(ROUNDS):
+            encoding = _seconds(functools.partial(_encode, encoder, batch, 8 * BATCH))
+            caching = _seconds(functools.partial(_cache, source, encoder, preset, scratch))
+            loads.append(_seconds(functools.partial(_load, source, preset)))
+            seconds.append([encoding, np.mean(loads[-2:]), caching])
+        rates = np.array([8 * BATCH, rows, rows]) / np.array(seconds)
         ratios = rates[:, 2] / rates[:, :2].min(1)
         medians, ratio = " | ".join(f"{rate:,.0f}" for rate in np.median(rates, 0)), np.median(ratios)
         spread, verdict = f"{ratios.min():.2f} to {ratios.max():.2f}", "met" if ratio >= TARGET else "missed"

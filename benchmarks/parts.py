@@ -97,7 +97,7 @@ def volume_patches(at: Setting) -> Result:
         contenders[f"jax_loader, {name}"] = partial(our_patches, path)
         for threads in (1, THREADS) if name == "Zarr" else (1,):  # h5py holds one lock.
             contenders[f"Slices of {name}, threads={threads}"] = partial(sliced_patches, path, threads)
-    rates = at.interleaved(contenders, length=1)
+    rates = at.interleaved(contenders)
     figures = [ratio(rates, f"jax_loader, {name}", f"Slices of {name}", 0.9) for name in paths]
     for name, path in paths.items():
         share = round(alone(partial(_share_of_bytes, path)), 2)

@@ -35,7 +35,8 @@ from jax_loader._storage.store import is_system_file
 
 _OURS = re.compile(rf"{Path(MANIFEST).stem}\.(lock|\w+\.partial)|lost\+found")
 _CHUNKS_IN_A_SHARD = 64
-_MODEL_THREADS = 3  # Each writes a shard, so that loading, the model and writing overlap.
+# Each writes a shard, so that loading, the model and writing overlap. With fewer, the model often finds no batch ready.
+_MODEL_THREADS = 6
 
 
 def claim(

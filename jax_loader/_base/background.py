@@ -14,7 +14,7 @@ class Background:
 
     Attributes:
         enabled: Whether the loader prefetches.
-        is_busy: Whether the tasks read records. A batch made on the caller's thread would then wait for the GIL.
+        is_busy: Whether the tasks take long. A batch made on the caller's thread would then wait for the GIL.
     """
 
     def __init__(self, workers: Workers) -> None:

@@ -138,7 +138,7 @@ class BlockCache:
         if thrashing:
             warn(
                 f"Reading {self._location} keeps loading the same blocks again, since they do not all fit in memory. "
-                f"Use shuffle(block={self._block or '...'}) to read neighbouring records together, "
+                f"Use shuffle(block={self._block or repr('auto')}) to read neighbouring records together, "
                 "or raise jl.limits.block_cache_bytes"
             )
 

@@ -211,7 +211,7 @@ class Unpacked:
         return FileSet(LocalStore(), os.fsencode(path.parent), names, np.array([size]), np.array([_SEAL]), shown)
 
 
-_ADVICE = "Raise jl.limits.unpacked_cache_bytes, or use shuffle(block=...) to read neighbouring records together"
+_ADVICE = 'Raise jl.limits.unpacked_cache_bytes, or use shuffle(block="auto") to read neighbouring records together'
 
 
 def _sniff(is_plain: Callable[[bytes], bool] | None, files: FileSet, number: int) -> Found:

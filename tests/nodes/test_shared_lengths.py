@@ -15,7 +15,7 @@ import tokenizers
 
 import jax_loader as jl
 from jax_loader._cli.main import main
-from jax_loader._nodes.pack import exchange, known
+from jax_loader._nodes.pack import exchange, known, windows
 from jax_loader._nodes.tokenize import Tokenize
 from tests.hosts.measuring import WINDOW, packed, tokenizer_of, write_corpus
 from tests.support import assert_same, run
@@ -256,7 +256,8 @@ def test_workers_divide_a_large_file(corpus, monkeypatch, tokenised):
 
 
 @pytest.mark.parametrize("published", [False, True])
-def test_the_next_window_is_read_before_a_step_needs_it(corpus, tokenised, published):
+def test_the_next_window_is_read_before_a_step_needs_it(corpus, tokenised, published, monkeypatch):
+    monkeypatch.setattr(windows, "_SLOW_CPU", 0)
     if published:
         publish(corpus / "a"), publish(corpus / "b")
     with packed(corpus, window=256).compiled(4, prefetch=1) as loader:
@@ -269,7 +270,26 @@ def test_the_next_window_is_read_before_a_step_needs_it(corpus, tokenised, publi
         assert sum(it.records for it in loader.progress(state).values()) < 128
 
 
-def test_a_failure_in_the_next_window_waits_for_its_step():
+def test_only_a_slow_window_is_worth_a_thread(monkeypatch):
+    def tokens(record):
+        threads.add(threading.current_thread().name)
+        return {"tokens": [1, 2]}
+
+    for seconds, expected in (60, False), (0, True):
+        monkeypatch.setattr(windows, "_SLOW_CPU", seconds)
+        monkeypatch.setattr(windows, "_SLOW_WALL", seconds)
+        threads, source = set(), jl.from_arrays({"n": np.arange(64)}).map(tokens).pack(2, window=32)
+        with source.compiled(4, threads=1) as loader:
+            run(loader, loader.init(), 3)
+            done = threading.Event()
+            loader._compiled.runtime.background.submit(done.set)
+            assert done.wait(60)
+        assert ("jax_loader map" in threads) == expected
+
+
+def test_a_failure_in_the_next_window_waits_for_its_step(monkeypatch):
+    monkeypatch.setattr(windows, "_SLOW_CPU", 0)
+
     def tokens(record):
         if record["n"] == 40:
             raise jl.LoaderError("The disk is gone")

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from jax_loader._nodes.pack.stream import Pack
 
 NOTHING_CARRIED = Carried()
+# Seconds of this thread's CPU, and of the clock. A quicker window costs less than two threads' fight over the GIL.
+_SLOW_CPU, _SLOW_WALL = 0.005, 0.025
 
 
 class Windows:
@@ -76,10 +78,15 @@ class Windows:
             background.submit(lambda: self._measure_own_share(inner, awaited=False))
 
     def open(self, inner: Cursor, carried: Carried = NOTHING_CARRIED, read: Read = read_at_once) -> Window:
+        cpu, wall = time.thread_time(), time.perf_counter()
         numbers = carried.documents() if carried.size else None
         documents, lengths, after = self.documents(inner, carried.size or self.packing.window, numbers, read)
         numbers = np.arange(len(documents)) if numbers is None else numbers
-        return Window(self.packing, documents, lengths, numbers, carried, self.paths, after)
+        window = Window(self.packing, documents, lengths, numbers, carried, self.paths, after)
+        is_slow = time.thread_time() - cpu > _SLOW_CPU or time.perf_counter() - wall > _SLOW_WALL
+        self._cache.is_slow = is_slow or self._cache.exchange is not None
+        self.scope.runtime.background.is_busy |= self._cache.is_slow
+        return window
 
     def documents(
         self, inner: Cursor, size: int, numbers: Indices | None, read: Read = read_at_once
@@ -91,15 +98,13 @@ class Windows:
         assert numbers is not None
         documents = taken.at(numbers, 0)
         if (lengths := indexed_lengths(self.packing, self.upstream, documents)) is not None:
-            self._cache.is_slow = len(self.packing.widths) > 1 or self.packing.max_segments is not None
             return documents, lengths, after
-        self._cache.is_slow, known = True, self.pack.known.at(self._quiet_scope, inner, numbers)
+        known = self.pack.known.at(self._quiet_scope, inner, numbers)
         lengths, is_known = known.lengths, not (known.lengths == UNKNOWN).any()
         if self._reads_all:
             lengths = np.full_like(lengths, UNKNOWN)
         elif is_known:
             return documents, lengths, after
-        self.scope.runtime.background.is_busy = True
         exchange = self._exchange() if is_whole and not is_known else None
         if exchange and not self._reads_all and (received := self._received(exchange, inner)) is not None:
             lengths = received

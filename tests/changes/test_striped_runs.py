@@ -90,6 +90,19 @@ def test_seek_goes_both_ways_through_epochs_of_unequal_length(tmp_path):
     assert [loader.seek(states[10], step=step) for step in range(21)] == states
 
 
+def test_no_excluded_record_replaces_a_bad_one(tmp_path):
+    def checked(record):
+        if record["id"] % 10 == 0:
+            raise ValueError("bad")
+        return record
+
+    corpus = write(tmp_path, 4, 1).select("id")
+    source = jl.mix({"only": striped(corpus).map(checked).exclude(range(1, len(corpus), 2))})
+    with pytest.warns(UserWarning, match="bad"):
+        ids = batches(source, "id", 6, on_error="replace")
+    assert set(ids.ravel().tolist()) <= {id_ for record in corpus[::2] if (id_ := int(record["id"])) % 10}
+
+
 def test_a_stripe_that_never_has_a_record_is_named(tmp_path):
     source = write(tmp_path, 1).shuffle(block="auto", stripes=4, batch_size=8).exclude(range(1, 20))
     with pytest.raises(ValueError, match="leaves one of 4 stripes no records"):

@@ -299,3 +299,23 @@ def test_a_failure_in_the_next_window_waits_for_its_step(monkeypatch):
         state = run(loader, loader.init(), 7)[1]
         with pytest.raises(jl.LoaderError, match="disk is gone"):
             run(loader, state, 2)
+
+
+def test_published_lengths_plan_a_striped_run_through_its_changes(corpus, tokenised):
+    def loader(excluded):
+        rows = jl.read_manifest(corpus / "a").shuffle(block="auto", batch_size=4, stripes=2).exclude(excluded)
+        return rows.tokenize(tokenizer_of(corpus)).pack(32, window=WINDOW).compiled(4, prefetch=0)
+
+    def changed():
+        new = loader(range(0, 600, 7))
+        return new.seek(new.restore(saved, allow_changed=True), step=25)
+
+    (corpus / "a/2.jsonl").rename(corpus / "later")
+    old = loader([5])
+    saved = run(old, old.init(), 3)[1]
+    (corpus / "later").rename(corpus / "a/2.jsonl")
+    expected = changed()
+    assert loader(range(0, 600, 7)).progress(expected)["read_manifest"].records > 300
+    publish(corpus / "a")
+    tokenised.clear()
+    assert changed() == expected and not tokenised

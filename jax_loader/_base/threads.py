@@ -177,22 +177,28 @@ def run_io(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """As `run_all`, but threads start only once the work is seen to wait, so a warm page cache pays nothing."""
     if len(items) == 1:
         return [work(items[0])]
-    results: list[R] = []
     # Threads that make quick system calls side by side spend their time handing the GIL back and forth.
     try:
         _turn.acquire(timeout=_LONGEST_TURN)
-        while len(results) < len(items):
-            slow = 0
-            for item in items[len(results) : len(results) + _PROBE]:
-                wall, busy = time.perf_counter(), time.thread_time()
-                results.append(work(item))
-                slow += time.perf_counter() - wall - (time.thread_time() - busy) > _SLOW
-            if 2 * slow >= _PROBE:  # One or two may only have lost the core to a decoder.
-                break
-            results += map(work, items[len(results) : len(results) + 3 * _PROBE])
+        results = _while_quick(work, items)  # Python 3.13 would leave part of a loop here outside the `try`.
     finally:
         try:  # noqa: SIM105  # Ctrl-C could land in `suppress`, before the release.
             _turn.release()
         except RuntimeError:  # It never got its turn.
             pass
     return results + run_all(work, items[len(results) :]) if len(results) < len(items) else results
+
+
+def _while_quick(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """The results of the first items, until they are seen to wait."""
+    results: list[R] = []
+    while len(results) < len(items):
+        slow = 0
+        for item in items[len(results) : len(results) + _PROBE]:
+            wall, busy = time.perf_counter(), time.thread_time()
+            results.append(work(item))
+            slow += time.perf_counter() - wall - (time.thread_time() - busy) > _SLOW
+        if 2 * slow >= _PROBE:  # One or two may only have lost the core to a decoder.
+            break
+        results += map(work, items[len(results) : len(results) + 3 * _PROBE])
+    return results

@@ -161,7 +161,7 @@ if sys.argv[3:]:
 def model(batch):
     if batch["x"][1] == batch["x"][0] + 1:
         print(batch["x"][0], flush=True)
-        while batch["x"][0] % 400 > 100 and not os.path.exists(gate):
+        while batch["x"][0] % 400 > 200 and not os.path.exists(gate):
             time.sleep(0.01)
     return {"y": np.asarray(jax.jit(jax.numpy.negative)(batch["x"]))}
 cache = jl.from_arrays({"x": np.arange(800)}).map_batches(model, 4).cache(folder, version=1)

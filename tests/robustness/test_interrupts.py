@@ -1,5 +1,6 @@
 """Interrupts far more often than a whole loader could be, so that windows of a few instructions are hit."""
 
+import contextlib
 import gc
 import signal
 import threading
@@ -23,14 +24,16 @@ def interrupted():
             armed = False
             raise KeyboardInterrupt
 
-    def repeat(call):
+    def until_interrupted(call):
         nonlocal armed
-        try:
-            armed = True
-            while armed:
-                call()
-        except KeyboardInterrupt:
-            pass
+        armed = True
+        while armed:
+            call()
+
+    def repeat(call):
+        # Python 3.13 leaves a loop's jump back outside the `try` around it, so the loop has a function of its own.
+        with contextlib.suppress(KeyboardInterrupt):
+            until_interrupted(call)
 
     gc.disable()  # An interrupt inside JAX's collection callback would be lost.
     previous = signal.signal(signal.SIGALRM, handle)
@@ -63,7 +66,7 @@ def test_a_lock_is_never_left_held(interrupted):
 
 def test_the_turn_at_the_disk_is_never_left_held(interrupted):
     for _ in range(500):
-        interrupted(lambda: parallel.run_io(abs, []))
+        interrupted(lambda: parallel.run_io(abs, range(40)))
     assert is_free(parallel._turn)
 
 

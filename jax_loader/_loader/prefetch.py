@@ -59,7 +59,7 @@ class Prefetcher:
             if place not in self._prepared:
                 self._submit(job := _Job(place))
                 self._prepared[place] = job
-            while len(self._prepared) > self._depth + 1:
+            if len(self._prepared) > self._depth + 1:
                 self._prepared.pop(next(iter(self._prepared))).cancelled = True
 
     def _get(self, place: Place) -> Delivered:

@@ -215,6 +215,11 @@ class BadRecords:
     def rows(self) -> int:
         return self._totals[-1][1]
 
+    def _forget_until(self, row: int) -> None:
+        """Apart from `note`, since on Python 3.13 Ctrl-C in a loop can skip the release of a lock around it."""
+        while len(self._totals) > 1 and self._totals[1][0] <= row:
+            self._totals.popleft()
+
     def note(self, rows: int, errors: Sequence[RecordError]) -> None:
         """A batch that is refused leaves no trace, so the same state is refused again in the same words."""
         if not rows:
@@ -222,8 +227,7 @@ class BadRecords:
         with self._lock:
             totals = self._totals
             all_rows, all_bad = totals[-1][0] + rows, totals[-1][1] + len(errors)
-            while len(totals) > 1 and all_rows - totals[1][0] >= _WINDOW:
-                totals.popleft()
+            self._forget_until(all_rows - _WINDOW)
             seen, bad = all_rows - totals[0][0], all_bad - totals[0][1]
             if errors and bad > self._max_share * max(seen, _FEWEST_JUDGED):
                 raise LoaderError(

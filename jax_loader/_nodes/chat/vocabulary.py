@@ -27,10 +27,10 @@ def vocabulary_of(tokenizer: Any, options: Mapping[str, Any], *settings: str) ->
 
 def _by_id(tokenizer: Any) -> tuple[list[str], np.ndarray]:
     """Asking for each id takes a third of the time of `get_vocab`, which only ids with gaps need."""
-    ids = range(tokenizer.get_vocab_size())
-    if None in (tokens := list(map(tokenizer.id_to_token, ids))):
-        ids, tokens = zip(*sorted((id_, token) for token, id_ in tokenizer.get_vocab().items()), strict=True)
-    return tokens, np.fromiter(ids, np.int64)
+    if None not in (tokens := list(map(tokenizer.id_to_token, range(tokenizer.get_vocab_size())))):
+        return tokens, np.arange(len(tokens), dtype=np.int64)
+    pairs = sorted((id_, token) for token, id_ in tokenizer.get_vocab().items())
+    return [token for _, token in pairs], np.array([id_ for id_, _ in pairs], np.int64)
 
 
 def vocabulary_of_function(encode: Callable[[str], Any]) -> tuple[Vocabulary, ...]:

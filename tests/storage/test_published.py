@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -48,9 +49,24 @@ def test_parts_are_fetched_as_they_are_asked_for(stored):
     assert not scans
 
 
+def unpacked(index):
+    """Its first 16 bytes and all its streams, or `None` if one is damaged."""
+    pieces, rest = [index[:16]], index[16:]
+    with contextlib.suppress(zlib.error):
+        while rest:
+            pieces.append((stream := zlib.decompressobj()).decompress(rest))
+            if not stream.eof:
+                return None
+            rest = stream.unused_data
+        return pieces
+
+
 def test_any_damage_costs_only_a_scan(stored, cache):
     good = stored.read_bytes()
     flips = [good[:at] + bytes([good[at] ^ 4]) + good[at + 1 :] for at in [0, 7, 9, 15, *range(20, len(good), 41)]]
+    # Deflate has bits of padding, and several ways to say the same. Flipping those damages nothing.
+    flips = [it for it in flips if unpacked(it) != unpacked(good)]
+    assert len(flips) > 10
     nonsense = zlib.compress(b"JLINDEX1" + bytes(4) + b"\2\0\0\0[]")
     for damaged in [b"", good[:12], good[:-1], good[:8] + len(nonsense).to_bytes(8, "little") + nonsense, *flips]:
         stored.write_bytes(damaged)

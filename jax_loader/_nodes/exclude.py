@@ -157,8 +157,7 @@ class Exclude(Stream):
         return cached(scope, inner.epoch, inner.extra)
 
     def _found(self, scope: Scope, epoch: int, growth: Growth) -> Indices:
-        records = self.records[self.records < growth.length(self.upstream)]
-        return np.sort(offsets_in_epoch(self.upstream, scope, growth, epoch, records))
+        return excluded_places(self.upstream, scope, growth, epoch, self.records)
 
     def _kept(self, scope: Scope, inner: Cursor) -> int:
         return epoch_rows(self.upstream, inner) - len(self._excluded(scope, inner)[0])
@@ -194,6 +193,11 @@ class Exclude(Stream):
         return Cursor(
             inner.epoch, min(inner.offset, self._records_kept - 1), _HEAD.pack(self._digest, True) + words, (inner,)
         )
+
+
+def excluded_places(source: Node, scope: Scope, growth: Growth, epoch: int, records: Indices) -> Indices:
+    """Where these records come in an epoch, in rising order. Those whose addition still waits do not come."""
+    return np.sort(offsets_in_epoch(source, scope, growth, epoch, records[records < growth.length(source)]))
 
 
 def _is_frozen(cursor: Cursor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
-import functools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -97,11 +97,18 @@ def split_stages(node: Node) -> tuple[list[Stage], Node]:
     return stages, node
 
 
+def with_stages(node: Node, stages: Iterable[Stage]) -> Node:
+    """The node, followed by copies of these stages."""
+    for stage in stages:
+        node = stage.after(node)
+    return node
+
+
 def before_growth(node: Node, extent: Extent) -> Node | None:
     """An indexed chain as it would be with only the records that there once were."""
     stages, top = split_stages(node)
     earlier = top.before_growth(extent) if isinstance(top, Indexed) else None
-    return earlier and functools.reduce(lambda inner, stage: stage.after(inner), stages, earlier)
+    return earlier and with_stages(earlier, stages)
 
 
 class Staged(Rows):

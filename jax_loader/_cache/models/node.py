@@ -23,7 +23,7 @@ from jax_loader._plan.buckets.node import bucketing_of
 from jax_loader._plan.facts import Facts, Traits
 from jax_loader._plan.graph import node_name, varies
 from jax_loader._plan.node import Node
-from jax_loader._plan.stage import Stage, Staged, split_stages
+from jax_loader._plan.stage import Stage, Staged, split_stages, with_stages
 from jax_loader._state.keys import host_key, join_words
 from jax_loader._storage.arrays import bounds_of, groups, locate
 
@@ -58,8 +58,7 @@ def mapped_batches(
     if buckets and buckets.upstream and not buckets.endless and not varies(buckets):
         buckets = cast(IndexedBuckets, buckets)
         upstream, bounds = Listed(buckets.upstream, buckets.records(), "bucket"), bounds_of(buckets.lengths())
-        for stage in split_stages(node)[0]:
-            upstream = stage.after(upstream)
+        upstream = with_stages(upstream, split_stages(node)[0])
     parts = [
         _Part(whole_number("batch_size", size, 1, 2**24), Preparation(upstream, own, keep, deterministic))
         for size, own in zip(each("batch_size", sizes), each("transform", transform), strict=True)

@@ -21,7 +21,7 @@ from jax_loader._plan.indexed import Indexed, locate_records
 from jax_loader._plan.node import Node
 from jax_loader._plan.rows import BufferedRows, Rows
 from jax_loader._plan.scope import Runtime, Scope
-from jax_loader._plan.stage import Stage
+from jax_loader._plan.stage import Stage, with_stages
 from jax_loader._state.cursor import Cursor
 
 _REMEMBERED = 1 << 24  # Documents of one source, at 4 bytes each. A larger one seldom has a second epoch.
@@ -77,7 +77,7 @@ class KnownLengths:
     def _in_tables(self, node: Node, stages: tuple[Stage, ...], *, is_fixed: bool) -> Node | None:
         """`stages` follow the node, first to last. It `is_fixed` if a later step has one order in every epoch."""
         packing, was_fixed, is_fixed = self._packing, is_fixed, node.indexed and not varies(node)
-        staged = functools.reduce(lambda inner, stage: stage.after(inner), stages, node)
+        staged = with_stages(node, stages)
         if (
             is_fixed
             and not was_fixed

@@ -93,9 +93,9 @@ class Windows:
     ) -> tuple[Rows, Indices, Cursor]:
         """The next `size` documents or some of them, their lengths, and the cursor behind them all."""
         taken, after = self.upstream.take(self.input_scope, inner, size)
-        if is_whole := numbers is None:
+        is_whole = numbers is None
+        if numbers is None:
             numbers = _every_row(size) if taken.size == size else np.arange(taken.size)
-        assert numbers is not None
         documents = taken.at(numbers, 0)
         if (lengths := indexed_lengths(self.packing, self.upstream, documents)) is not None:
             return documents, lengths, after

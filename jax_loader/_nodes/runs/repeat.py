@@ -1,6 +1,5 @@
 """`repeat_each`: each row several times running."""
 
-import functools
 from dataclasses import dataclass
 from typing import cast
 
@@ -17,7 +16,7 @@ from jax_loader._plan.node import Node, Stream
 from jax_loader._plan.resuming import PlaceLost, Resumed
 from jax_loader._plan.rows import Origins, RowRange, Rows, chain
 from jax_loader._plan.scope import Scope, TraceScope
-from jax_loader._plan.stage import split_stages
+from jax_loader._plan.stage import split_stages, with_stages
 from jax_loader._state.cursor import Cursor
 
 
@@ -95,7 +94,7 @@ class _StreamRepeat(_Repeat, Stream):
         stages, owner = split_stages(self.upstream)
         if not owner.traits.adopts or owner.upstream is None or not owner.upstream.indexed:
             return None
-        chain = functools.reduce(lambda inner, stage: stage.after(inner), stages, owner.upstream)
+        chain = with_stages(owner.upstream, stages)
         return _IndexedRepeat(chain, self._copies, self._keep_runs)
 
     def adopt(self, scope: Scope, name: str, inner: Resumed, held: int) -> Resumed:

@@ -64,7 +64,7 @@ class Request:
 class Sides(NamedTuple):
     members: dict[str, range | Indices]  # A range is one of a permutation of the rows.
     keeps_sequences: bool  # Whole episodes or groups were divided, not single rows.
-    groups: int = 0  # How many of those there are.
+    groups: int = 0  # How many of those there are, if a side is empty. Only that error needs the count.
 
 
 class _Units(NamedTuple):
@@ -84,7 +84,8 @@ def sides_of(node: Node, request: Request) -> Sides:
     side = side if units is None else side[units.of_row]
     members: dict[str, range | Indices] = {name: np.flatnonzero(side == at) for at, name in enumerate(names)}
     grouped = units is not None or request.by is not None
-    return Sides(members, grouped, len(np.unique(fractions)) if grouped else 0)
+    lacks_some = grouped and not all(map(len, members.values()))
+    return Sides(members, grouped, len(np.unique(fractions)) if lacks_some else 0)
 
 
 def _shared_units(node: Node) -> _Units | None:

@@ -9,9 +9,8 @@ from typing import Any, cast
 import numpy as np
 
 from jax_loader._base.columns import Indices
-from jax_loader._nodes.exclude import Exclude
+from jax_loader._nodes.exclude import Exclude, excluded_places
 from jax_loader._nodes.stripes.share import Share
-from jax_loader._plan.finding import offsets_in_epoch
 from jax_loader._plan.growth import Growth
 from jax_loader._plan.node import BeforeTheStart, Node
 from jax_loader._plan.scope import Runtime, Scope
@@ -37,11 +36,10 @@ class _Places:
         return _Places, (self._source, self._records)
 
     def _found(self, seed: int, key_path: str, growth: Growth, epochs: range) -> Indices:
-        records = self._records[self._records < (length := growth.length(self._source))]
         with Runtime(1) as runtime:
-            scope = Scope(runtime, seed, key_path)
-            each = (offsets_in_epoch(self._source, scope, growth, it, records) for it in epochs)
-            return np.concatenate([passed * length + np.sort(own) for passed, own in enumerate(each)])
+            scope, length = Scope(runtime, seed, key_path), growth.length(self._source)
+            each = (excluded_places(self._source, scope, growth, it, self._records) for it in epochs)
+            return np.concatenate([passed * length + own for passed, own in enumerate(each)])
 
 
 class _ExcludeInStripe(Exclude):

@@ -18,7 +18,7 @@ from jax_loader._nodes.stripes.share import Share
 from jax_loader._plan.graph import inputs
 from jax_loader._plan.node import Node
 from jax_loader._plan.permutation import Stripes
-from jax_loader._plan.stage import split_stages
+from jax_loader._plan.stage import split_stages, with_stages
 
 
 def packed(upstream: Node, packing: Packing) -> Node:
@@ -80,7 +80,7 @@ def _for_each_stripe(node: Node, divided: Callable[[Node], list[Node] | None]) -
         parts = parts and excluding(cast(Exclude, top), parts)
     else:
         parts = divided(top)
-    return parts and [functools.reduce(lambda inner, stage: stage.after(inner), stages, own) for own in parts]
+    return parts and [with_stages(own, stages) for own in parts]
 
 
 def _warn_of_loss(step: str, node: Node) -> None:

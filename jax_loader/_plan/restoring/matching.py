@@ -15,7 +15,7 @@ from jax_loader._plan.node import Node, Stream, afresh, cursor_owner, named_inpu
 from jax_loader._plan.restoring.differences import difference, has_other_order
 from jax_loader._plan.resuming import Change, PlaceLost, Resumed
 from jax_loader._plan.scope import Scope
-from jax_loader._plan.stage import before_growth, split_stages
+from jax_loader._plan.stage import before_growth, split_stages, with_stages
 from jax_loader._state.cursor import Cursor, Outline, digest
 from jax_loader._state.table import Saved, damaged, order_bits
 
@@ -148,7 +148,7 @@ class _Matcher:
         for name, child in inputs.items():
             if (name and not named) or not set(inputs) - {name} <= set(named):
                 continue
-            chain = functools.reduce(lambda inner, stage: stage.after(inner), stages, child)
+            chain = with_stages(child, stages)
             try:
                 inner = scope.child(name)._replace(keyed=scope.key_path) if name else scope
                 found = self._node(inner, chain, outline(chain, name), row, held, allowed or name in named)

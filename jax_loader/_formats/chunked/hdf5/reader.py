@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -85,8 +85,8 @@ class Hdf5Reader(ChunkedReader):
     def _first_records(self, count: int) -> Reader | None:
         if count not in self._bounds:
             return None
-        reader, files = copy.copy(self), int(self._bounds.searchsorted(count))
-        reader._contents, reader._length, reader._bounds = copy.copy(self._contents), count, self._bounds[: files + 1]
+        reader, files = cast(Hdf5Reader, super()._first_records(count)), int(self._bounds.searchsorted(count))
+        reader._contents = copy.copy(self._contents)
         reader._contents.files = reader.files = self.files.subset(np.arange(files))
         return reader
 
